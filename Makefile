@@ -1,0 +1,49 @@
+PYTHON ?= python3
+BIN := .venv/bin
+PARTS := broker cli client config core dashboard registry worker
+
+export PATH := $(CURDIR)/$(BIN):$(PATH)
+
+.PHONY: demo test lint format bench chaos lock schema
+
+demo: .venv/installed
+	$(BIN)/toolq up examples/mcp.json --data-dir .venv/demo --flower-port 0 -- python examples/demo.py
+
+test: lint .programs/installed
+	$(BIN)/pytest --numprocesses 2
+
+lint: .venv/installed
+	$(BIN)/ruff check
+	$(BIN)/ruff format --check
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+format: .venv/installed
+	$(BIN)/ruff check --fix-only --quiet
+	$(BIN)/ruff format
+
+bench: .venv/installed
+	$(BIN)/python -m benchmarks
+
+chaos: .programs/installed
+	$(BIN)/python -m tests.chaos --calls 100000
+
+lock: $(BIN)/uv
+	$(BIN)/uv pip compile --quiet --universal --python-version 3.11 --no-header --no-annotate \
+		--group dev pyproject.toml --output-file requirements.lock
+
+schema: .venv/installed
+	$(BIN)/toolq schema > docs/config.schema.json
+
+$(BIN)/uv:
+	$(PYTHON) -m venv .venv
+	$(BIN)/pip install --quiet --disable-pip-version-check uv
+
+.venv/installed: $(BIN)/uv pyproject.toml requirements.lock
+	$(BIN)/uv pip install --quiet --python .venv --compile-bytecode --requirement requirements.lock --editable .
+	$(BIN)/python -m compileall -q $(PARTS)
+	touch $@
+
+.programs/installed: .venv/installed tests/programs.py tests/node/package-lock.json
+	$(BIN)/python -m tests.programs
+	touch $@

@@ -1,0 +1,1 @@
+"""Models and rules that every part shares. Nothing here does I/O."""

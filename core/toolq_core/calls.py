@@ -1,0 +1,71 @@
+"""A call's states, and what is on record about one."""
+
+from enum import StrEnum
+
+import msgspec
+
+from toolq_core.errors import ToolqError, error_class
+
+
+class State(StrEnum):
+    """Drawn in docs/guarantees.md."""
+
+    SCHEDULED = "scheduled"
+    QUEUED = "queued"
+    RUNNING = "running"
+    COMPLETED = "completed"
+    FAILED = "failed"
+    CANCELLED = "cancelled"
+    INTERRUPTED = "interrupted"
+
+    @property
+    def final(self) -> bool:
+        return self in _FINAL
+
+
+_FINAL = {State.COMPLETED, State.FAILED, State.CANCELLED, State.INTERRUPTED}
+
+
+class ToolFacts(msgspec.Struct, frozen=True, rename="camel", omit_defaults=True):
+    """What a record keeps about its tool, so that it can be audited and rendered when the tool is gone."""
+
+    remote_tool_name: str | None = None
+    transport: str | None = None
+    risk: str | None = None
+    max_output_bytes: int | None = None
+
+
+class CallInfo(msgspec.Struct, frozen=True, rename="camel"):
+    """A call's record, without its payloads. Times are milliseconds since the epoch, on Redis's clock."""
+
+    id: str
+    state: State
+    server: str
+    tool: str
+    created: int
+    agent: str | None = None
+    attempt: int = 0
+    worker: str | None = None
+    started: int | None = None
+    finished: int | None = None
+    code: str | None = None
+    message: str | None = None
+    retry_after: float | None = None
+    retry_of: str | None = None
+    retried_as: str | None = None
+    same_as: str | None = None
+
+    @property
+    def may_have_run(self) -> bool:
+        return self.attempt > 0
+
+    @property
+    def error(self) -> ToolqError | None:
+        if self.code is None:
+            return None
+        return error_class(self.code)(
+            self.message or self.code,
+            call_id=self.id,
+            may_have_run=self.may_have_run,
+            retry_after=self.retry_after,
+        )

@@ -1,0 +1,68 @@
+"""The fleet's bounds, with their defaults."""
+
+from itertools import accumulate
+
+import msgspec
+
+from toolq_core.errors import TooLarge
+
+MIB = 1024 * 1024
+
+
+class Limits(msgspec.Struct, frozen=True, rename="camel"):
+    arguments_bytes: int = 8 * MIB
+    result_bytes: int = 64 * MIB
+    nesting: int = 128
+    tools: int = 10_000
+    config_bytes: int = 4 * MIB
+
+    def check_arguments(self, document: bytes) -> None:
+        if len(document) > self.arguments_bytes:
+            raise TooLarge(
+                f"The arguments take {len(document):,} bytes, and the limit is {self.arguments_bytes:,}. "
+                "Send less, or raise limits.argumentsBytes."
+            )
+        self._check_nesting(document, "arguments")
+
+    def check_result(self, document: bytes) -> None:
+        if len(document) > self.result_bytes:
+            raise self.result_too_large()
+        self._check_nesting(document, "result")
+
+    def result_too_large(self) -> TooLarge:
+        return TooLarge(
+            f"The result is over {self.result_bytes:,} bytes. Ask for less, or raise limits.resultBytes."
+        )
+
+    def too_deep(self, what: str) -> TooLarge:
+        return TooLarge(f"The nesting of the {what} is over {self.nesting} levels. See limits.nesting.")
+
+    def _check_nesting(self, document: bytes, what: str) -> None:
+        if document.count(b"[") + document.count(b"{") > self.nesting and _depth(document) > self.nesting:
+            raise self.too_deep(what)
+
+
+class Retention(msgspec.Struct, frozen=True, rename="camel"):
+    results_ms: int = 3_600_000
+    keys_ms: int = 86_400_000
+    interrupted_ms: int = 604_800_000
+    audit_entries: int = 1_000_000
+    max_bytes: int = 1024 * MIB
+
+
+class QueueTerms(msgspec.Struct, frozen=True, rename="camel"):
+    """How long, and behind how many others, a call to one server may wait."""
+
+    queue_timeout_ms: int = 300_000
+    max_queued: int = 100_000
+
+
+_NOT_STRUCTURE = bytes(set(range(256)) - set(b'"[]{}'))
+_STEP = {ord("["): 1, ord("{"): 1, ord("]"): -1, ord("}"): -1}
+
+
+def _depth(document: bytes) -> int:
+    """How deep a JSON text nests, found without building its objects."""
+    structure = document.replace(b"\\\\", b"").replace(b'\\"', b"").translate(None, _NOT_STRUCTURE)
+    outside_strings = b"".join(structure.split(b'"')[::2])
+    return max(accumulate(map(_STEP.__getitem__, outside_strings)), default=0)

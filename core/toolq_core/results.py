@@ -1,0 +1,96 @@
+"""A tool's result: kept as the server sent it, and rendered as text for a model."""
+
+from functools import cached_property
+from typing import Any
+
+import msgspec
+
+from toolq_core.calls import ToolFacts
+from toolq_core.errors import ServerError
+
+
+class Result:
+    """What a tool answered. `raw` is the whole MCP result, and `text` is a rendering of it for a model."""
+
+    def __init__(self, raw: dict[str, Any], facts: ToolFacts, call_id: str | None = None) -> None:
+        self.raw = raw
+        self.call_id = call_id
+        self._facts = facts
+
+    @property
+    def content(self) -> list[Any]:
+        return list(self.raw["content"])
+
+    @property
+    def structured(self) -> Any:
+        return self.raw.get("structuredContent")
+
+    @property
+    def is_error(self) -> bool:
+        return self.raw.get("isError") is True
+
+    @cached_property
+    def text(self) -> str:
+        text = "\n".join(filter(None, map(_render_block, self.content)))
+        if not text and self.structured is not None:
+            text = msgspec.json.encode(self.structured).decode()
+        text = text or f"({self._facts.remote_tool_name} returned no text content)"
+        return _cut(text, self._facts.max_output_bytes)
+
+    def __repr__(self) -> str:
+        return f"<Result {'error ' if self.is_error else ''}{self.text[:60]!r}>"
+
+
+class _Outline(msgspec.Struct, rename="camel"):
+    content: msgspec.Raw = msgspec.Raw()
+    result_type: Any = None
+
+
+_decode_outline = msgspec.json.Decoder(_Outline | None).decode
+
+
+def normalize(document: bytes) -> bytes:
+    """A result that has a `content` array. One that came with it is returned byte for byte."""
+    try:
+        outline = _decode_outline(document) or _Outline()
+    except msgspec.ValidationError:
+        raise ServerError("The server's result is not a JSON object. See `toolq logs`.") from None
+    if outline.result_type not in (None, "complete"):
+        raise ServerError(
+            f"The server answered with a result of type {str(outline.result_type)[:40]!r}, which needs "
+            "a capability that toolq didn't declare."
+        )
+    if memoryview(outline.content)[:1] == b"[":
+        return document
+    result = msgspec.json.decode(document) or {}
+    text = msgspec.json.encode(result["toolResult"]).decode() if "toolResult" in result else "(no output)"
+    return msgspec.json.encode(result | {"content": [text_block(text)]})
+
+
+def text_block(text: str) -> dict[str, str]:
+    return {"type": "text", "text": text}
+
+
+def _render_block(block: object) -> str | None:
+    match block:
+        case {"type": "text", "text": str(text)}:
+            return text
+        case {"type": "text"}:
+            return None
+        case {"type": "image" | "audio" as kind, **rest}:
+            return f"[{kind}: {rest.get('mimeType') or 'unknown'}, content discarded]"
+        case {"type": "resource" | "resource_link", "resource": {"text": str(text)}} if text:
+            return text
+        case {"type": "resource" | "resource_link"}:
+            return "[resource: content discarded]"
+        case {"type": str(kind)}:
+            return f"[unsupported content type: {kind}]"
+        case _:
+            return "[unsupported content type: unknown]"
+
+
+def _cut(text: str, max_bytes: int | None) -> str:
+    if max_bytes is None or len(encoded := text.encode()) <= max_bytes:
+        return text
+    kept = encoded[:max_bytes].decode(errors="ignore")
+    return f"{kept}\n[truncated: {len(encoded) - len(kept.encode())} more bytes]"

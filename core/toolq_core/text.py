@@ -1,0 +1,30 @@
+"""Making untrusted text safe to show."""
+
+import re
+from collections.abc import Iterable
+
+MASK = "***"
+_CONTROL = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069]")
+
+
+def printable(text: str) -> str:
+    """The text with the characters that would steer a terminal spelled out. Line breaks and tabs stay."""
+    return _CONTROL.sub(lambda found: ascii(found[0])[1:-1], text.replace("\r\n", "\n"))
+
+
+def one_line(text: str, limit: int = 2000) -> str:
+    line = printable(" ".join(text[: limit * 2].split()))
+    return line if len(line) <= limit else line[: limit - 1] + "…"
+
+
+class Masker:
+    """Replaces known secrets wherever they appear in a text."""
+
+    def __init__(self, secrets: Iterable[str]) -> None:
+        # Logs are masked a line at a time, so each line of a secret is a secret.
+        lines = {line.strip() for secret in secrets for line in secret.splitlines()} - {""}
+        longest_first = sorted(lines, key=len, reverse=True)
+        self._pattern = re.compile("|".join(map(re.escape, longest_first))) if lines else None
+
+    def __call__(self, text: str) -> str:
+        return self._pattern.sub(MASK, text) if self._pattern else text

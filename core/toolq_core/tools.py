@@ -1,0 +1,111 @@
+"""A published tool, and the catalog of them that one generation holds."""
+
+from collections.abc import Iterable, Iterator, Mapping
+from functools import cached_property
+from typing import Any, Literal
+
+import msgspec
+
+from toolq_core.calls import ToolFacts
+from toolq_core.errors import ServerUnavailable, ToolqError, UnknownTool
+from toolq_core.names import could_belong_to, suggest
+from toolq_core.risk import Risk, RiskSource
+
+
+class Tool(msgspec.Struct, frozen=True, dict=True, rename="camel"):
+    name: str
+    server: str
+    transport: str
+    risk: Risk
+    risk_source: RiskSource
+    repeatable: bool
+    definition: dict[str, Any]  # exactly as the server listed it
+    max_output_bytes: int | None = None
+
+    @property
+    def remote_name(self) -> str:
+        return str(self.definition["name"])
+
+    @property
+    def description(self) -> str:
+        return f"[MCP:{self.server}] {self.definition.get('description') or ''}"
+
+    @property
+    def input_schema(self) -> dict[str, Any]:
+        return self.definition.get("inputSchema") or {"type": "object"}
+
+    @cached_property
+    def facts(self) -> ToolFacts:
+        return ToolFacts(self.remote_name, self.transport, self.risk, self.max_output_bytes)
+
+    def to_json(self) -> dict[str, Any]:
+        return self.definition | {
+            "name": self.name,
+            "server": self.server,
+            "remoteName": self.remote_name,
+            "description": self.description,
+            "inputSchema": self.input_schema,
+            "transport": self.transport,
+            "risk": self.risk,
+            "riskSource": self.risk_source,
+            "repeatable": self.repeatable,
+        }
+
+
+class Catalog:
+    """The tools of one generation. `unavailable` says why a server has none in it."""
+
+    def __init__(self, generation: int, tools: Iterable[Tool], unavailable: Mapping[str, str]) -> None:
+        self.generation = generation
+        self.unavailable = dict(unavailable)
+        self._tools = {tool.name: tool for tool in tools}
+
+    def __iter__(self) -> Iterator[Tool]:
+        return iter(self._tools.values())
+
+    def __len__(self) -> int:
+        return len(self._tools)
+
+    def __contains__(self, name: object) -> bool:
+        return name in self._tools
+
+    def __getitem__(self, name: str) -> Tool:
+        """The tool with this public name. Raises `UnknownTool` or `ServerUnavailable`."""
+        if name not in self._tools:
+            raise self._explain_missing(name)
+        return self._tools[name]
+
+    def __repr__(self) -> str:
+        return f"<Catalog generation {self.generation}, {len(self)} tools>"
+
+    def for_openai(self, api: Literal["chat", "responses"] = "chat") -> list[dict[str, Any]]:
+        """The `tools` argument of OpenAI's Chat Completions API, or of its Responses API."""
+        functions = [
+            {"name": tool.name, "description": tool.description, "parameters": tool.input_schema}
+            for tool in self
+        ]
+        if api == "responses":
+            # Strict mode is that API's default, and few servers' schemas meet its rules.
+            return [{"type": "function", **function, "strict": False} for function in functions]
+        return [{"type": "function", "function": function} for function in functions]
+
+    def for_anthropic(self) -> list[dict[str, Any]]:
+        """The `tools` argument of Anthropic's Messages API."""
+        return [
+            {"name": tool.name, "description": tool.description, "input_schema": tool.input_schema}
+            for tool in self
+        ]
+
+    def _explain_missing(self, name: str) -> ToolqError:
+        for server, reason in self.unavailable.items():
+            if could_belong_to(server, name):
+                return server_unavailable(server, reason)
+        return unknown_tool(name, self._tools)
+
+
+def unknown_tool(name: str, known: Iterable[str]) -> UnknownTool:
+    return UnknownTool(f"No tool is named {name[:200]!r}.{suggest(name, known)} `toolq tools` lists them.")
+
+
+def server_unavailable(server: str, reason: str) -> ServerUnavailable:
+    return ServerUnavailable(f"Server {server!r} is unavailable: {reason}. See `toolq status`.")
