@@ -1,0 +1,220 @@
+"""What a caller does with calls: submit, read, find and cancel them."""
+
+import hashlib
+import heapq
+import math
+import os
+from collections.abc import Iterable
+from functools import lru_cache
+from typing import Any, NamedTuple
+
+import msgspec
+
+from toolq_broker.link import Link, Unanswered
+from toolq_core.arguments import Arguments
+from toolq_core.calls import CallInfo, State, ToolFacts
+from toolq_core.errors import BrokerUnavailable, Expired, InvalidArguments, Overloaded, ToolqError, error_class
+from toolq_core.limits import QueueTerms
+from toolq_core.results import Result
+from toolq_core.tools import Tool
+
+TOOLS_CALL = "tools/call"
+LONGEST_SECONDS = 366 * 86_400
+LONGEST_NAME = 200
+_OVERLOADED_RETRY_SECONDS = 1.0
+
+
+class Submission(NamedTuple):
+    id: str
+    tool: Tool
+    arguments: Arguments
+    terms: QueueTerms
+    agent: str | None = None
+    key: str | None = None
+    timeout: float | None = None
+    queue_timeout: float | None = None
+    priority: int = 0
+    retry_of: str | None = None
+
+
+def new_id() -> str:
+    """Shaped like the UUIDs of Celery's own tasks, and several times quicker to make."""
+    digits = os.urandom(16).hex()
+    return f"{digits[:8]}-{digits[8:12]}-4{digits[13:16]}-a{digits[17:20]}-{digits[20:]}"
+
+
+def key_digest(agent: str | None, key: object) -> str | None:
+    if key is None:
+        return None
+    if not isinstance(key, str) or not key:
+        raise InvalidArguments("An idempotency key must be a string, and not an empty one.")
+    return hashlib.sha256(f"{agent or ''}\0{key}".encode(errors="backslashreplace")).hexdigest()[:40]
+
+
+def milliseconds(name: str, seconds: object) -> int | None:
+    if seconds is None:
+        return None
+    if isinstance(seconds, bool) or not isinstance(seconds, int | float) or not 0 < seconds <= LONGEST_SECONDS:
+        raise InvalidArguments(f"`{name}` must be a number of seconds above 0, and at most a year.")
+    return math.ceil(seconds * 1000)
+
+
+def checked_name(what: str, name: object) -> str:
+    if not isinstance(name, str) or not 0 < len(name) <= LONGEST_NAME or not name.isprintable():
+        raise InvalidArguments(f"The {what} must be printable text of 1 to {LONGEST_NAME} characters.")
+    return name
+
+
+@lru_cache(maxsize=4096)
+def encode_facts(facts: ToolFacts) -> bytes:
+    return msgspec.json.encode(facts)
+
+
+async def submit(link: Link, call: Submission, notify: str | None) -> tuple[str, bool]:
+    """The accepted call's id, and whether this made it. If so, its end is announced on channel `notify`."""
+    if call.priority not in range(10):
+        raise InvalidArguments("`priority` must be a whole number from 0, the first, to 9.")
+    try:
+        verdict, call_id, *message = await link.run(
+            "submit",
+            id=call.id,
+            server=call.tool.server,
+            tool=call.tool.name,
+            facts=encode_facts(call.tool.facts),
+            method=TOOLS_CALL,
+            arguments=call.arguments.json,
+            digest=call.arguments.digest,
+            agent=call.agent,
+            key=key_digest(call.agent, call.key),
+            priority=int(call.priority) or None,
+            timeout=milliseconds("timeout", call.timeout),
+            queue_timeout=milliseconds("queue_timeout", call.queue_timeout) or call.terms.queue_timeout_ms,
+            max_queued=call.terms.max_queued,
+            notify=notify,
+            retry_of=call.retry_of,
+        )
+    except Unanswered as error:
+        raise _maybe_accepted(call.id, error.message) from None
+    if verdict in (b"accepted", b"existing"):
+        return call_id.decode(), verdict == b"accepted"
+    if verdict == b"unknown":
+        raise _maybe_accepted(call.id, "The connection to Redis broke for longer than calls are kept.")
+    kind = error_class(verdict.decode())
+    raise kind(
+        message[0].decode(),
+        call_id=call_id.decode(),
+        may_have_run=kind is Expired,
+        retry_after=_OVERLOADED_RETRY_SECONDS if kind is Overloaded else None,
+    )
+
+
+async def audit_refusal(link: Link, error: ToolqError, name: str, tool: Tool | None, agent: str | None) -> None:
+    """Puts on the audit trail a call that its own client refused."""
+    error.call_id = new_id()
+    await link.run(
+        "submit",
+        id=error.call_id,
+        server=tool.server if tool else "",
+        tool=name[:LONGEST_NAME].encode(errors="replace"),
+        facts=tool and encode_facts(tool.facts),
+        agent=agent,
+        code=error.code,
+        message="",
+    )
+
+
+def _maybe_accepted(call_id: str, cause: str) -> BrokerUnavailable:
+    return BrokerUnavailable(
+        f"{cause} Call {call_id} may have been accepted; ask for it before you send it again.",
+        call_id=call_id,
+        may_have_run=True,
+    )
+
+
+async def cancel(link: Link, call_id: str, *, spare_running: bool = False) -> State | None:
+    """The call's state afterwards. None if it has no record; a Celery message with that id won't run."""
+    state = await link.run("cancel", id=call_id, spare_running=1 if spare_running else None)
+    return State(state.decode()) if state else None
+
+
+_INFO_FIELDS = msgspec.structs.fields(CallInfo)[1:]
+
+
+async def read_info(link: Link, call_id: str) -> CallInfo | None:
+    values = await link.command("HMGET", link.keys.call + call_id, *(field.name for field in _INFO_FIELDS))
+    if values[0] is None:
+        return None
+    stored = {
+        field.encode_name: value.decode(errors="replace")
+        for field, value in zip(_INFO_FIELDS, values, strict=True)
+        if value
+    }
+    return msgspec.convert(stored | {"id": call_id}, CallInfo, strict=False)
+
+
+async def read_arguments(link: Link, call_id: str) -> tuple[bytes | None, float | None, int]:
+    """A call's arguments, timeout and priority. A completed call's arguments aren't kept."""
+    record = link.keys.call + call_id
+    arguments, timeout, priority = await link.command("HMGET", record, "arguments", "timeout", "priority")
+    return arguments, timeout and int(timeout) / 1000, int(priority or 0)
+
+
+class _Outcome(msgspec.Struct):
+    result: dict[str, Any]
+
+
+_decode_outcome = msgspec.json.Decoder(_Outcome, float_hook=float).decode
+
+
+async def read_result(
+    link: Link, call_id: str, *, outcome: bytes = b"", facts: ToolFacts | None = None
+) -> Result | None:
+    """A completed call's result. What the caller has already isn't fetched."""
+    outcome = outcome or await link.command("GET", link.keys.outcome + call_id)
+    if not outcome:
+        return None
+    return Result(_decode_outcome(outcome).result, facts or await _read_facts(link, call_id), call_id)
+
+
+async def read_late_result(link: Link, call_id: str) -> Result | None:
+    """What the server really answered to an interrupted call, if its worker came back with it."""
+    late = await link.command("HGET", link.keys.call + call_id, "late_result")
+    return Result(msgspec.json.decode(late), await _read_facts(link, call_id), call_id) if late else None
+
+
+async def _read_facts(link: Link, call_id: str) -> ToolFacts:
+    stored = await link.command("HGET", link.keys.call + call_id, "facts")
+    return msgspec.json.decode(stored or b"{}", type=ToolFacts)
+
+
+async def find(
+    link: Link,
+    *,
+    state: State | None,
+    server: str | None,
+    agent: str | None,
+    since: float | None,
+    limit: int | None,
+) -> list[str]:
+    """The ids of the matching calls, the newest first. It reads every record of the states asked for."""
+    found: dict[bytes, int] = {}
+    for final in (False, True) if state is None else (state.final,):
+        cursor = None
+        while cursor != b"0":
+            cursor, page = await link.run(
+                "find",
+                cursor=cursor or 0,
+                final=1 if final else None,
+                state=state and state.value,
+                server=server,
+                agent=agent,
+                since=since and since * 1000,
+            )
+            found.update((call_id, created) for created, call_id in page)
+            if limit is not None:
+                found = dict(_newest(found.items(), limit))
+    return [call_id.decode() for call_id, _ in _newest(found.items(), len(found))]
+
+
+def _newest(calls: Iterable[tuple[bytes, int]], count: int) -> list[tuple[bytes, int]]:
+    return heapq.nlargest(count, calls, key=lambda call: call[1])

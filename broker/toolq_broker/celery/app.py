@@ -1,0 +1,52 @@
+"""The Celery app of one fleet, for its workers, its registry and Flower."""
+
+from typing import Any
+from urllib.parse import quote
+
+from celery import Celery
+
+from toolq_broker.address import CONNECT_TIMEOUT, Address
+from toolq_broker.link import REPLY_TIMEOUT
+from toolq_core.limits import Retention
+
+
+def make_app(address: Address) -> Celery:
+    url = _url(address)
+    shared: dict[str, Any] = {"global_keyprefix": address.keys.prefix}
+    if address.master:
+        shared |= {"master_name": address.master, "sentinel_kwargs": address.sentinel_options}
+    backend = "SentinelOutcomes" if address.master else "Outcomes"
+    app = Celery("toolq", set_as_current=False, fixups=[])
+    app.conf.update(
+        # These three outrank the CELERY_* variables of whatever other app shares the machine.
+        broker_read_url=url,
+        broker_write_url=url,
+        broker_url=url,
+        result_backend=f"toolq_broker.celery.backend:{backend}+{url.replace('redis+socket', 'socket', 1)}",
+        broker_use_ssl=address.tls,
+        redis_backend_use_ssl=address.tls,
+        broker_transport_options=shared
+        | {"socket_timeout": REPLY_TIMEOUT, "socket_connect_timeout": CONNECT_TIMEOUT, "health_check_interval": 5},
+        result_backend_transport_options=shared,
+        redis_socket_timeout=REPLY_TIMEOUT,
+        result_expires=Retention().results_ms // 1000,
+        accept_content=["json"],
+        broker_connection_retry_on_startup=True,
+        broker_connection_max_retries=None,
+        broker_channel_error_retry=True,
+        worker_enable_prefetch_count_reduction=False,
+        worker_send_task_events=True,
+    )
+    return app
+
+
+def _url(address: Address) -> str:
+    user, password = (quote(part or "", safe="") for part in (address.username, address.password))
+    login = f"{user}:{password}@" if user or password else ""
+    if address.socket_path:
+        return f"redis+socket://{login}{quote(address.socket_path)}?virtual_host={address.db}"
+    scheme = "sentinel" if address.master else "redis"
+    return ";".join(
+        f"{scheme}://{login}{f'[{host}]' if ':' in host else host}:{port}/{address.db}"
+        for host, port in address.hosts
+    )

@@ -1,0 +1,50 @@
+"""Sends on what follows a final call in a Celery workflow: callbacks, the rest of a chain, a chord's body.
+
+A crash makes it send a sequel again. The ids are the same each time, so a toolq call is adopted only once.
+"""
+
+import uuid
+from typing import Any
+
+import msgspec
+from celery import Celery, states
+from celery.app.task import Context
+from celery.exceptions import TaskRevokedError
+from kombu.exceptions import OperationalError
+from redis.exceptions import RedisError
+
+REDIS_TROUBLE = (RedisError, OperationalError, OSError)
+
+_DERIVED_IDS = uuid.UUID("5f3c1d0e-8a47-4b52-9c1e-70a1c0de7001")
+
+
+class ToolqError(Exception):
+    """How a failed call appears to Celery producers, which needn't have toolq."""
+
+
+def send(app: Celery, call_id: str, sequel: bytes, outcome: bytes) -> None:
+    workflow: dict[str, Any] = msgspec.json.decode(sequel)
+    ending: dict[str, Any] = msgspec.json.decode(outcome)
+    errbacks = workflow.pop("errbacks", ())
+    request: Any = Context(workflow, id=call_id, delivery_info={})
+    lineage = {"parent_id": call_id, "root_id": workflow.get("root_id") or call_id}
+    backend: Any = app.backend
+
+    def start(signature: dict[str, Any], place: str, argument: object, **options: Any) -> None:
+        if not signature.get("subtask_type"):
+            derived = str(uuid.uuid5(_DERIVED_IDS, f"{call_id} {place}"))
+            signature.setdefault("options", {}).setdefault("task_id", derived)
+        app.signature(signature).apply_async((argument,), **lineage, **options)
+
+    if ending["status"] == states.SUCCESS:
+        for index, callback in enumerate(request.callbacks or ()):
+            start(callback, f"callback {index}", ending["result"])
+        if request.chain:
+            start(request.chain[-1], "chain", ending["result"], chain=request.chain[:-1])
+        backend.mark_as_done(call_id, ending["result"], request=request, store_result=False)
+        return
+    revoked = ending["status"] == states.REVOKED
+    error = (TaskRevokedError if revoked else ToolqError)(*ending["result"]["exc_message"])
+    backend.mark_as_failure(call_id, error, request=request, state=ending["status"])
+    for index, errback in enumerate(errbacks):
+        start(errback, f"errback {index}", call_id)

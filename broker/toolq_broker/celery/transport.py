@@ -1,0 +1,82 @@
+"""kombu's Redis transport, with toolq's queues served by the batching intake. All use of kombu's private
+parts is here.
+
+Stock kombu pops one message, and only then notes it as unacknowledged; it redelivers by a timeout, and shares
+one prefetch among all queues. Here a consumer of `toolq.SERVER` attaches to the worker's intake, whose script
+takes a batch under a lease. Control commands and events travel as they always do.
+"""
+
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any
+
+import kombu
+from kombu.transport import redis
+
+from toolq_broker.deliveries import Delivery
+from toolq_broker.intake import Intake
+from toolq_broker.keys import QUEUE_PREFIX
+from toolq_broker.messages import TASK_NAME
+
+if TYPE_CHECKING:
+    _Channel = _SentinelChannel = _Transport = _SentinelTransport = Any
+else:
+    _Channel, _SentinelChannel = redis.Channel, redis.SentinelChannel
+    _Transport, _SentinelTransport = redis.Transport, redis.SentinelTransport
+
+_HEADERS = {"task": TASK_NAME}
+
+
+class CallMessage(kombu.Message):
+    """There is nothing to acknowledge: the transition that ends a call also frees it from its lease."""
+
+    def __init__(self, delivery: Delivery) -> None:
+        super().__init__(delivery_tag=delivery.id, headers=_HEADERS)
+        self.delivery = delivery
+
+
+class Channel(_Channel):  # type: ignore[misc]
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        self._servers_by_tag: dict[str, str] = {}
+        super().__init__(*args, **kwargs)
+
+    def basic_consume(
+        self, queue: str, no_ack: bool, callback: Callable[[Any], object], consumer_tag: str, **kwargs: Any
+    ) -> None:
+        if not queue.startswith(QUEUE_PREFIX):
+            super().basic_consume(queue, no_ack, callback, consumer_tag, **kwargs)
+            return
+        server = self._servers_by_tag[consumer_tag] = queue.removeprefix(QUEUE_PREFIX)
+        self.connection.intake.attach(server, lambda delivery: callback(CallMessage(delivery)))
+
+    def basic_cancel(self, consumer_tag: str) -> None:
+        server = self._servers_by_tag.pop(consumer_tag, None)
+        if server is None:
+            super().basic_cancel(consumer_tag)
+        elif self.connection:
+            self.connection.intake.detach(server)
+
+    def message_to_python(self, raw_message: Any) -> Any:
+        return raw_message if type(raw_message) is CallMessage else super().message_to_python(raw_message)
+
+    # Declaring a queue writes nothing to Redis: a full one would refuse it, and a killed worker would leave
+    # it behind. Producers push straight to a list, and broadcasts use pub/sub, so nothing reads the bindings.
+
+    def _queue_bind(self, exchange: str, routing_key: str, pattern: str, queue: str) -> None:
+        if self.typeof(exchange).type == "fanout":
+            self._fanout_queues[queue] = (exchange, routing_key.replace("#", "*"))
+
+    def _size(self, queue: str) -> int:
+        return 0
+
+    def _delete(self, queue: str, *args: Any, **kwargs: Any) -> None:
+        self.auto_delete_queues.discard(queue)
+
+
+class SentinelChannel(Channel, _SentinelChannel):  # type: ignore[misc]
+    pass
+
+
+def transport_for(intake: Intake, *, sentinel: bool) -> type:
+    """A transport class whose consumers attach to this intake."""
+    base: Any = _SentinelTransport if sentinel else _Transport
+    return type("Transport", (base,), {"Channel": SentinelChannel if sentinel else Channel, "intake": intake})

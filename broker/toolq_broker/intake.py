@@ -1,0 +1,101 @@
+"""Takes calls from the queues in batches, each server's by its own credit."""
+
+import asyncio
+from collections.abc import Callable, Collection
+from typing import NoReturn, Protocol
+
+from toolq_broker import deliveries, messages
+from toolq_broker.deliveries import Delivery
+from toolq_broker.lease import Lease
+from toolq_broker.link import Link
+from toolq_broker.wakeup import Wakeup
+from toolq_core.limits import Limits, QueueTerms
+
+_LARGEST_BATCH = 256
+
+
+class Demand(Protocol):
+    """The worker's side."""
+
+    name: str
+    limits: Limits
+
+    def credit(self, server: str) -> int:
+        """How many of this server's calls could start right now."""
+
+    def terms(self, server: str) -> QueueTerms: ...
+
+    def holding(self, lease: str) -> Collection[str]: ...
+
+    def abort(self, call_id: str) -> None: ...
+
+
+class Intake:
+    def __init__(self, link: Link, lease: Lease, demand: Demand) -> None:
+        self.wakeup = Wakeup()
+        self._link = link
+        self._lease = lease
+        self._demand = demand
+        self._loop = asyncio.get_running_loop()
+        self._consumers: dict[str, Callable[[Delivery], object]] = {}
+        self._maybe_waiting: set[str] = set()
+        self._reconciled_connects = 0
+        self._reconcile_due = False
+
+    def attach(self, server: str, deliver: Callable[[Delivery], object]) -> None:
+        """Safe from any thread, as is `detach`. `deliver` is called on the intake's own loop."""
+        self._from_any_thread(self._consumers.__setitem__, server, deliver)
+        self._from_any_thread(self.notice, server)
+
+    def detach(self, server: str) -> None:
+        self._from_any_thread(self._consumers.pop, server, None)
+
+    def notice(self, server: str) -> None:
+        if server in self._consumers:
+            self._maybe_waiting.add(server)
+            self.wakeup.set()
+
+    def recheck(self, *, reconcile: bool = False) -> None:
+        self._maybe_waiting.update(self._consumers)
+        self._reconcile_due |= reconcile
+        self.wakeup.set()
+
+    async def run(self) -> NoReturn:
+        while True:
+            await self.wakeup.wait()
+            if self._reconcile_due or self._reconciled_connects != self._link.connects:
+                await self._reconcile()
+            self._maybe_waiting &= self._consumers.keys()
+            takes = [
+                self._take(server, credit, self._consumers[server])
+                for server in self._maybe_waiting
+                if (credit := self._demand.credit(server)) > 0
+            ]
+            await (takes[0] if len(takes) == 1 else asyncio.gather(*takes))
+
+    async def _take(self, server: str, credit: int, deliver: Callable[[Delivery], object]) -> None:
+        self._maybe_waiting.discard(server)
+        demand = self._demand
+        taken = await deliveries.take(self._link, self._lease.id, demand.name, server, min(credit, _LARGEST_BATCH))
+        for delivery in taken.deliveries:
+            deliver(delivery)
+        if taken.messages:
+            await messages.adopt(self._link, server, taken.messages, demand.terms(server), demand.limits)
+        if taken.more:
+            self.notice(server)
+
+    async def _reconcile(self) -> None:
+        """Mends what a lost reply or a lost message left uneven. No take is under way meanwhile."""
+        self._reconcile_due, self._reconciled_connects = False, self._link.connects
+        lease = self._lease.id
+        here = set(self._demand.holding(lease))
+        there = await self._lease.held(lease)
+        await asyncio.gather(*(self._lease.disown(lease, call_id) for call_id in there - here))
+        # A call that left for another reason runs on: its result is worth having.
+        for call_id in here - there:
+            if await self._link.command("HGET", self._link.keys.call + call_id, "state") == b"cancelled":
+                self._demand.abort(call_id)
+
+    def _from_any_thread(self, function: Callable[..., object], *args: object) -> None:
+        if not self._loop.is_closed():
+            self._loop.call_soon_threadsafe(function, *args)

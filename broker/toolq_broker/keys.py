@@ -1,0 +1,97 @@
+"""Every key and channel that toolq uses, with its type and its lifetime. The scripts get the same names."""
+
+import re
+
+from toolq_core.errors import UsageError
+
+FORMAT = 1
+
+# Celery keeps one list per priority step, the first under the queue's own name.
+PRIORITY_STEPS = (0, 3, 6, 9)
+PRIORITY_SEPARATOR = "\x06\x16"
+QUEUE_PREFIX = "toolq."
+
+
+class Keys:
+    """A name that ends in a separator is a prefix, and the comment says what follows it."""
+
+    def __init__(self, namespace: str = "") -> None:
+        if not re.fullmatch(r"[\w.:-]{0,64}", namespace, re.ASCII):
+            raise UsageError(f"The namespace {namespace!r} may hold up to 64 letters, digits and . : _ -")
+        # Celery's backend adds a separator to a prefix that lacks one and its transport doesn't.
+        self.prefix = prefix = namespace + ":" if namespace[-1:].isalnum() else namespace
+        own = prefix + "toolq:"
+
+        # String: the version of this layout. Permanent.
+        self.format = own + "format"
+        # Hash: the retention settings, from the registry. Permanent.
+        self.retention = own + "retention"
+
+        # + server (+ priority). List of `call:ID` references, and of Celery messages not yet adopted.
+        # Bounded by maxQueued, and emptied by the queue timeout.
+        self.queue = prefix + QUEUE_PREFIX
+        # + id. Hash: a call's record. Expires by retention, counted from its final state.
+        self.call = own + "call:"
+        # + id. String: the outcome in Celery's format, and the only copy of a result. Expires with the record.
+        self.outcome = prefix + "celery-task-meta-"
+        # Sorted set of every call that isn't final, by when it next needs attention. Bounded by maxBytes.
+        self.open = own + "open"
+        # Sorted set of `SIZE ID` for every final call, by when it expires. Bounded by maxBytes.
+        self.finished = own + "finished"
+        # Hash: the bytes held by `open` and by `finished` calls. Permanent.
+        self.bytes = own + "bytes"
+        # + digest of agent and key. String: `ID FINGERPRINT`. Expires keysMs after the call's final state.
+        self.key = own + "key:"
+        # Sorted set of those digests, by expiry, so that they count against maxBytes.
+        self.keys = own + "keys"
+        # + id. String: a cancellation that came before its Celery message was adopted. Expires in a day.
+        self.revoked = own + "revoked:"
+        # Sorted set of final calls whose chain, chord or callbacks haven't been sent on. Emptied as they are.
+        self.sequels = own + "sequels"
+
+        # Sorted set of workers' leases, by expiry; 0 while one is being recovered. Emptied by recovery.
+        self.leases = own + "leases"
+        # + lease. Set of the calls that it holds. Goes with the lease.
+        self.held = own + "held:"
+        # + lease + `:` + server. List of references that only this worker can serve. Goes with the lease.
+        self.routed = own + "routed:"
+        # + lease. Hash: server to the worker's report on it. Goes with the lease.
+        self.reports = own + "reports:"
+        # + lease. Hash: server to the digest of its tool list. Goes with the lease.
+        self.digests = own + "digests:"
+        # Hash: when recovery last ran, and until when leases are spared after an outage. Permanent.
+        self.pulse = own + "pulse"
+
+        # + digest. Hash: a tool list, and when it was first announced. Deleted with its last user.
+        self.tool_list = own + "tools:"
+        # + digest. Set of the reports and the listing that use that list.
+        self.tool_list_users = own + "tools-users:"
+        # Hash: the current manifest, its stamp, its generation and its lists' digests. Permanent.
+        self.catalog = own + "catalog"
+        # String: the id of the registry that may publish. Expires in seconds.
+        self.registry = own + "registry"
+
+        # Stream: one entry per final state. Bounded by auditEntries.
+        self.audit = own + "audit"
+        # Stream of events. Keeps about the last 20,000.
+        self.events = own + "events"
+        # Stream of queue entries that weren't calls, each with the reason. Keeps the last 200.
+        self.malformed = own + "malformed"
+        # + server. Stream of its stderr lines. Keeps about the last 1,000, for a day.
+        self.logs = own + "logs:"
+
+        # + client id. Channel: calls that this client waits for have ended.
+        self.client_channel = own + "to-client:"
+        # + the first part of its lease. Channel: a worker's inbox.
+        self.inbox_channel = own + "to-worker:"
+        # Channel: a report changed.
+        self.reports_channel = own + "to-registry"
+        # Channel: the manifest changed.
+        self.catalog_channel = own + "to-readers"
+
+    def queue_lists(self, server: str) -> list[str]:
+        queue = self.queue + server
+        return [f"{queue}{PRIORITY_SEPARATOR}{step}" if step else queue for step in PRIORITY_STEPS]
+
+    def server_of_list(self, name: bytes) -> str:
+        return name.decode(errors="replace").removeprefix(self.queue).partition(PRIORITY_SEPARATOR)[0]

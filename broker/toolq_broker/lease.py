@@ -1,0 +1,58 @@
+"""A worker's lease: one heartbeat that covers every call it holds and every report it has made."""
+
+import logging
+import secrets
+import time
+
+from toolq_broker.link import Link
+
+log = logging.getLogger("toolq.worker")
+
+LIFE = 6.0
+RENEW_EVERY = 1.0
+
+
+class Lease:
+    def __init__(self, link: Link) -> None:
+        # A worker gets a new lease when it loses one, and keeps its inbox.
+        self.inbox = secrets.token_hex(8)
+        self.id = ""
+        self._link = link
+        self._opened = 0
+        self._good_until = 0.0
+
+    def covers(self, lease_id: str) -> bool:
+        """False if the worker may have been given up for dead, say after it was frozen."""
+        return lease_id == self.id and time.monotonic() < self._good_until
+
+    async def renew(self) -> bool:
+        """True if the old lease was gone and a new one is open, under which nothing is announced yet."""
+        if self.id and await self._beat(self.id, opening=False):
+            return False
+        if self.id:
+            log.warning("Redis no longer knows this worker's lease; opening a new one")
+        self._opened += 1
+        fresh = f"{self.inbox}.{self._opened}"
+        await self._beat(fresh, opening=True)
+        self.id = fresh
+        return True
+
+    async def held(self, lease_id: str) -> set[str]:
+        return {call_id.decode() for call_id in await self._link.command("SMEMBERS", self._link.keys.held + lease_id)}
+
+    async def disown(self, lease_id: str, call_id: str) -> None:
+        """Gives up a call that Redis counts as held, and that this worker doesn't have."""
+        await self._link.run("release", id=call_id, lease=lease_id, cause="Redis lost track of its answer")
+
+    async def resign(self) -> None:
+        while self.id and await self._link.run("resign", lease=self.id):
+            pass
+
+    async def _beat(self, lease_id: str, *, opening: bool) -> bool:
+        asked_at = time.monotonic()
+        renewed = await self._link.run(
+            "heartbeat", lease=lease_id, life_ms=int(LIFE * 1000), opening=1 if opening else None
+        )
+        if renewed:
+            self._good_until = asked_at + LIFE
+        return bool(renewed)

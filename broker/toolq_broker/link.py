@@ -1,0 +1,223 @@
+"""One connection to Redis, on which all that is ready together shares one round trip.
+
+A lone request leaves at once; those that arrive meanwhile form the next batch. After a failure the batch is
+sent again, which is safe because every script is written to be.
+"""
+
+import asyncio
+import logging
+import math
+import random
+import time
+from collections import deque
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import hiredis
+from redis import exceptions
+from redis.asyncio.connection import AbstractConnection
+
+from toolq_broker import fitness, scripts
+from toolq_broker.address import Address
+from toolq_core.errors import BrokerUnavailable, describe
+
+log = logging.getLogger("toolq.redis")
+
+Value = str | bytes | int | float
+
+REPLY_TIMEOUT = 5.0
+CONNECTION_ERRORS = (exceptions.ConnectionError, exceptions.TimeoutError, exceptions.InvalidResponse, OSError)
+
+_BATCH_REQUESTS = 512
+_BATCH_BYTES = 4_000_000
+_SLOWEST_BYTES_PER_SECOND = 2_000_000
+_LONGEST_TIMEOUT = 80.0
+_PARTING_SECONDS = 0.2
+# Redis is up, but can't take writes for now.
+_PASSING_REFUSALS = ("BUSY", "MISCONF", "NOREPLICAS", "READONLY", "UNBLOCKED")
+
+
+@dataclass(slots=True)
+class _Request:
+    script: str | None
+    values: Sequence[Value]
+    size: int
+    reply: asyncio.Future[Any]
+    made_at: float
+    sendings: int = 0
+
+
+class Unanswered(BrokerUnavailable):
+    """A request may have reached Redis, and no reply came."""
+
+
+class Link:
+    def __init__(self, address: Address, *, patience: float = math.inf) -> None:
+        """A request fails once it has waited `patience` seconds, or at once if Redis was never reached."""
+        self.address = address
+        self.keys = address.keys
+        self.patience = patience
+        self.connects = 0
+        self._connection: AbstractConnection | None = None
+        self._waiting: deque[_Request] = deque()
+        self._pump: asyncio.Task[None] | None = None
+        self._timeout = REPLY_TIMEOUT
+
+    def run(self, script: str, /, **fields: Value | None) -> asyncio.Future[Any]:
+        """Runs lua/SCRIPT.lua on a request with these fields. It is sent even if nobody awaits the reply."""
+        values: list[Value] = [0]
+        size = 0
+        for name, value in fields.items():
+            if value is not None:
+                values += (name, value)
+                if type(value) is bytes:
+                    size += len(value)
+        values[0] = len(values) - 1
+        return self._enqueue(script, values, size)
+
+    def command(self, *words: Value) -> asyncio.Future[Any]:
+        return self._enqueue(None, words, 0)
+
+    async def aclose(self) -> None:
+        if self._pump:
+            # What was sent without being awaited, such as a cancellation, gets a moment to arrive.
+            await asyncio.wait([self._pump], timeout=_PARTING_SECONDS)
+        if self._pump:
+            self._pump.cancel()
+            await asyncio.wait([self._pump])
+        while self._waiting:
+            self._waiting.pop().reply.cancel()
+        await self._disconnect()
+
+    def _enqueue(self, script: str | None, values: Sequence[Value], size: int) -> asyncio.Future[Any]:
+        loop = asyncio.get_running_loop()
+        request = _Request(script, values, size, loop.create_future(), time.monotonic())
+        self._waiting.append(request)
+        if self._pump is None:
+            self._pump = loop.create_task(self._send_all())
+        return request.reply
+
+    async def _send_all(self) -> None:
+        failures = 0
+        try:
+            while self._waiting:
+                batch = self._next_batch()
+                try:
+                    await self._exchange(batch)
+                    failures = 0
+                except BaseException as error:
+                    self._waiting.extendleft(request for request in reversed(batch) if not request.reply.done())
+                    if not isinstance(error, Exception):
+                        raise
+                    await self._recover(error, failures)
+                    failures += 1
+        finally:
+            self._pump = None
+
+    def _next_batch(self) -> list[_Request]:
+        batch: list[_Request] = []
+        size = 0
+        while self._waiting and len(batch) < _BATCH_REQUESTS and size < _BATCH_BYTES:
+            batch.append(self._waiting.popleft())
+            size += batch[-1].size
+        return batch
+
+    async def _exchange(self, batch: list[_Request]) -> None:
+        connection = self._connection or await self._connect()
+        groups: dict[object, list[_Request]] = {}
+        for request in batch:
+            groups.setdefault(request.script or id(request), []).append(request)
+        packed = [self._pack(group) for group in groups.values()]
+        for request in batch:
+            request.sendings += 1
+        async with asyncio.timeout(self._timeout + sum(map(len, packed)) / _SLOWEST_BYTES_PER_SECOND):
+            await connection.send_packed_command(packed, check_health=False)
+            uncached = [group for group in groups.values() if not await self._read_reply(connection, group)]
+            for group in uncached:
+                await connection.send_packed_command(self._pack(group, with_source=True), check_health=False)
+                await self._read_reply(connection, group)
+        self._timeout = REPLY_TIMEOUT
+
+    def _pack(self, group: list[_Request], *, with_source: bool = False) -> bytes:
+        words: list[Value] = []
+        if group[0].script:
+            script = scripts.build(group[0].script, self.keys.prefix)
+            words += ("EVAL", script.source, 0) if with_source else ("EVALSHA", script.sha, 0)
+        for request in group:
+            if request.script and request.sendings > with_source:
+                # The script may need to know for how long an earlier sending could have been at work.
+                age_ms = math.ceil((time.monotonic() - request.made_at) * 1000)
+                words += (len(request.values) + 1, "resent_after_ms", age_ms, *request.values[1:])
+            else:
+                words += request.values
+        return hiredis.pack_command(tuple(words))
+
+    async def _read_reply(self, connection: AbstractConnection, group: list[_Request]) -> bool:
+        """Hands a reply to its requests. False if Redis doesn't have their script."""
+        try:
+            reply = await connection.read_response()
+        except exceptions.NoScriptError:
+            return False
+        except (exceptions.ReadOnlyError, exceptions.MasterDownError) as error:
+            raise exceptions.ConnectionError(f"it is not the master ({error})") from None
+        except exceptions.ResponseError as error:
+            if str(error).startswith(_PASSING_REFUSALS):
+                raise exceptions.ConnectionError(error) from None
+            for request in group:
+                _fail(request, BrokerUnavailable(f"Redis at {self.address} refused a command: {error}"))
+            return True
+        for request, value in zip(group, reply if group[0].script else [reply], strict=True):
+            if not request.reply.done():
+                request.reply.set_result(value)
+        return True
+
+    async def _connect(self) -> AbstractConnection:
+        async with asyncio.timeout(REPLY_TIMEOUT):
+            self._connection = connection = await self.address.connect()
+            if not self.connects:
+                await fitness.check_server(connection, self.address)
+            await fitness.check_format(connection, self.address)
+        self.connects += 1
+        return connection
+
+    async def _recover(self, error: Exception, failures: int) -> None:
+        if isinstance(error, TimeoutError) and self._connection:
+            # A large reply on a slow network must get through in the end.
+            self._timeout = min(self._timeout * 2, _LONGEST_TIMEOUT)
+        await self._disconnect()
+        passing = isinstance(error, CONNECTION_ERRORS) and (
+            self.connects > 0 or isinstance(error, exceptions.BusyLoadingError)
+        )
+        if passing and failures == 1:
+            log.warning("Redis at %s is unreachable (%s); retrying", self.address, describe(error))
+        oldest_kept = time.monotonic() - self.patience if passing else math.inf
+        while self._waiting and self._waiting[0].made_at < oldest_kept:
+            request = self._waiting.popleft()
+            _fail(request, self._explain(error, request))
+        if self._waiting:
+            await asyncio.sleep(reconnect_delay(failures))
+
+    def _explain(self, error: Exception, request: _Request) -> BrokerUnavailable:
+        if isinstance(error, BrokerUnavailable):
+            return BrokerUnavailable(error.message)
+        denied = isinstance(error, exceptions.AuthenticationError)
+        return (Unanswered if request.sendings else BrokerUnavailable)(
+            f"Can't reach Redis at {self.address}: {describe(error).rstrip('.')}. "
+            + ("Check the user and password in its URL." if denied else "Check that it runs, and its URL.")
+        )
+
+    async def _disconnect(self) -> None:
+        connection, self._connection = self._connection, None
+        if connection:
+            await connection.disconnect(nowait=True)
+
+
+def reconnect_delay(failures: int) -> float:
+    """Stays well under a lease's life, so that a worker is back before recovery resumes."""
+    return min(0.05 * failures, 0.5) * random.uniform(0.5, 1)
+
+
+def _fail(request: _Request, error: Exception) -> None:
+    if not request.reply.done():
+        request.reply.set_exception(error)

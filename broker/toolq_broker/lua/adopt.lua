@@ -1,0 +1,60 @@
+-- needs: admit
+-- Gives a Celery message its record, and puts a reference in its place on the queue. Until this moment the
+-- message has stayed where its producer put it, so no crash can lose it.
+
+local function find(request)
+  if redis.call('LINDEX', request.list, request.index) == request.message then
+    return tonumber(request.index)
+  end
+  local from_head = redis.call('LPOS', request.list, request.message, 'RANK', -1, 'MAXLEN', NEAR_AN_END)
+  return from_head and from_head - redis.call('LLEN', request.list)
+end
+
+local function refusal(request, ahead)
+  if request.code then
+    return request.code, request.reason
+  elseif redis.call('DEL', key.revoked .. request.id) == 1 then
+    return 'cancelled', 'The call was cancelled.'
+  end
+  local holder, code, message = key_holder(request)
+  if holder then
+    request.key, request.same_as = nil, not code and holder or nil
+    return code, message
+  end
+  message = overload(request, ahead)
+  return message and 'overloaded', message
+end
+
+-- True if the call should now wait on the queue.
+local function admit(request, ahead)
+  local code, message = refusal(request, ahead)
+  if not code then
+    return create(request).state == 'queued' and not request.same_as
+  end
+  request.key = nil
+  if code == 'overloaded' then
+    request.arguments = nil
+  end
+  settle(create(request), {state = code == 'cancelled' and code or 'failed', code = code, message = message})
+end
+
+local function run(request)
+  local index = find(request)
+  if not index then
+    return 0
+  end
+  if request.malformed then
+    redis.call(
+      'XADD', key.malformed, 'MAXLEN', 200, '*',
+      'server', request.server, 'reason', request.reason, 'message', request.message:sub(1, 65536)
+    )
+  end
+  local is_new = request.id and redis.call('EXISTS', key.call .. request.id) == 0
+  if is_new and admit(request, -index - 1) then
+    redis.call('LSET', request.list, index, REFERENCE .. request.id)
+  else
+    redis.call('LSET', request.list, index, REFERENCE)
+    remove_entry(request.list, REFERENCE)
+  end
+  return 1
+end

@@ -1,0 +1,35 @@
+-- needs: tool_lists
+-- A worker's report on a server; without one, it withdraws. Replies `tools` to ask for the list itself.
+
+local function run(request)
+  local lease, server, digest = request.lease, request.server, request.digest
+  if tonumber(redis.call('ZSCORE', key.leases, lease) or 0) == 0 then
+    return 'lapsed'
+  elseif not request.report then
+    withdraw_report(lease, server)
+    return 'ok'
+  elseif digest and redis.call('EXISTS', key.tool_list .. digest) == 0 then
+    if not request.tools then
+      return 'tools'
+    end
+    redis.call('HSET', key.tool_list .. digest, 'tools', request.tools, 'listed_at', now)
+  end
+  swap_tool_list(lease .. ':' .. server, redis.call('HGET', key.digests .. lease, server) or nil, digest)
+  if digest then
+    redis.call('HSET', key.digests .. lease, server, digest)
+  else
+    redis.call('HDEL', key.digests .. lease, server)
+  end
+  redis.call('HSET', key.reports .. lease, server, request.report)
+  if request.state ~= 'connected' then
+    return_routed(lease, server)
+  end
+  if request.is_news then
+    emit(
+      'server_state', 'server', server, 'state', request.state, 'worker', request.worker,
+      'message', request.message or ''
+    )
+  end
+  redis.call('PUBLISH', key.reports_channel, '')
+  return 'ok'
+end

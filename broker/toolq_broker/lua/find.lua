@@ -1,0 +1,18 @@
+-- One page of the calls in an index that match the filters. Replies with the next cursor, and `CREATED ID`s.
+
+local function run(request)
+  local index = request.final and key.finished or key.open
+  local page, found = redis.call('ZSCAN', index, request.cursor, 'COUNT', 1000), {}
+  for at = 1, #page[2], 2 do
+    local id = request.final and page[2][at]:match(' (.*)$') or page[2][at]
+    local call = read_hash(key.call .. id, {'state', 'server', 'agent', 'created'})
+    local matches = call.state and tonumber(call.created) >= tonumber(request.since or 0)
+    for _, name in ipairs({'state', 'server', 'agent'}) do
+      matches = matches and (not request[name] or request[name] == call[name])
+    end
+    if matches then
+      found[#found + 1] = {tonumber(call.created), id}
+    end
+  end
+  return {page[1], found}
+end

@@ -1,0 +1,35 @@
+-- needs: settle
+-- The holder's word on a call: a result, or a code and a message. Replies with the call's state.
+
+-- The call stays interrupted, since its caller has been told so, but an operator can see what happened.
+local function keep_late_result(call, result)
+  if redis.call('HSETNX', key.call .. call.id, 'late_result', result) == 0 then
+    return
+  end
+  local entry = call.size .. ' ' .. call.id
+  local expiry = redis.call('ZSCORE', key.finished, entry)
+  store(call, 'size', call.size + #result)
+  count_bytes(expiry and 'finished' or 'open', #result)
+  if expiry then
+    redis.call('ZREM', key.finished, entry)
+    redis.call('ZADD', key.finished, expiry, (call.size + #result) .. ' ' .. call.id)
+  end
+end
+
+local function run(request)
+  local call = load(request.id)
+  if not is_holder(call, request) then
+    return
+  elseif not FINAL[call.state] then
+    if request.unsent and call.state == 'running' then
+      call.attempt = call.attempt - 1
+      store(call, 'attempt', call.attempt)
+    end
+    call.worker, call.facts = call.worker or request.worker, call.facts or request.facts
+    request.state = request.result and 'completed' or 'failed'
+    settle(call, request)
+  elseif call.state == 'interrupted' and request.result then
+    keep_late_result(call, request.result)
+  end
+  return call.state
+end

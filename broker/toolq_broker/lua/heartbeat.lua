@@ -1,0 +1,11 @@
+-- Opens or renews a lease. Replies 0 for one that recovery has ended, which can never come back.
+
+local function run(request)
+  local expiry = tonumber(redis.call('ZSCORE', key.leases, request.lease))
+  if expiry == 0 or not (expiry or request.opening) then
+    return 0
+  end
+  redis.call('SET', key.format, FORMAT, 'NX')
+  redis.call('ZADD', key.leases, now + request.life_ms, request.lease)
+  return 1
+end

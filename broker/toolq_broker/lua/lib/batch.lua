@@ -1,0 +1,11 @@
+-- ARGV holds the requests one after another: a count, then that many names and values.
+local replies, at = {}, 1
+while at <= #ARGV do
+  local request, last = {}, at + ARGV[at]
+  for index = at + 1, last, 2 do
+    request[ARGV[index]] = ARGV[index + 1]
+  end
+  replies[#replies + 1] = run(request) or false
+  at = last + 1
+end
+return replies

@@ -1,0 +1,47 @@
+local FINAL = {completed = true, failed = true, cancelled = true, interrupted = true}
+
+-- All but the payloads, which may be large.
+local RECORD_FIELDS = {
+  'state', 'server', 'tool', 'facts', 'agent', 'digest', 'key', 'priority', 'size', 'notify', 'has_sequel',
+  'created', 'deadline', 'queue_timeout', 'started', 'note', 'same_as',
+  'lease', 'turn', 'attempt', 'repeatable', 'worker',
+}
+
+local function load(id)
+  local call = read_hash(key.call .. id, RECORD_FIELDS)
+  if call.state then
+    call.id, call.attempt = id, tonumber(call.attempt or 0)
+    return call
+  end
+end
+
+local function store(call, ...)
+  redis.call('HSET', key.call .. call.id, ...)
+end
+
+-- `turn` counts the times that a call was taken, so a lease and a turn name one holder for good.
+local function is_holder(call, request)
+  return call and call.lease == request.lease and call.turn == request.turn
+end
+
+-- A lease that has run out claims nothing, even before recovery gets to it.
+local live_leases = {}
+local function is_live(lease)
+  if live_leases[lease] == nil then
+    live_leases[lease] = tonumber(redis.call('ZSCORE', key.leases, lease) or 0) > now
+  end
+  return live_leases[lease]
+end
+
+-- A lease's id is its worker's inbox, a dot, and a count.
+local function tell_worker(lease, command, subject)
+  redis.call('PUBLISH', key.inbox_channel .. lease:match('^%x+'), command .. '\n' .. subject)
+end
+
+local function add_waiter(call, channel)
+  local waiters = call.notify or ''
+  -- Waiters past the bound find the outcome when they recheck.
+  if channel and #waiters < 2048 and not waiters:find(channel, 1, true) then
+    store(call, 'notify', waiters .. ' ' .. channel)
+  end
+end

@@ -1,0 +1,30 @@
+-- needs: settle
+-- What becomes of a call when its holder gives it up, or is gone.
+
+local MAX_ATTEMPTS = 3
+
+local function requeue(call, list)
+  redis.call('SREM', key.held .. call.lease, call.id)
+  redis.call('HDEL', key.call .. call.id, 'lease')
+  store(call, 'state', 'queued', 'attempt', call.attempt, 'deadline', call.deadline)
+  redis.call('ZADD', key.open, call.deadline, call.id)
+  redis.call('RPUSH', list or queue_list(call.server, call.priority), REFERENCE .. call.id)
+end
+
+-- An unclaimed call was never sent. A claimed one may have been, so only a repeatable one goes again.
+local function abandon(call, cause)
+  if call.state ~= 'running' then
+    requeue(call)
+  elseif call.repeatable ~= '1' then
+    settle(call, {
+      state = 'interrupted', code = 'interrupted',
+      message = 'The outcome is unknown: ' .. cause .. '. Check its effects, then `toolq retry` it if need be.',
+    })
+  elseif call.attempt >= MAX_ATTEMPTS then
+    fail(call, 'server_error',
+      'All ' .. MAX_ATTEMPTS .. ' attempts were cut short; in the last, ' .. cause .. '. See `toolq logs`.')
+  else
+    call.deadline = now + call.queue_timeout
+    requeue(call)
+  end
+end

@@ -1,0 +1,9 @@
+-- A server's latest stderr lines.
+
+local function run(request)
+  local name = key.logs .. request.server
+  for line in request.lines:gmatch('[^\n]+') do
+    redis.call('XADD', name, 'MAXLEN', '~', 1000, '*', 'worker', request.worker, 'line', line)
+  end
+  redis.call('EXPIRE', name, 86400)
+end

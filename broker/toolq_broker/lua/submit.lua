@@ -1,0 +1,59 @@
+-- needs: admit
+-- Accepts a client's call. Replies with a verdict, a call's id, and for a refusal its message.
+
+-- Redis refuses a script's first write when it is full, and none after it.
+local stamped = redis.pcall('SET', key.format, FORMAT, 'NX')
+local full = type(stamped) == 'table' and stamped.err
+if full and not full:find('OOM', 1, true) then
+  error(stamped)
+end
+
+local function refuse(request, code, message, id)
+  if not full then
+    request.attempt = 0
+    audit(request, 'failed', code)
+  end
+  return {code, id or request.id, message}
+end
+
+-- If the first sending got through, its call may by now have run and been forgotten.
+local function may_be_forgotten(request)
+  local age = tonumber(request.resent_after_ms)
+  return age and (
+    age >= math.min(retention('results_ms'), retention('interrupted_ms'))
+    or now - age <= tonumber(redis.call('HGET', key.bytes, 'evicted_until') or 0)
+  )
+end
+
+local function run(request)
+  if request.code then
+    return refuse(request, request.code, request.message)
+  elseif redis.call('EXISTS', key.call .. request.id) == 1 then
+    return {'existing', request.id}
+  end
+  local holder, code, message = key_holder(request)
+  holder = holder or request.retry_of and redis.call('HGET', key.call .. request.retry_of, 'retried_as')
+  if code then
+    return refuse(request, code, message, holder)
+  elseif holder then
+    return {'existing', holder}
+  elseif may_be_forgotten(request) then
+    return {'unknown', request.id}
+  elseif full then
+    return refuse(request, 'overloaded', 'Redis is out of memory. Try again later, or raise its maxmemory.')
+  end
+
+  local ahead = 0
+  for _, list in ipairs(queue_lists(request.server)) do
+    ahead = ahead + redis.call('LLEN', list)
+  end
+  message = overload(request, ahead)
+  if message then
+    return refuse(request, 'overloaded', message)
+  end
+  enqueue(create(request), 'LPUSH')
+  if request.retry_of and redis.call('EXISTS', key.call .. request.retry_of) == 1 then
+    store({id = request.retry_of}, 'retried_as', request.id)
+  end
+  return {'accepted', request.id}
+end

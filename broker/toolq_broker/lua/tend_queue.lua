@@ -1,0 +1,44 @@
+-- needs: settle
+-- Does for one list of a queue what no worker is there to do. Drops dead references from its front, fails
+-- the calls there if the server is closed, and shows the Celery messages in a window `skip` entries back.
+-- Replies with whether more calls may need failing, the next `skip`, and the messages.
+
+local WINDOW, BYTES_AT_ONCE = 1000, 4000000
+
+local function clear_front(request)
+  for _ = 1, WINDOW do
+    local entry = redis.call('LINDEX', request.list, -1)
+    local id = entry and referenced_id(entry)
+    if not id then
+      return 0
+    end
+    local call = load(id)
+    if not call or call.state ~= 'queued' or call.lease then
+      redis.call('RPOP', request.list)
+    elseif request.closed then
+      fail(call, 'server_unavailable', request.closed)
+    else
+      return 0
+    end
+  end
+  return 1
+end
+
+local function run(request)
+  local more, messages, bytes = clear_front(request), {}, 0
+  local skip = tonumber(request.skip)
+  for _ = 1, WINDOW do
+    local entry = redis.call('LINDEX', request.list, -skip - 1)
+    if not entry then
+      return {more, 0, messages}
+    end
+    skip = skip + 1
+    if not referenced_id(entry) then
+      messages[#messages + 1], bytes = {request.list, -skip, entry}, bytes + #entry
+      if bytes >= BYTES_AT_ONCE then
+        break
+      end
+    end
+  end
+  return {more, skip, messages}
+end

@@ -1,0 +1,62 @@
+"""Reading the fleet's streams: events, the audit trail, servers' logs, and malformed messages."""
+
+from collections.abc import AsyncGenerator
+from contextlib import aclosing
+from typing import Any, NamedTuple
+
+import msgspec
+
+from toolq_broker.link import Link
+from toolq_core.events import Event
+
+_PAGE = 1000
+_BLOCK_MS = 2000
+_AUDIT_NUMBERS = ("generation", "attempt", "waitMs", "runMs")
+
+
+class Entry(NamedTuple):
+    id: str
+    fields: dict[str, str]  # without the empty ones
+
+    @property
+    def time(self) -> float:
+        return int(self.id.partition("-")[0]) / 1000
+
+
+async def latest(link: Link, stream: str, count: int) -> list[Entry]:
+    """The last `count` entries, the oldest first."""
+    return [_entry(*entry) for entry in reversed(await link.command("XREVRANGE", stream, "+", "-", "COUNT", count))]
+
+
+async def end_of(link: Link, stream: str) -> str:
+    return next((entry.id for entry in await latest(link, stream, 1)), "0")
+
+
+async def read(link: Link, stream: str, after: str, *, follow: bool) -> AsyncGenerator[Entry, None]:
+    """The entries after an id. Following blocks a connection, so it opens one of its own."""
+    async with aclosing(Link(link.address, patience=link.patience)) as own:
+        while True:
+            block = ("BLOCK", _BLOCK_MS) if follow else ()
+            reply = await own.command("XREAD", "COUNT", _PAGE, *block, "STREAMS", stream, after)
+            if not reply and not follow:
+                return
+            for entry_id, values in reply[0][1] if reply else ():
+                after = entry_id.decode()
+                yield _entry(entry_id, values)
+
+
+def as_event(entry: Entry) -> Event:
+    return msgspec.convert({**entry.fields, "id": entry.id, "time": entry.time}, Event, strict=False)
+
+
+def as_audit_entry(entry: Entry) -> dict[str, Any]:
+    fields: dict[str, Any] = dict(entry.fields)
+    facts = msgspec.json.decode(fields.pop("facts", "{}"))
+    facts.pop("maxOutputBytes", None)
+    numbers = {name: int(fields[name]) for name in _AUDIT_NUMBERS}
+    return {"id": fields.pop("callId"), "time": entry.time, **fields, **facts, **numbers, "cursor": entry.id}
+
+
+def _entry(entry_id: bytes, values: list[bytes]) -> Entry:
+    pairs = zip(values[::2], values[1::2], strict=True)
+    return Entry(entry_id.decode(), {name.decode(): value.decode(errors="replace") for name, value in pairs if value})
