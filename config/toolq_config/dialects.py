@@ -1,0 +1,251 @@
+"""Other MCP clients' config files, translated into toolq's keys. What differs between them is in the tables."""
+
+import re
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from toolq_config.documents import ConfigError, JavaScript, Table
+
+Entry = dict[str, Any]
+
+
+@dataclass(frozen=True)
+class Dialect:
+    wrapper: str
+    timeout_key: str = "toolCallTimeoutMs"
+    timeout_unit_ms: int | None = None  # None: guessed from its size
+    own_top_level_keys: frozenset[str] = frozenset()  # those that look like toolq's
+    bare_variables: bool = False
+
+
+STANDARD = Dialect("mcpServers")
+GEMINI = Dialect(
+    "mcpServers", timeout_unit_ms=1, own_top_level_keys=frozenset({"agents", "skills"}), bare_variables=True
+)
+_OTHERS = (
+    Dialect("servers"),  # VS Code
+    Dialect("context_servers", timeout_unit_ms=1000, own_top_level_keys=frozenset({"agent"})),  # Zed
+    Dialect("mcp_servers", own_top_level_keys=frozenset({"agents", "skills", "plugins"})),  # Codex
+    Dialect("mcp", "startupTimeoutMs", 1, frozenset({"agent", "plugin", "skills"})),  # OpenCode
+)
+WRAPPERS = {dialect.wrapper for dialect in (STANDARD, *_OTHERS)}
+
+_GEMINI_KEYS = {"httpUrl", "trust", "authProviderType"}
+_DEEPSEEK_CLIENT = "@deepseek-ai/dsh-mcp-client"
+_WAYS_IN = {"command", "url", "serverUrl", "httpUrl", "python"}
+
+_TRANSPORTS = {
+    "local": "stdio",
+    "http": "streamable-http",
+    "streamablehttp": "streamable-http",
+    "streamable_http": "streamable-http",
+    "ws": "websocket",
+    "remote": None,
+}
+
+
+def _placeholders(template: str) -> Callable[[Any], Entry]:
+    return lambda names: {name: template % variable for name, variable in names.items()}
+
+
+def _times_1000(seconds: Any) -> float:
+    return float(seconds) * 1000
+
+
+# Their key: toolq's key, and what happens to the value.
+ALIASES: dict[str, tuple[str, Callable[[Any], Any]]] = {
+    "type": ("transport", str),
+    "transportType": ("transport", str),
+    "serverUrl": ("url", str),
+    "httpUrl": ("url", str),
+    "disabled": ("enabled", lambda disabled: not _boolean(disabled)),
+    "environment": ("env", dict),
+    "env_vars": ("env", lambda names: {name: f"${{{name}}}" for name in names}),
+    "http_headers": ("headers", dict),
+    "env_http_headers": ("headers", _placeholders("${%s}")),
+    "bearer_token_env_var": ("headers", lambda name: {"Authorization": f"Bearer ${{{name}}}"}),
+    "tool_timeout_sec": ("toolCallTimeoutMs", _times_1000),
+    "startup_timeout_sec": ("startupTimeoutMs", _times_1000),
+    "startup_timeout_ms": ("startupTimeoutMs", float),
+    "enabled_tools": ("includeTools", lambda names: names),
+    "disabled_tools": ("excludeTools", lambda names: names),
+    "disabledTools": ("excludeTools", lambda names: names),
+}
+
+# They steer a client's prompts, its interface or its own login, and filter nothing.
+IGNORED = set(
+    "alwaysAllow authProviderType autoApprove description dev gallery icon name required settings source "
+    "targetAudience targetServiceAccount trust version watchPaths".split()
+)
+
+
+def server_entries(document: Any, path: Path) -> Iterator[tuple[str, Any, Dialect]]:
+    """Each server in a file, by name, as it was written."""
+    if isinstance(document, list):
+        yield from _deepseek_entries(document)
+        return
+    for dialect in dialects_of(document, path):
+        table = document[dialect.wrapper] if dialect.wrapper else document
+        if table is None:
+            continue
+        if not isinstance(table, dict):
+            raise ConfigError(f"{path}: `{dialect.wrapper}` must map each server's name to its settings.")
+        for name, entry in table.items():
+            if not (isinstance(entry, str) or is_comment(name, entry)) and (dialect.wrapper or _is_server(entry)):
+                refuse_repeated(table, name, path)
+                yield name, entry, dialect
+
+
+def dialects_of(document: Entry, path: Path) -> list[Dialect]:
+    found = [dialect for dialect in (STANDARD, *_OTHERS) if dialect.wrapper in document]
+    if STANDARD in found and _is_gemini(document, path):
+        return [GEMINI]
+    return found or [Dialect("")]
+
+
+def is_comment(key: str, value: object) -> bool:
+    return key.startswith(("_", "$", "//", "#", "x-")) and not _is_server(value)
+
+
+def refuse_repeated(table: object, name: str, path: Path) -> None:
+    if isinstance(table, Table) and name in table.repeated:
+        lines = " and ".join(f"line {line}" for line in table.lines_of(name))
+        raise ConfigError(f"{path}: {name!r} is a duplicate name, on {lines}. Rename or remove one.")
+
+
+def switched_off(document: Any, name: str) -> bool:
+    """Gemini's `mcp.allowed` and `mcp.excluded`."""
+    match document:
+        case {"mcp": {"allowed": list(allowed)}} if allowed and name not in allowed:
+            return True
+        case {"mcp": {"excluded": list(excluded)}}:
+            return name in excluded
+    return False
+
+
+def translate(written: Entry, dialect: Dialect, warn: Callable[[str], None]) -> Entry:
+    """An entry in toolq's keys. Raises ValueError, naming the key, for a value that can't be translated."""
+    entry: Entry = {}
+    for key, value in _flatten(_read_javascript(written)).items():
+        if key in ALIASES and value is not None:
+            _put(entry, *_alias(key, value))
+        elif key not in IGNORED and key not in ALIASES and not is_comment(key, value):
+            _put(entry, key, value)
+    if "httpUrl" in written:
+        entry.setdefault("transport", "http")
+    if isinstance(transport := entry.get("transport"), str):
+        entry["transport"] = _TRANSPORTS.get(transport.lower(), transport.lower())
+    if isinstance(entry.get("tools"), list):
+        names = entry.pop("tools")
+        entry["includeTools"] = None if "*" in names else names
+    if "oauth" in entry and not (isinstance(entry["oauth"], dict) and {"issuer", "clientSecret"} & entry["oauth"].keys()):
+        if entry.pop("oauth"):
+            warn("`oauth` describes an interactive login, which a worker can't do; it is ignored")
+    if (timeout := entry.pop("timeout", None)) is not None and dialect.timeout_key not in entry:
+        entry[dialect.timeout_key] = _timeout_ms(timeout, dialect, warn)
+    return _brace_variables(entry, dialect)
+
+
+def _is_server(entry: object) -> bool:
+    return isinstance(entry, dict) and not _WAYS_IN.isdisjoint(entry)
+
+
+def _is_gemini(document: Entry, path: Path) -> bool:
+    match document:
+        case {"mcp": {"allowed": list()} | {"excluded": list()} | {"serverCommand": str()}}:
+            return True
+        case {"mcpServers": dict(servers)}:
+            keys = {key for entry in servers.values() if isinstance(entry, dict) for key in entry}
+            return path.parent.name == ".gemini" or not _GEMINI_KEYS.isdisjoint(keys)
+    return False
+
+
+def _deepseek_entries(items: list[Any]) -> Iterator[tuple[str, Any, Dialect]]:
+    for item in items:
+        match item:
+            case {"insert": list(inserted)}:
+                yield from _deepseek_entries(inserted)
+            case {"name": name, "config": dict(config)} if name == _DEEPSEEK_CLIENT:
+                entry = {"disabled": item.get("disabled"), **config}
+                yield str(entry.pop("serverName", item.get("id", ""))), entry, STANDARD
+
+
+def _flatten(entry: Entry) -> Entry:
+    """Cline nests a `transport`, Zed used to nest a `command`, and OpenCode's is an array."""
+    flat = dict(entry)
+    if isinstance(flat.get("transport"), dict):
+        flat |= flat.pop("transport")
+    match flat.get("command"):
+        case {"path": program, **rest}:
+            flat |= {"command": program, **rest}
+        case [program, *args] if isinstance(later := flat.get("args", []), list):
+            flat |= {"command": program, "args": [*args, *later]}
+    return flat
+
+
+def _alias(key: str, value: object) -> tuple[str, Any]:
+    ours, convert = ALIASES[key]
+    try:
+        return ours, convert(value)
+    except (TypeError, ValueError, AttributeError):
+        raise ValueError(f"`{key}` has the wrong kind of value") from None
+
+
+def _put(entry: Entry, key: str, value: Any) -> None:
+    if value is None and key in ("args", "env", "headers", "tools"):
+        return
+    both_tables = isinstance(entry.get(key), dict) and isinstance(value, dict)
+    entry[key] = entry[key] | value if both_tables else value
+
+
+def _boolean(value: object) -> bool:
+    if str(value).lower() not in ("true", "false", "yes", "no", "1", "0"):
+        raise ValueError
+    return str(value).lower() in ("true", "yes", "1")
+
+
+def _timeout_ms(written: Any, dialect: Dialect, warn: Callable[[str], None]) -> float:
+    try:
+        timeout = float(written)
+    except (TypeError, ValueError):
+        raise ValueError("`timeout` must be a number") from None
+    if dialect.timeout_unit_ms:
+        return timeout * dialect.timeout_unit_ms
+    if 1000 <= timeout <= 3600:
+        warn(
+            f"`timeout: {timeout:g}` is seconds to some clients and milliseconds to others; it is read as "
+            "seconds. Say which with `toolCallTimeoutMs`"
+        )
+    return timeout * 1000 if timeout <= 3600 else timeout
+
+
+def _map_text(value: Any, change: Callable[[str], str]) -> Any:
+    if isinstance(value, dict):
+        return {key: _map_text(inner, change) for key, inner in value.items()}
+    if isinstance(value, list):
+        return [_map_text(inner, change) for inner in value]
+    return change(value) if isinstance(value, str) else value
+
+
+def _read_javascript(entry: Entry) -> Entry:
+    def read(text: str) -> str:
+        if not isinstance(text, JavaScript):
+            return text
+        if text.strip() == "process.cwd()":
+            return str(Path.cwd())
+        if variable := re.fullmatch(r"process\.env\.(\w+)", text.strip()):
+            return f"${{{variable[1]}}}"
+        raise ValueError("toolq evaluates no `!!js` but `process.env.NAME` and `process.cwd()`; write the value out")
+
+    return dict(_map_text(entry, read))
+
+
+def _brace_variables(entry: Entry, dialect: Dialect) -> Entry:
+    """Only Gemini has `$NAME`. Elsewhere a `$` is literal, as in a password, unless it is all of a value."""
+    if dialect.bare_variables:
+        return dict(_map_text(entry, lambda text: re.sub(r"\$([A-Za-z_]\w*)", r"${\1}", text)))
+    whole = re.compile(r"^(Bearer )?\$([A-Z_][A-Z0-9_]*)$")
+    tables = {key: entry[key] for key in ("env", "headers") if key in entry}
+    return entry | dict(_map_text(tables, lambda text: whole.sub(r"\1${\2}", text)))

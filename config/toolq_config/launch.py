@@ -1,0 +1,156 @@
+"""A server's settings with this machine's variables filled in: all that a worker needs to reach it."""
+
+import hashlib
+import os
+import re
+import shutil
+import sysconfig
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+from urllib.parse import parse_qsl, unquote, urlsplit
+
+from dotenv import dotenv_values
+
+from toolq_config.loading import ServerEntry
+from toolq_config.models import ServerSettings
+from toolq_config.urls import check_url, transport_of_url
+from toolq_config.variables import Variables
+
+_INHERITED = re.compile(
+    r"PATH|HOME|USER|LOGNAME|SHELL|LANG|LANGUAGE|LC_\w+|TZ|TMPDIR|TEMP|TMP|(?i:(HTTPS?|ALL|NO)_PROXY)"
+    r"|SSL_CERT_(FILE|DIR)|REQUESTS_CA_BUNDLE|CURL_CA_BUNDLE|NODE_EXTRA_CA_CERTS"
+)
+_SECRET_NAME = re.compile(r"token|secret|passw|key|credential|auth|cookie", re.IGNORECASE)
+_PLAIN_HEADERS = {"accept", "content-type", "user-agent"}
+_EXPANDED = ("command", "args", "env", "cwd", "url", "headers", "proxy", "tls", "oauth")
+
+
+class LaunchError(Exception):
+    """This server can't be started here. The others can."""
+
+
+@dataclass(frozen=True)
+class Launch:
+    """Equal for as long as nothing changed that the server's connection depends on."""
+
+    name: str
+    transport: str
+    folder: Path
+    settings: ServerSettings = field(repr=False)
+    identity: str
+    secrets: frozenset[str] = field(repr=False)
+
+    @property
+    def environment(self) -> dict[str, str]:
+        inherited = {name: value for name, value in os.environ.items() if _INHERITED.fullmatch(name)}
+        return {name: value for name, value in (inherited | self.settings.env).items() if value is not None}
+
+    @property
+    def cwd(self) -> Path:
+        return self.path(self.settings.cwd or ".")
+
+    def path(self, written: str) -> Path:
+        return self.folder / Path(written).expanduser()
+
+    def program(self) -> str:
+        """The command's file. A bare name is sought on PATH, and then beside toolq's own command."""
+        command = self.settings.command or ""
+        if "/" in command:
+            found = shutil.which(self.path(command)) or shutil.which(self.cwd / command)
+        else:
+            search = os.pathsep.join([self.environment.get("PATH", os.defpath), sysconfig.get_path("scripts")])
+            found = shutil.which(command, path=search)
+        if not found:
+            advice = "put its arguments under `args`" if " " in command else "install it, or give its full path"
+            raise LaunchError(f"the command {command!r} was not found, or isn't executable; {advice}")
+        if not self.cwd.is_dir():
+            raise LaunchError(f"its `cwd`, {self.cwd}, is not a folder")
+        return str(Path(found).absolute())
+
+
+def resolve(entry: ServerEntry) -> Launch:
+    written = entry.settings
+    if written is None:
+        raise LaunchError(entry.error)
+    variables = Variables(os.environ, entry.folder)
+    from_file = _read_env_file(env_file(entry))
+    variables.environment = from_file | variables.environment
+    expanded = {key: _expand(getattr(written, key), variables) for key in _EXPANDED}
+    if variables.missing:
+        raise LaunchError(f"set the variable {' and '.join(sorted(variables.missing))} in the worker's environment")
+    expanded["env"] = from_file | expanded["env"]
+    expanded["headers"] = {name: value.strip() for name, value in expanded["headers"].items() if value.strip()}
+    settings = written.model_copy(update=expanded)
+    _check(settings)
+    return Launch(
+        entry.name,
+        settings.transport or (transport_of_url(settings.url) if settings.url else entry.transport),
+        entry.folder,
+        settings,
+        identity=hashlib.sha256(repr((written.command, written.args, written.url, written.python)).encode()).hexdigest()[:8],
+        secrets=frozenset(_secrets(settings, variables.used)),
+    )
+
+
+def env_file(entry: ServerEntry) -> Path | None:
+    if not entry.settings or not entry.settings.env_file:
+        return None
+    return entry.folder / Path(Variables(os.environ, entry.folder).expand(entry.settings.env_file)).expanduser()
+
+
+def _read_env_file(path: Path | None) -> dict[str, str]:
+    if path is None:
+        return {}
+    try:
+        with path.open(encoding="utf-8-sig") as file:
+            return {name: value for name, value in dotenv_values(stream=file).items() if value is not None}
+    except (OSError, UnicodeDecodeError) as error:
+        reason = error.strerror if isinstance(error, OSError) else "it isn't UTF-8 text"
+        raise LaunchError(f"can't read its `envFile`, {path}: {reason}") from None
+
+
+def _expand(value: Any, variables: Variables) -> Any:
+    match value:
+        case str():
+            return variables.expand(value)
+        case list():
+            return [_expand(inner, variables) for inner in value]
+        case dict():
+            return {key: _expand(inner, variables) for key, inner in value.items()}
+        case None | bool():
+            return value
+    return value.model_copy(update=_expand(dict(value), variables))
+
+
+def _check(settings: ServerSettings) -> None:
+    try:
+        if settings.url is not None:
+            check_url(settings.url, settings.transport)
+    except ValueError as error:
+        raise LaunchError(error) from None
+    for name, value in settings.headers.items():
+        if not re.fullmatch(r"[\w!#$%&'*+.^`|~-]+", name, re.ASCII) or not (value.isascii() and value.isprintable()):
+            raise LaunchError(f"the header {name!r} must be one line of ASCII text")
+
+
+def _secrets(settings: ServerSettings, used: Mapping[str, str]) -> Iterator[str]:
+    """Masking every short value would blot out `1` and `true`, so a short one has to be named like a secret."""
+    named = [*used.items(), *settings.env.items()]
+    for name, value in settings.headers.items():
+        if name.lower() not in _PLAIN_HEADERS:
+            named += [(name, value), (name, value.split()[-1])]
+    for flag, following in zip(settings.args, [*settings.args[1:], ""], strict=False):
+        name, equals, attached = flag.partition("=")
+        if (flag.startswith("-") or equals) and _SECRET_NAME.search(name):
+            named.append((name, attached or following))
+    for text in filter(None, [settings.url, settings.proxy, *settings.args, *settings.env.values()]):
+        named += [("password", unquote(password)) for password in re.findall(r"://[^/\s:]*:([^/\s]+)@", text)]
+    if settings.url:
+        named += parse_qsl(urlsplit(settings.url).query)
+    if settings.oauth:
+        named.append(("secret", settings.oauth.client_secret))
+    for name, secret in named:
+        if secret and len(secret) >= (4 if _SECRET_NAME.search(name) else 8):
+            yield secret

@@ -1,0 +1,235 @@
+"""Several files merged into one config. A server with a problem is reported, and the rest load."""
+
+import difflib
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
+from functools import partial
+from pathlib import Path
+from typing import Any, Literal, NamedTuple
+
+from pydantic import BaseModel, ValidationError
+
+from toolq_config import dialects, models
+from toolq_config.documents import ConfigError, read_document
+from toolq_config.models import FleetSettings, ServerSettings
+from toolq_config.urls import check_url, transport_of_url
+from toolq_config.variables import has_placeholder
+from toolq_core.limits import Limits, Retention
+
+_LONGEST_NAME = 128
+_IDENTITY = ("command", "url", "python")
+# Reading past these would leave a fleet without a guard that its operator believes it has.
+_UNSUPPORTED_FLEET_KEYS = ("agents", "skills")
+_UNSUPPORTED_SERVER_KEYS = ("rate", "sessions", "pin")
+_OTHER_CLIENTS_KEYS = {"inputs", "mcp", "globalShortcut", "preferences"}
+_CLIENT_FOLDERS = {".claude", ".codex", ".cursor", ".gemini", ".kiro", ".roo", ".vscode", ".windsurf", ".zed"}
+
+
+class Problem(NamedTuple):
+    server: str | None
+    level: Literal["error", "warning"]
+    message: str
+
+    def __str__(self) -> str:
+        return f"{self.server}: {self.message}" if self.server else self.message
+
+
+@dataclass(frozen=True)
+class ServerEntry:
+    name: str
+    folder: Path  # where its relative paths start
+    enabled: bool
+    transport: str
+    settings: ServerSettings | None
+    error: str | None = None  # why it has no settings
+
+
+@dataclass(frozen=True)
+class Config:
+    paths: tuple[Path, ...]
+    servers: dict[str, ServerEntry]
+    fleet: FleetSettings
+    plugin_folder: Path
+    problems: list[Problem]
+
+    @property
+    def limits(self) -> Limits:
+        return Limits(**dict(self.fleet.limits))
+
+    @property
+    def retention(self) -> Retention:
+        return Retention(**dict(self.fleet.retention))
+
+    @property
+    def enabled(self) -> dict[str, ServerEntry]:
+        return {name: entry for name, entry in self.servers.items() if entry.enabled}
+
+
+@dataclass
+class _Draft:
+    source: Path
+    entry: dict[str, Any] = field(default_factory=dict)
+    error: str | None = None
+
+
+def load(paths: Sequence[Path]) -> Config:
+    drafts: dict[str, _Draft] = {}
+    fleet: dict[str, Any] = {}
+    settings, plugin_folder = FleetSettings(), Path.cwd()
+    problems: list[Problem] = []
+    for path in paths:
+        document = read_document(path, settings.limits.config_bytes)
+        if not isinstance(document, dict | list):
+            raise ConfigError(f"{path} must hold a mapping, with its servers under `mcpServers`.")
+        names = _add_servers(document, path, drafts, problems)
+        own = _fleet_keys(document, path, names, problems) if isinstance(document, dict) else {}
+        fleet = _merge(fleet, own)
+        plugin_folder = _folder_of(path) if "plugins" in own else plugin_folder
+        try:
+            settings = FleetSettings.model_validate(fleet)
+        except ValidationError as error:
+            raise ConfigError(f"{path}: {_describe(error, '')}.") from None
+    servers = {name: _validate(name, draft, problems) for name, draft in drafts.items()}
+    if not servers and not settings.plugins:
+        problems.append(Problem(None, "warning", "No server is configured. List them under `mcpServers`"))
+    return Config(tuple(paths), servers, settings, plugin_folder, problems)
+
+
+def _folder_of(path: Path) -> Path:
+    # Not `resolve`: Kubernetes points a config's symlink at a new folder with each change.
+    folder = path.absolute().parent
+    return folder.parent if folder.name in _CLIENT_FOLDERS else folder
+
+
+def _add_servers(document: Any, path: Path, drafts: dict[str, _Draft], problems: list[Problem]) -> set[str]:
+    def warn(server: str, message: str) -> None:
+        problems.append(Problem(server, "warning", message))
+
+    seen: dict[str, str] = {}
+    for number, (name, written, dialect) in enumerate(dialects.server_entries(document, path), 1):
+        place = f"server {number}" + ("" if isinstance(document, list) else f" (under `{dialect.wrapper}`)")
+        if name in seen:
+            raise ConfigError(f"{path}: {name!r} is a duplicate name, of {seen[name]} and {place}. Rename one.")
+        seen[name] = place
+        draft = drafts.setdefault(name, _Draft(path))
+        try:
+            if not isinstance(written, dict):
+                raise ValueError("its settings must be a mapping")
+            entry = dialects.translate(written, dialect, partial(warn, name))
+        except ValueError as error:
+            draft.error = str(error)
+            entry = {key: written[key] for key in _IDENTITY if isinstance(written, dict) and key in written}
+        if dialects.switched_off(document, name):
+            entry["enabled"] = False
+        _extend(draft, name, entry, path)
+    return set(seen)
+
+
+def _extend(draft: _Draft, name: str, entry: dict[str, Any], path: Path) -> None:
+    before, after = ({key: given[key] for key in _IDENTITY if key in given} for given in (draft.entry, entry))
+    if before and after and before != after:
+        raise ConfigError(
+            f"{name!r} is a duplicate name: {draft.source} and {path} give it different commands or URLs. Rename one."
+        )
+    if after and not before:
+        draft.source = path
+    tls = entry.get("tls")
+    for table, keys in ((entry, ("cwd", "envFile")), (tls, ("caFile", "certFile", "keyFile"))):
+        for key in keys if isinstance(table, dict) else ():
+            if isinstance(value := table.get(key), str) and not value.startswith(("$", "{", "~")):
+                table[key] = str(_folder_of(path) / value)
+    draft.entry = _merge(draft.entry, entry)
+
+
+def _fleet_keys(document: dict[str, Any], path: Path, servers: set[str], problems: list[Problem]) -> dict[str, Any]:
+    found = dialects.dialects_of(document, path)
+    theirs = {key for dialect in found for key in dialect.own_top_level_keys} | _OTHER_CLIENTS_KEYS
+    # Another client's settings file is full of keys that are none of toolq's business.
+    is_foreign = any(dialect.own_top_level_keys for dialect in found)
+    ours = _keys_of(FleetSettings)
+    own: dict[str, Any] = {}
+    for key, value in document.items():
+        if dialects.is_comment(key, value) or key in theirs or (key in servers and not found[0].wrapper):
+            continue
+        if key in ours or key in dialects.WRAPPERS:
+            dialects.refuse_repeated(document, key, path)
+            own |= {key: value} if key in ours and value is not None else {}
+        elif key in _UNSUPPORTED_FLEET_KEYS:
+            raise ConfigError(f"{path}: this version of toolq doesn't support `{key}`. Remove it.")
+        elif meant := _nearest(key, [*ours, "mcpServers", *_UNSUPPORTED_FLEET_KEYS], cutoff=0.8):
+            raise ConfigError(f"{path}: `{key}` is not a setting. Did you mean `{meant}`?")
+        elif not is_foreign:
+            problems.append(Problem(None, "warning", _unknown_key(key, [*ours, "mcpServers"]) + "; it is ignored"))
+    return own
+
+
+def _validate(name: str, draft: _Draft, problems: list[Problem]) -> ServerEntry:
+    entry, error, settings = dict(draft.entry), draft.error, None
+    known = _keys_of(ServerSettings)
+    for key in [key for key in entry if key not in known]:
+        value = entry.pop(key)
+        if key not in _UNSUPPORTED_SERVER_KEYS:
+            problems.append(Problem(name, "warning", _unknown_key(key, [*known, "timeout"]) + "; it is ignored"))
+        elif value:
+            error = error or f"this version of toolq doesn't support `{key}`; remove it"
+    if not 0 < len(name) <= _LONGEST_NAME or not name.isprintable():
+        error = f"a server's name must be printable text of 1 to {_LONGEST_NAME} characters"
+    try:
+        if not error:
+            settings = ServerSettings.model_validate(entry)
+            if settings.url and not has_placeholder(settings.url):
+                check_url(settings.url, settings.transport)
+    except ValidationError as invalid:
+        error = _describe(invalid, f"mcpServers.{name}")
+    except ValueError as invalid:
+        error, settings = str(invalid), None
+    enabled = settings.enabled if settings else entry.get("enabled") is not False
+    if error:
+        problems.append(Problem(name, "error" if enabled else "warning", error))
+    return ServerEntry(name, _folder_of(draft.source), enabled, _transport(entry), settings, error)
+
+
+def _transport(entry: Mapping[str, Any]) -> str:
+    if entry.get("transport"):
+        return str(entry["transport"])
+    if entry.get("url") is not None:
+        return transport_of_url(str(entry["url"]))
+    return "python" if "python" in entry else "stdio"
+
+
+def _merge(earlier: dict[str, Any], later: dict[str, Any]) -> dict[str, Any]:
+    merged = dict(earlier)
+    for key, value in later.items():
+        both_tables = isinstance(merged.get(key), dict) and isinstance(value, dict)
+        merged[key] = _merge(merged[key], value) if both_tables else value
+    return merged
+
+
+def _keys_of(model: type[BaseModel]) -> list[str]:
+    return [models.to_camel(name) for name in model.model_fields]
+
+
+def _nearest(key: str, known: Iterable[str], cutoff: float) -> str | None:
+    by_lower = {name.lower(): name for name in known}
+    return next((by_lower[near] for near in difflib.get_close_matches(key.lower()[:80], by_lower, 1, cutoff)), None)
+
+
+def _unknown_key(key: str, known: Iterable[str]) -> str:
+    meant = _nearest(key, known, cutoff=0.6)
+    return f"`{key}` is not a setting" + (f" (did you mean `{meant}`?)" if meant else "")
+
+
+def _describe(error: ValidationError, root: str) -> str:
+    """Each fault by the path of its key. Values are left out, since they may be secrets."""
+    every_key = [key for block in models.Block.__subclasses__() for key in _keys_of(block)]
+    faults = []
+    for fault in error.errors()[:5]:
+        path = ".".join(filter(None, [root, *map(str, fault["loc"])]))
+        message = fault["msg"].removeprefix("Value error, ").replace("Input should", "should")
+        if fault["type"] == "extra_forbidden":
+            key = str(fault["loc"][-1])
+            message = _unknown_key(key, (known for known in every_key if known != key))
+        elif fault["type"] == "model_type":
+            message = "should be a mapping"
+        faults.append(f"{path}: {message}")
+    return "; ".join(faults)

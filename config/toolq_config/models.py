@@ -1,0 +1,205 @@
+"""toolq's own dialect. Every other one is translated into it."""
+
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, model_validator
+from pydantic.alias_generators import to_camel
+
+from toolq_config.documents import Written
+from toolq_core import limits
+from toolq_core.risk import Risk
+
+LONGEST_MS = 2_147_483_647
+
+Transport = Literal["stdio", "streamable-http", "sse", "websocket", "python"]
+
+
+def _as_text(value: object) -> object:
+    if isinstance(value, Written):
+        return value.text
+    return str(value).lower() if isinstance(value, bool | int) else value
+
+
+def _without_nul(text: str) -> str:
+    if "\0" in text:
+        raise ValueError("must not hold a NUL character")
+    return text
+
+
+def _not_boolean(value: object) -> object:
+    if isinstance(value, bool):
+        raise ValueError("must be a number")
+    return value
+
+
+Text = Annotated[
+    str,
+    BeforeValidator(_as_text, json_schema_input_type=str | float | bool),
+    AfterValidator(_without_nul),
+]
+Count = Annotated[int, Field(gt=0), BeforeValidator(_not_boolean)]
+Milliseconds = Annotated[float, Field(gt=0, le=LONGEST_MS, allow_inf_nan=False), BeforeValidator(_not_boolean)]
+
+
+class Block(BaseModel):
+    model_config = ConfigDict(
+        alias_generator=to_camel, extra="forbid", frozen=True, use_attribute_docstrings=True, defer_build=True
+    )
+
+
+class Reconnect(Block):
+    enabled: bool = True
+    """If false, the first lost connection disables the server."""
+    initial_delay_ms: Milliseconds = 500
+    max_delay_ms: Milliseconds = 30_000
+    max_attempts: Count = 10
+    """Failures in a row that disable the server."""
+    retry_after_ms: Milliseconds | None = 300_000
+    """When a disabled server is tried again; null is never. For a URL the default is 30,000."""
+
+    @model_validator(mode="after")
+    def _delays_are_ordered(self) -> Self:
+        if self.initial_delay_ms > self.max_delay_ms:
+            raise ValueError("initialDelayMs must be at most maxDelayMs")
+        return self
+
+
+class HealthCheck(Block):
+    interval_ms: Milliseconds = 15_000
+    """How long a server may be silent before it is probed."""
+    timeout_ms: Milliseconds = 10_000
+
+
+class Tls(Block):
+    ca_file: Text | None = None
+    """Certificates to trust in place of the system's."""
+    cert_file: Text | None = None
+    key_file: Text | None = None
+    verify: bool = True
+
+
+class OAuth(Block):
+    """The client credentials grant."""
+
+    issuer: Text
+    client_id: Text
+    client_secret: Text
+    scopes: list[Text] = []
+
+
+class ToolSettings(Block):
+    risk: Risk | None = None
+    repeatable: bool | None = None
+    """Whether a call may be sent again when its outcome is unknown. It overrides the tool's hints."""
+    tool_call_timeout_ms: Milliseconds | None = None
+
+
+class ServerSettings(Block):
+    enabled: bool = True
+    transport: Transport | None = None
+    """Follows from `command`, `url` or `python` if left out."""
+    command: Text | None = None
+    """Executed directly, never through a shell."""
+    args: list[Text] = []
+    env: dict[str, Text | None] = {}
+    env_file: Text | None = None
+    cwd: Text | None = None
+    url: Text | None = None
+    headers: dict[str, Text] = {}
+    tls: Tls = Field(default_factory=Tls)
+    proxy: Text | None = None
+    oauth: OAuth | None = None
+    python: Text | None = None
+    """`module` or `module:attribute`: functions marked with `@toolq.tool`."""
+
+    tool_call_timeout_ms: Milliseconds = 60_000
+    """While running."""
+    queue_timeout_ms: Milliseconds = limits.QueueTerms().queue_timeout_ms
+    """While waiting for a worker."""
+    startup_timeout_ms: Milliseconds = 60_000
+    fail_on_startup_error: bool = False
+    reconnect: Reconnect = Field(default_factory=Reconnect)
+    health_check: HealthCheck = Field(default_factory=HealthCheck)
+    connections: Annotated[Count, Field(le=256)] = 1
+    """Per worker."""
+    concurrency: Count = 64
+    """Calls in flight per connection."""
+    max_queued: Count = limits.QueueTerms().max_queued
+    max_output_bytes: Count | None = 64_000
+    """Of a result's text rendering. The result itself stays whole."""
+    trust_hints: bool = True
+    repeatable: bool | None = None
+    """For all of its tools that don't say otherwise under `tools`."""
+    include_tools: list[Text] | None = None
+    exclude_tools: list[Text] = []
+    tools: dict[str, ToolSettings] = {}
+
+    @model_validator(mode="after")
+    def _has_one_way_in(self) -> Self:
+        given = [key for key in ("command", "url", "python") if getattr(self, key) is not None]
+        if len(given) != 1:
+            raise ValueError("needs exactly one of `command`, `url` and `python`")
+        if not getattr(self, given[0]).strip():
+            raise ValueError(f"`{given[0]}` is empty")
+        if self.transport and given[0] != {"stdio": "command", "python": "python"}.get(self.transport, "url"):
+            raise ValueError(f"the transport {self.transport} doesn't go with `{given[0]}`")
+        return self
+
+    @property
+    def terms(self) -> limits.QueueTerms:
+        return limits.QueueTerms(max(1, round(self.queue_timeout_ms)), self.max_queued)
+
+    @property
+    def retry_disabled_after_ms(self) -> float | None:
+        by_default = self.url and "retry_after_ms" not in self.reconnect.model_fields_set
+        return 30_000 if by_default else self.reconnect.retry_after_ms
+
+
+class PluginSettings(Block):
+    use: Text
+    """`module:function`."""
+    name: Text | None = None
+    """The server that its tools are listed under. By default, the last part of the module's name."""
+    config: Any = Field(default_factory=dict)
+
+
+_RETENTION, _LIMITS = limits.Retention(), limits.Limits()
+Span = Annotated[Count, Field(le=10 * 366 * 86_400_000)]
+
+
+class RetentionSettings(Block):
+    results_ms: Span = _RETENTION.results_ms
+    keys_ms: Span = _RETENTION.keys_ms
+    interrupted_ms: Span = _RETENTION.interrupted_ms
+    audit_entries: Annotated[Count, Field(le=10**12)] = _RETENTION.audit_entries
+    max_bytes: Annotated[Count, Field(le=10**14)] = _RETENTION.max_bytes
+
+
+class LimitSettings(Block):
+    # Redis takes no string over 512 MiB, and the JSON parsers stop at about 1,000 levels.
+    arguments_bytes: Annotated[Count, Field(le=256 * limits.MIB)] = _LIMITS.arguments_bytes
+    result_bytes: Annotated[Count, Field(le=256 * limits.MIB)] = _LIMITS.result_bytes
+    nesting: Annotated[Count, Field(le=512)] = _LIMITS.nesting
+    tools: Count = _LIMITS.tools
+    """In one server's list."""
+    config_bytes: Count = _LIMITS.config_bytes
+    """For the files that come after this one."""
+
+
+class FleetSettings(Block):
+    plugins: list[PluginSettings] = []
+    retention: RetentionSettings = Field(default_factory=RetentionSettings)
+    limits: LimitSettings = Field(default_factory=LimitSettings)
+    drain_timeout_ms: Milliseconds = 30_000
+    """How long a stopping worker lets its running calls finish."""
+
+
+def json_schema() -> dict[str, Any]:
+    """For editors. It leaves room for other clients' keys wherever the reader does."""
+
+    class ConfigFile(FleetSettings):
+        mcp_servers: dict[str, ServerSettings | str] = {}
+
+    schema = ConfigFile.model_json_schema()
+    del schema["additionalProperties"], schema["$defs"]["ServerSettings"]["additionalProperties"]
+    return {"$schema": "https://json-schema.org/draft/2020-12/schema", **schema, "title": "toolq config"}

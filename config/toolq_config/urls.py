@@ -1,0 +1,21 @@
+"""What a server's URL must look like."""
+
+from urllib.parse import urlsplit
+
+_SCHEMES = {"streamable-http": ("http", "https"), "sse": ("http", "https"), "websocket": ("ws", "wss")}
+
+
+def transport_of_url(url: str) -> str:
+    return "websocket" if url.lower().startswith(("ws://", "wss://")) else "streamable-http"
+
+
+def check_url(url: str, transport: str | None) -> None:
+    """Raises ValueError, without quoting the URL: it may hold a secret."""
+    schemes = _SCHEMES[transport or transport_of_url(url)]
+    try:
+        parts = urlsplit(url)
+        well_formed = parts.scheme in schemes and parts.hostname and parts.port != 0
+    except ValueError:
+        well_formed = False
+    if not well_formed or not url.isprintable() or " " in url:
+        raise ValueError(f"`url` is malformed; it should look like {schemes[1]}://HOST:PORT/PATH")

@@ -1,0 +1,62 @@
+"""Noticing that the config has changed."""
+
+import logging
+from collections.abc import Awaitable, Callable
+from pathlib import Path
+from typing import NoReturn
+
+import anyio
+
+from toolq_broker.wakeup import Wakeup
+from toolq_config.documents import ConfigError
+from toolq_config.launch import env_file
+from toolq_config.loading import Config, load
+
+log = logging.getLogger("toolq.config")
+
+_POLL_SECONDS = 0.2
+
+
+class ConfigWatcher:
+    """Polls, because only `stat` sees a write, a rename, a symlink swap and a network mount alike."""
+
+    def __init__(self, config: Config) -> None:
+        self._config = config
+        self._wakeup = Wakeup()
+        self._asked = False
+
+    def reload(self) -> None:
+        self._asked = True
+        self._wakeup.set()
+
+    async def run(self, apply: Callable[[Config], Awaitable[object]]) -> NoReturn:
+        # The files may have changed while the process started, so the first look always reads them.
+        loaded, seen = None, self._fingerprint()
+        while True:
+            await self._wakeup.wait(_POLL_SECONDS)
+            before, seen = seen, self._fingerprint()
+            # A file that is still being written gets another moment.
+            if self._asked or before == seen != loaded:
+                is_first, loaded = loaded is None and not self._asked, seen
+                self._asked = False
+                try:
+                    config = await anyio.to_thread.run_sync(load, self._config.paths, abandon_on_cancel=True)
+                except ConfigError as error:
+                    log.error("The config was not reloaded, and the running one stays: %s", error)
+                    continue
+                if not is_first or config != self._config:
+                    log.info("Reloading the config")
+                    self._config = config
+                    await apply(config)
+
+    def _fingerprint(self) -> list[object]:
+        env_files = filter(None, map(env_file, self._config.servers.values()))
+        return [_stat(path) for path in (*self._config.paths, *env_files)]
+
+
+def _stat(path: Path) -> object:
+    try:
+        status = path.stat()
+    except OSError:
+        return None
+    return status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns
