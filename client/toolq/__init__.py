@@ -1,0 +1,69 @@
+"""Run MCP tool calls as durable jobs. This package is all of toolq's public API."""
+
+from toolq._async_client import AsyncCall, AsyncClient
+from toolq._plugins import PluginScope, ToolCall, plugin, tool
+from toolq._sync_client import Call, Client
+from toolq_core.calls import CallInfo, State
+from toolq_core.errors import (
+    BrokerUnavailable,
+    Cancelled,
+    Denied,
+    Expired,
+    Interrupted,
+    InvalidArguments,
+    KeyConflict,
+    Overloaded,
+    RateLimited,
+    ServerError,
+    ServerUnavailable,
+    Timeout,
+    TooLarge,
+    ToolqError,
+    UnknownCall,
+    UnknownTool,
+)
+from toolq_core.events import Event
+from toolq_core.results import Result
+from toolq_core.tools import Catalog, Tool
+
+__all__ = [
+    "AsyncCall",
+    "AsyncClient",
+    "BrokerUnavailable",
+    "Call",
+    "CallInfo",
+    "Cancelled",
+    "Catalog",
+    "Client",
+    "Denied",
+    "Event",
+    "Expired",
+    "Interrupted",
+    "InvalidArguments",
+    "KeyConflict",
+    "Overloaded",
+    "PluginScope",
+    "RateLimited",
+    "Result",
+    "ServerError",
+    "ServerUnavailable",
+    "State",
+    "Timeout",
+    "TooLarge",
+    "Tool",
+    "ToolCall",
+    "ToolqError",
+    "UnknownCall",
+    "UnknownTool",
+    "plugin",
+    "tool",
+]
+
+
+def __getattr__(name: str) -> object:
+    """`toolq.celery` loads Celery, so it is imported when it is first used."""
+    if name == "celery":
+        import importlib
+
+        return importlib.import_module("toolq.celery")
+    raise AttributeError(f"module 'toolq' has no attribute {name!r}")
