@@ -1,0 +1,1 @@
+"""A Celery worker that holds supervised MCP connections and runs calls on them."""

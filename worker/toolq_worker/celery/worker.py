@@ -1,0 +1,110 @@
+"""A real Celery worker, put together from toolq's pool, transport, strategy and commands."""
+
+import gc
+import os
+import signal
+import socket
+from collections.abc import Callable, Collection
+from functools import partial
+from typing import TYPE_CHECKING, Any
+
+from celery import Celery
+from celery.worker import consumer, control, state
+from kombu.utils.functional import maybe_list
+
+from toolq_broker.address import Address
+from toolq_broker.celery.app import make_app
+from toolq_broker.celery.transport import CallMessage, connection_for
+from toolq_broker.messages import TASK_NAME
+from toolq_config.loading import Config
+from toolq_worker.celery.mirror import Mirror
+from toolq_worker.celery.pool import AsyncioPool, LoopThread
+from toolq_worker.runtime import Runtime
+from toolq_worker.warden import Warden
+
+if TYPE_CHECKING:
+    _Consumer = Any
+else:
+    _Consumer = consumer.Consumer
+
+
+def run_worker(config: Config, address: Address, *, only: Collection[str], name: str | None) -> None:
+    """Returns once it has drained after SIGTERM or SIGINT. Raises what kept it from going on."""
+    name = name or f"toolq-{os.getpid()}"
+    name = name if "@" in name else f"{name}@{socket.gethostname()}"
+    with Warden() as warden:
+        thread = LoopThread(partial(Runtime, config, address, warden, name, only), on_exit=_stop_celery)
+        for kind in (signal.SIGTERM, signal.SIGINT):
+            signal.signal(kind, lambda *_: thread.call_soon(thread.runtime.stop))
+        signal.signal(signal.SIGHUP, lambda *_: thread.call_soon(thread.runtime.watcher.reload))
+        thread.start()
+        try:
+            thread.ready.wait()
+            if state.should_stop is None:
+                worker = _make_worker(make_app(address), thread, name, sentinel=bool(address.master))
+                gc.freeze()
+                worker.start()
+                if worker.exitcode:
+                    raise SystemExit(worker.exitcode)
+        finally:
+            thread.call_soon(thread.runtime.stop)
+            thread.join()
+    if thread.error:
+        raise thread.error
+
+
+def _stop_celery() -> None:
+    vars(state).update(should_stop=0)  # the exit status; Celery's loop looks for it on each turn
+
+
+def _make_worker(app: Any, thread: LoopThread, name: str, *, sentinel: bool) -> Any:
+    app.amqp.Connection = connection_for(thread.runtime.intake, sentinel=sentinel)
+    app.steps["consumer"].add(Mirror)
+    app.task(name=TASK_NAME, Strategy=staticmethod(_strategy), shared=False)(call)
+    return app.WorkController(
+        hostname=name,
+        pool_cls=type("AsyncioPool", (AsyncioPool,), {"thread": thread}),
+        consumer_cls=Consumer,
+        concurrency=1,
+        exclude_queues=[app.conf.task_default_queue],
+        # Both only share revocations and clocks among workers, and mingle can hang on a quick reconnect.
+        without_mingle=True,
+        without_gossip=True,
+    )
+
+
+def call(name: str, arguments: object = None, **options: object) -> None:
+    """Calls an MCP tool by its public name."""
+    raise RuntimeError(f"{TASK_NAME} runs only from a server's queue, toolq.SERVER.")
+
+
+def _strategy(task: object, app: Celery, consumer: Any, **_: object) -> Callable[..., None]:
+    apply, accept = consumer.pool.on_apply, consumer.pool.thread.runtime.accept
+
+    def handle(message: CallMessage, *_: object) -> None:
+        apply(accept, (message.delivery,))
+
+    return handle
+
+
+class Consumer(_Consumer):  # type: ignore[misc]
+    def ensure_connected(self, connection: Any) -> Any:
+        """Celery's own waits grow to 30 s, all of which its queues would stand still."""
+        return connection.ensure_connection(
+            interval_start=0.1, interval_step=0.1, interval_max=0.5, callback=state.maybe_shutdown
+        )
+
+
+@control.control_command(variadic="task_id", signature="[id1 [id2 [... [idN]]]]")
+def revoke(panel: Any, task_id: object, terminate: bool = False, **_: object) -> dict[str, str]:
+    """Cancel calls by id, durably. A running one is cancelled only with terminate."""
+    ids = [str(each) for each in maybe_list(task_id) or ()]
+    thread: LoopThread = panel.consumer.pool.thread
+    thread.submit(thread.runtime.revoke(ids, terminate=terminate))
+    return {"ok": f"tasks {', '.join(ids)} flagged as revoked"}
+
+
+@control.control_command(variadic="task_id", args=[("signal", str)], signature="<signal> [id1 [id2 [... [idN]]]]")
+def terminate(panel: Any, signal: object, task_id: object, **_: object) -> dict[str, str]:
+    """Cancel calls by id, the running ones too."""
+    return dict(revoke(panel, task_id, terminate=True))

@@ -1,0 +1,36 @@
+"""One call's stay in a worker."""
+
+import time
+
+import anyio
+
+from toolq_broker.deliveries import Delivery
+from toolq_core.calls import State
+from toolq_core.errors import ToolqError
+from toolq_core.tools import Tool
+
+
+class Job:
+    """Written on the pool's loop. Celery's thread reads it to send events, and `ended_at` is set last."""
+
+    __slots__ = ("abandoned", "delivery", "ended_at", "error", "received_at", "scope", "started_at", "state", "tool")
+
+    def __init__(self, delivery: Delivery) -> None:
+        self.delivery = delivery
+        self.scope = anyio.CancelScope()
+        self.received_at = time.time()
+        self.tool: Tool | None = None
+        self.started_at: float | None = None
+        self.abandoned: str | None = None
+        self.state: State | None = None
+        self.error: ToolqError | None = None
+        self.ended_at: float | None = None
+
+    def abandon(self, cause: str) -> None:
+        """Stops the work, and tells the server if it has the call."""
+        self.abandoned = cause
+        self.scope.cancel()
+
+    def end(self) -> None:
+        self.delivery.arguments = b""  # Celery's thread may keep the job for a while
+        self.ended_at = time.time()

@@ -1,0 +1,113 @@
+"""One live connection in a pool: its tools, its calls in flight, and its health."""
+
+import asyncio
+import time
+from collections.abc import Callable
+from contextlib import suppress
+from typing import NoReturn
+
+import anyio
+
+from toolq_config.launch import Launch
+from toolq_core.errors import describe
+from toolq_worker.connection import Connection, Lost
+from toolq_worker.offers import Offers, make_offers
+
+_RELIST_SECONDS = 5.0
+
+
+class Line:
+    offers: Offers
+
+    def __init__(
+        self, connection: Connection, launch: Launch, transport: str, on_change: Callable[["Line"], None]
+    ) -> None:
+        self.connection = connection
+        self.busy = 0
+        self.list_error: str | None = None
+        self._launch = launch
+        self._transport = transport
+        self._on_change = on_change
+        self._retired = False
+        self._silent = False
+        self._idle = asyncio.Event()
+        self._idle.set()
+
+    @property
+    def is_open(self) -> bool:
+        return not (self._retired or self._silent or self.connection.ended.done())
+
+    def occupy(self) -> None:
+        self.busy += 1
+        self._idle.clear()
+
+    def vacate(self) -> None:
+        self.busy -= 1
+        if not self.busy:
+            self._idle.set()
+
+    async def retire(self) -> None:
+        """Takes no more calls, and waits for those in flight."""
+        self._retired = True
+        await self._idle.wait()
+
+    async def sync_tools(self) -> None:
+        definitions = await self.connection.list_tools()
+        # Thousands of tools take long enough to hold up other servers' calls.
+        self.offers = await anyio.to_thread.run_sync(
+            make_offers, self._launch, self._transport, definitions, self.connection.declared
+        )
+
+    async def serve(self) -> None:
+        """Raises when the connection is over, and its calls have left it."""
+        async with anyio.create_task_group() as tasks:
+            tasks.start_soon(self._follow_changes)
+            tasks.start_soon(self._watch_health)
+            cause = await asyncio.shield(self.connection.ended)
+            await self.retire()
+            raise cause
+
+    async def _follow_changes(self) -> NoReturn:
+        """One sync at a time, and a burst of notifications costs one more."""
+        while True:
+            await self.connection.tools_changed.wait(_RELIST_SECONDS if self.list_error else None)
+            try:
+                with anyio.fail_after(self._launch.settings.startup_timeout_ms / 1000):
+                    await self.sync_tools()
+                self.list_error = None
+            except Exception as error:
+                self.list_error = f"its last good tool list is kept, because a new one failed: {describe(error)}"
+            self._on_change(self)
+
+    async def _watch_health(self) -> NoReturn:
+        check = self._launch.settings.health_check
+        interval, timeout = check.interval_ms / 1000, check.timeout_ms / 1000
+        while True:
+            await anyio.sleep(max(0, self.connection.heard_at + interval - time.monotonic()))
+            if time.monotonic() - self.connection.heard_at >= interval:
+                async with anyio.create_task_group() as tasks:
+                    tasks.start_soon(self._condemn_if_silent, timeout)
+                    await self._probe_until_answered(timeout)
+                    tasks.cancel_scope.cancel()
+                if self._silent:
+                    self._silent = False
+                    self._on_change(self)
+                await anyio.sleep(interval)
+
+    async def _probe_until_answered(self, timeout: float) -> None:
+        while True:
+            with suppress(Lost):
+                return await self.connection.probe()
+            await anyio.sleep(timeout / 4)
+
+    async def _condemn_if_silent(self, timeout: float) -> NoReturn:
+        """A server with one thread can't answer during a call. It gets no new ones, and time to finish."""
+        while True:
+            heard_at = self.connection.heard_at
+            await anyio.sleep(timeout)
+            self._silent = self.connection.heard_at == heard_at
+            if self._silent and not self.busy:
+                raise Lost(f"it didn't answer a health probe within {timeout:g} s")
+            self._on_change(self)
+            if self._silent:
+                await self._idle.wait()

@@ -1,0 +1,168 @@
+"""Python functions as tools. They stand behind the same `Connection` as a server's."""
+
+import asyncio
+import importlib
+import inspect
+import logging
+import sys
+import time
+from collections.abc import Awaitable, Callable, Iterable, Mapping
+from functools import partial, reduce
+from pathlib import Path
+from types import ModuleType
+from typing import Any, get_type_hints
+
+import anyio
+import msgspec
+import pydantic
+import pydantic_core
+
+from toolq._plugins import ToolMark
+from toolq_broker.wakeup import Wakeup
+from toolq_config.launch import Launch, LaunchError
+from toolq_config.models import ToolSettings
+from toolq_core.errors import InvalidArguments, describe
+from toolq_core.results import text_block
+from toolq_core.tools import Tool
+from toolq_worker.connection import Connection, OnProgress
+
+log = logging.getLogger("toolq.tools")
+
+
+def import_named(reference: str, folder: Path) -> Any:
+    """`module` or `module:attribute`, from the installed packages or from the config's folder."""
+    if str(folder) not in sys.path:
+        sys.path.append(str(folder))
+    importlib.invalidate_caches()
+    module, _, attribute = reference.partition(":")
+    try:
+        return reduce(getattr, filter(None, attribute.split(".")), importlib.import_module(module))
+    except (Exception, SystemExit) as error:
+        raise LaunchError(f"can't import {reference}: {type(error).__name__}: {error}") from None
+
+
+class NativeTool:
+    def __init__(self, function: Callable[..., Any]) -> None:
+        mark: ToolMark = getattr(function, "toolq_tool", ToolMark())
+        self.name = mark.name or function.__name__
+        self.declared = ToolSettings(risk=mark.risk, repeatable=mark.repeatable)
+        self._function = function
+        self._parameters = _parameters_model(self.name, function)
+        self.definition = {
+            "name": self.name,
+            "description": mark.description or inspect.getdoc(function) or "",
+            "inputSchema": self._parameters.model_json_schema(),
+        }
+
+    async def run(self, arguments: bytes, threads: anyio.CapacityLimiter) -> dict[str, Any]:
+        try:
+            given = self._parameters.model_validate_json(arguments)
+        except pydantic.ValidationError as error:
+            fault = error.errors()[0]
+            raise InvalidArguments(f"Argument `{'.'.join(map(str, fault['loc']))}`: {fault['msg']}.") from None
+        fields = self._parameters.model_fields
+        bound = partial(self._function, **{str(fields[name].alias): value for name, value in given})
+        try:
+            if inspect.iscoroutinefunction(self._function):
+                value = await bound()
+            else:
+                value = await anyio.to_thread.run_sync(bound, abandon_on_cancel=True, limiter=threads)
+            return _as_result(await value if inspect.isawaitable(value) else value)
+        except (Exception, SystemExit) as error:
+            log.debug("The tool %s raised", self.name, exc_info=True)
+            return {"content": [text_block(f"{type(error).__name__}: {describe(error)}")], "isError": True}
+
+
+def _parameters_model(name: str, function: Callable[..., Any]) -> type[pydantic.BaseModel]:
+    hints = get_type_hints(function, include_extras=True)
+    fields: dict[str, Any] = {}
+    for index, parameter in enumerate(inspect.signature(function).parameters.values()):
+        if parameter.kind not in (parameter.POSITIONAL_OR_KEYWORD, parameter.KEYWORD_ONLY):
+            raise TypeError(f"the tool {name} can't be given `{parameter}` by name")
+        default = ... if parameter.default is parameter.empty else parameter.default
+        # Under an alias, because a parameter may be called `schema` or `json`.
+        fields[f"p{index}"] = (hints.get(parameter.name, Any), pydantic.Field(default, alias=parameter.name))
+    return pydantic.create_model(name, __config__=pydantic.ConfigDict(extra="forbid"), **fields)
+
+
+def _as_result(value: object) -> dict[str, Any]:
+    if value is None or isinstance(value, str):
+        return {"content": [text_block("(no output)" if value is None else value)], "isError": False}
+    plain = pydantic_core.to_jsonable_python(value, inf_nan_mode="null")
+    return {
+        "content": [text_block(msgspec.json.encode(plain).decode())],
+        "structuredContent": plain if isinstance(plain, dict) else {"result": plain},
+        "isError": False,
+    }
+
+
+class Toolbox:
+    """The functions of one `python:` entry or one plugin."""
+
+    def __init__(self) -> None:
+        self.tools: dict[str, NativeTool] = {}
+        self.watchers: list[Wakeup] = []
+
+    def add(self, function: Callable[..., Any]) -> Callable[[], None]:
+        """Returns the way to take it out again."""
+        tool = NativeTool(function)
+        if tool.name in self.tools:
+            raise ValueError(f"two tools are named {tool.name!r}")
+        self._change(self.tools | {tool.name: tool})
+        return lambda: self._change({name: other for name, other in self.tools.items() if other is not tool})
+
+    def _change(self, tools: dict[str, NativeTool]) -> None:
+        self.tools = tools
+        for watcher in self.watchers:
+            watcher.set()
+
+
+def _load_toolbox(launch: Launch) -> Toolbox:
+    found = import_named(launch.settings.python or "", launch.folder)
+    functions: Iterable[Any] = [found] if callable(found) else found
+    if isinstance(found, ModuleType) or not isinstance(functions, Iterable):
+        functions = [member for _, member in inspect.getmembers(found) if hasattr(member, "toolq_tool")]
+    toolbox = Toolbox()
+    for function in dict.fromkeys(functions):
+        toolbox.add(function)
+    if not toolbox.tools:
+        raise LaunchError(f"{launch.settings.python} has no function marked with @toolq.tool")
+    return toolbox
+
+
+class NativeConnection:
+    protocol: str | None = None
+    pid: int | None = None
+
+    def __init__(self, toolbox: Toolbox, concurrency: int) -> None:
+        self.tools_changed = Wakeup()
+        self.ended: asyncio.Future[Exception] = asyncio.get_running_loop().create_future()
+        self.declared: Mapping[str, ToolSettings] = {}
+        self._toolbox = toolbox
+        self._tools: dict[str, NativeTool] = {}
+        self._threads = anyio.CapacityLimiter(concurrency)
+
+    @property
+    def heard_at(self) -> float:
+        return time.monotonic()
+
+    async def list_tools(self) -> list[Any]:
+        self._tools = self._toolbox.tools
+        self.declared = {name: tool.declared for name, tool in self._tools.items()}
+        return [tool.definition for tool in self._tools.values()]
+
+    async def call(self, tool: Tool, arguments: bytes, on_progress: OnProgress) -> bytes:
+        return msgspec.json.encode(await self._tools[tool.remote_name].run(arguments, self._threads))
+
+    async def probe(self) -> None:
+        pass
+
+
+async def dial_native(launch: Launch, toolbox: Toolbox | None, use: Callable[[Connection], Awaitable[None]]) -> None:
+    toolbox = toolbox or await anyio.to_thread.run_sync(_load_toolbox, launch, abandon_on_cancel=True)
+    connection = NativeConnection(toolbox, launch.settings.concurrency)
+    toolbox.watchers.append(connection.tools_changed)
+    try:
+        await use(connection)
+    finally:
+        toolbox.watchers.remove(connection.tools_changed)

@@ -1,0 +1,237 @@
+"""The one path of every call: validate → before-hooks → claim → execute → normalize → after-hooks → finish.
+
+Finishing writes the audit entry, in the same step as the final state.
+"""
+
+import asyncio
+import inspect
+import logging
+import math
+import time
+from collections.abc import Awaitable, Callable
+from functools import partial
+from typing import Any
+
+import anyio
+import msgspec
+
+from toolq._plugins import RawResult, ToolCall
+from toolq_broker import catalog
+from toolq_broker.deliveries import Delivery
+from toolq_broker.lease import Lease
+from toolq_core.arguments import encode_arguments
+from toolq_core.calls import State
+from toolq_core.errors import Denied, ServerError, Timeout, ToolqError, describe
+from toolq_core.fleet import ServerState
+from toolq_core.limits import Limits
+from toolq_core.results import normalize
+from toolq_core.tools import unknown_tool
+from toolq_worker.connection import Lost, Unsent
+from toolq_worker.job import Job
+from toolq_worker.line import Line
+from toolq_worker.offers import Offer
+from toolq_worker.plugins import Hooks
+from toolq_worker.server_pool import ServerPool
+
+log = logging.getLogger("toolq.calls")
+
+_MOST_REFUSALS = 4
+_LONGEST_PAUSE = 300.0
+_PROGRESS_PACE = 0.1
+
+Step = Callable[[], Awaitable[State | None]]
+
+
+class _Elsewhere(Exception):
+    def __init__(self, lease: str) -> None:
+        self.lease = lease
+
+
+class Run:
+    """One job, on the line where it has a slot."""
+
+    __slots__ = ("_hooks", "_job", "_lease", "_limits", "_line", "_pool", "_progress", "_sent")
+
+    def __init__(self, job: Job, pool: ServerPool, line: Line, hooks: Hooks, lease: Lease, limits: Limits) -> None:
+        self._job = job
+        self._pool = pool
+        self._line = line
+        self._hooks = hooks
+        self._lease = lease
+        self._limits = limits
+        self._sent = False
+        self._progress: _Progress | None = None
+
+    async def work(self) -> Step:
+        """Does all that needs the slot. Returns the step that records how it went."""
+        job, delivery = self._job, self._job.delivery
+        try:
+            with job.scope:
+                return partial(delivery.complete, await self._result())
+            if job.abandoned:
+                return partial(delivery.abandon, job.abandoned) if self._sent else delivery.release
+            return self._failure(Timeout("The call ran past its timeout, and was cancelled. Allow it more time."))
+        except _Elsewhere as elsewhere:
+            return partial(delivery.release, to=elsewhere.lease)
+        except Unsent as unsent:
+            return self._after_unsent(unsent)
+        except Lost as lost:
+            return partial(delivery.abandon, self._pool.clean(str(lost)))
+        except ToolqError as error:
+            return self._failure(error)
+        except Exception as error:
+            log.exception("Call %s met an unexpected error", delivery.id)
+            return self._failure(ServerError(f"The worker met an unexpected {type(error).__name__}. See its log."))
+        finally:
+            if self._progress:
+                self._progress.close()
+
+    async def _result(self) -> bytes:
+        job, hooks = self._job, self._hooks
+        delivery = job.delivery
+        offer = self._line.offers.by_name.get(delivery.tool) or await self._seek_elsewhere()
+        tool = job.tool = offer.tool
+        if offer.needs_tasks:
+            raise ServerError(f"{tool.name} runs only as one of its server's own tasks, which toolq doesn't use.")
+        call = ToolCall(delivery.id, tool, delivery.agent, msgspec.json.decode(delivery.arguments))
+        offer.validate(call.arguments)
+        arguments = delivery.arguments
+        if hooks.before:
+            self._start_clock(offer)
+            for before in hooks.before:
+                await self._run_hook(before, call)
+            job.scope.deadline = math.inf
+            arguments = encode_arguments(call.arguments, self._limits).json
+            offer.validate(msgspec.json.decode(arguments))
+        if delivery.earlier_attempts > 1:
+            async with self._pool.suspects:
+                return await self._claim_and_execute(offer, call, arguments)
+        return await self._claim_and_execute(offer, call, arguments)
+
+    async def _claim_and_execute(self, offer: Offer, call: ToolCall, arguments: bytes) -> bytes:
+        job, hooks = self._job, self._hooks
+        if not self._line.is_open or not await job.delivery.claim(offer.tool):
+            raise Unsent("its worker let it go")
+        job.started_at = time.time()
+        self._start_clock(offer)
+        if not hooks.around and not hooks.after:
+            return await self._execute(offer, arguments)
+
+        async def execute() -> RawResult:
+            if self._sent:
+                raise ServerError("A hook tried to run the tool a second time.")
+            return dict(msgspec.json.decode(await self._execute(offer, arguments)))
+
+        proceed: Callable[[], Awaitable[RawResult]] = execute
+        for around in reversed(hooks.around):
+            proceed = partial(self._run_hook, around, call, proceed)
+        result = msgspec.json.decode(self._from_hook(await proceed()))
+        for after in hooks.after:
+            result = await self._run_hook(after, call, result) or result
+        return self._from_hook(result)
+
+    async def _execute(self, offer: Offer, arguments: bytes) -> bytes:
+        # A worker that was frozen since its claim may find the call interrupted, and run again on purpose.
+        if not self._lease.covers(self._job.delivery.lease):
+            raise Unsent("its worker's lease ran out")
+        self._sent = True
+        try:
+            result = await self._line.connection.call(offer.tool, arguments, self._on_progress)
+        except Unsent:
+            self._sent = False
+            raise
+        except ToolqError as error:
+            self._sent = error.may_have_run
+            raise
+        self._limits.check_result(result)
+        return normalize(result)
+
+    async def _seek_elsewhere(self) -> Offer:
+        """During a rolling upgrade, another replica may have a tool that this one lacks."""
+        delivery = self._job.delivery
+        if self._pool.has(delivery.tool):
+            await anyio.sleep(0.05)  # the line that has it is busy
+            raise Unsent("no connection that has the tool was free")
+        _, replicas = await catalog.read_reports(delivery.link, delivery.server)
+        own = self._line.offers.published.digest
+        for digest in {replica.digest for replica in replicas if replica.digest} - {own}:
+            if any(tool.name == delivery.tool for tool in await catalog.read_tool_list(delivery.link, digest) or ()):
+                others = [
+                    replica for replica in replicas if replica.digest == digest and replica.lease != delivery.lease
+                ]
+                if live := [replica for replica in others if replica.state is ServerState.CONNECTED]:
+                    raise _Elsewhere(live[delivery.turn % len(live)].lease)
+                if others:
+                    await anyio.sleep(0.25)
+                    raise Unsent("the only replica that has the tool was reconnecting")
+        raise unknown_tool(delivery.tool, self._line.offers.by_name)
+
+    async def _run_hook(self, hook: Callable[..., Any], *arguments: object) -> Any:
+        try:
+            value = hook(*arguments)
+            return await value if inspect.isawaitable(value) else value
+        except (ToolqError, Unsent, Lost):
+            raise
+        except Exception as error:
+            name = getattr(hook, "__qualname__", type(hook).__name__)
+            message = f"The hook {name} raised {type(error).__name__}: {self._pool.clean(describe(error))}."
+            log.warning("Call %s: %s", self._job.delivery.id, message)
+            raise (ServerError if self._job.started_at else Denied)(message) from None
+
+    def _from_hook(self, result: object) -> bytes:
+        try:
+            document = msgspec.json.encode(result)
+        except (TypeError, ValueError, RecursionError) as error:
+            raise ServerError(f"A hook made a result that isn't JSON: {error}.") from None
+        self._limits.check_result(document)
+        return normalize(document)
+
+    def _start_clock(self, offer: Offer) -> None:
+        self._job.scope.deadline = anyio.current_time() + (self._job.delivery.timeout_ms or offer.timeout_ms) / 1000
+
+    def _after_unsent(self, unsent: Unsent) -> Step:
+        delivery, refusal = self._job.delivery, unsent.refusal
+        if refusal:
+            wait = refusal.retry_after or 0
+            self._pool.pause(min(wait, _LONGEST_PAUSE))
+            if delivery.turn >= _MOST_REFUSALS or wait > _LONGEST_PAUSE:
+                return self._failure(refusal)
+        return partial(delivery.release, note=self._pool.clean(str(unsent)))
+
+    def _failure(self, error: ToolqError) -> Step:
+        job = self._job
+        job.error = type(error)(self._pool.clean(error.message), may_have_run=self._sent, retry_after=error.retry_after)
+        return partial(job.delivery.fail, job.error, job.tool)
+
+    def _on_progress(self, progress: float, total: float | None, message: str | None) -> None:
+        self._progress = self._progress or _Progress(self._job.delivery)
+        self._progress.report(progress, total, message and self._pool.mask(message))
+
+
+class _Progress:
+    """Passes on the first report at once, and after that the latest at a steady pace."""
+
+    def __init__(self, delivery: Delivery) -> None:
+        self._delivery = delivery
+        self._latest: tuple[float, float | None, str | None] | None = None
+        self._timer: asyncio.TimerHandle | None = None
+        self._writing: asyncio.Future[object] | None = None
+
+    def report(self, progress: float, total: float | None, message: str | None) -> None:
+        self._latest = (progress, total, message)
+        if self._timer is None:
+            self._tick()
+
+    def close(self) -> None:
+        if self._timer:
+            self._timer.cancel()
+        self._write()
+
+    def _tick(self) -> None:
+        self._timer = asyncio.get_running_loop().call_later(_PROGRESS_PACE, self._tick) if self._latest else None
+        if self._writing is None or self._writing.done():
+            self._write()
+
+    def _write(self) -> None:
+        if self._latest:
+            self._writing, self._latest = self._delivery.report_progress(*self._latest), None

@@ -1,0 +1,95 @@
+"""Tells Redis how each server is doing, and what it wrote to stderr."""
+
+import asyncio
+import logging
+from collections import deque
+from collections.abc import Callable
+from typing import NoReturn
+
+import anyio
+
+from toolq_broker import catalog
+from toolq_broker.catalog import ToolList
+from toolq_broker.lease import Lease
+from toolq_broker.link import Link
+from toolq_broker.wakeup import Wakeup
+from toolq_core.fleet import Replica, ServerState
+from toolq_core.text import printable
+
+log = logging.getLogger("toolq.worker")
+
+Source = Callable[[], tuple[Replica, ToolList | None]]
+
+_LINES_KEPT = 200
+_LONGEST_LINE = 2000
+# What changes in this time goes in one report, however fast a server flaps or logs.
+_PACE_SECONDS = 0.05
+
+
+class Reporter:
+    def __init__(self, link: Link, lease: Lease, worker: str) -> None:
+        self.sources: dict[str, Source] = {}
+        self._link = link
+        self._lease = lease
+        self._worker = worker
+        self._wakeup = Wakeup()
+        self._changed: set[str] = set()
+        self._told: dict[str, Replica] = {}
+        self._told_as_of = ("", 0)
+        self._lines: dict[str, deque[str]] = {}
+
+    def changed(self, server: str) -> None:
+        self._changed.add(server)
+        self._wakeup.set()
+
+    def said(self, server: str, text: str) -> None:
+        lines = self._lines.setdefault(server, deque(maxlen=_LINES_KEPT))
+        lines.append(printable(text.rstrip()[:_LONGEST_LINE]))
+        self._wakeup.set()
+
+    def check(self) -> None:
+        """Under a new lease, or after a reconnect to a Redis that may have lost writes, all is said again."""
+        if self._told_as_of != (self._lease.id, self._link.connects):
+            self._wakeup.set()
+
+    async def run(self) -> NoReturn:
+        while True:
+            await self._wakeup.wait()
+            await self.flush()
+            await anyio.sleep(_PACE_SECONDS)
+
+    async def flush(self) -> None:
+        again = self._told_as_of != (self._lease.id, self._link.connects)
+        self._told_as_of = (self._lease.id, self._link.connects)
+        changed, self._changed = self._changed | (self.sources.keys() if again else set()), set()
+        lines, self._lines = self._lines, {}
+        await asyncio.gather(
+            *(
+                self._link.run("log", server=name, worker=self._worker, lines="\n".join(said))
+                for name, said in lines.items()
+            ),
+            *(self._report(name, again=again) for name in changed),
+        )
+
+    async def _report(self, server: str, *, again: bool) -> None:
+        before = self._told.pop(server, None)
+        if server not in self.sources:
+            await catalog.withdraw(self._link, self._lease.id, server)
+            return
+        report, tools = self.sources[server]()
+        self._told[server] = report
+        if report == before and not again:
+            return
+        is_news = before is None or (before.state, before.attempt) != (report.state, report.attempt)
+        if is_news:
+            _log(report)
+        for problem in set(report.problems) - set(before.problems if before else ()):
+            log.warning("%s: %s", server, problem)
+        await catalog.announce(self._link, self._lease.id, report, tools, is_news=is_news)
+
+
+def _log(report: Replica) -> None:
+    if report.state in (ServerState.BACKOFF, ServerState.DISABLED):
+        log.warning("%s: %s (attempt %d): %s", report.server, report.state, report.attempt, report.last_error)
+    else:
+        log.info("%s: %s", report.server, report.state)

@@ -1,0 +1,197 @@
+"""JSON-RPC with one server, over any transport. Payloads pass through as the bytes that they are."""
+
+import asyncio
+import itertools
+import json
+import re
+import time
+from collections.abc import Callable, Mapping
+from typing import Any, Protocol
+
+import msgspec
+
+from toolq_core.errors import ServerError
+from toolq_core.limits import Limits
+from toolq_core.text import one_line
+from toolq_worker.connection import Lost, OnProgress, Unsent
+
+METHOD_NOT_FOUND = -32601
+ENVELOPE_BYTES = 4096
+
+_HANDSHAKES = ("initialize", "server/discover")
+_MESSAGE_START = re.compile(rb'\{\s*"(?:jsonrpc|id|result|error|method)"\s*:')
+_VERSION = rb'"jsonrpc"\s*:\s*"2\.0"'
+_ID_FIRST = re.compile(rb'\s*\{\s*(?:%b\s*,\s*)?"id"\s*:\s*(\d{1,18})\s*,\s*(?!"method")' % _VERSION)
+_ID_LAST = re.compile(rb'"id"\s*:\s*(\d{1,18})\s*(?:,\s*%b\s*)?\}\s*$' % _VERSION)
+
+
+class Transport(Protocol):
+    pid: int | None
+
+    def send(self, message: bytes, request_id: int | None, headers: Mapping[str, str]) -> None:
+        """Never blocks. What becomes of the message is reported to the peer."""
+
+
+class ErrorReply(ServerError):
+    def __init__(self, error: object) -> None:
+        fields = error if isinstance(error, dict) else {"message": error}
+        self.number = fields.get("code")
+        text = one_line(str(fields.get("message")))
+        super().__init__(f"The server answered with error {self.number}: {text}", may_have_run=True)
+
+
+class _Message(msgspec.Struct):
+    id: int | str | None = None
+    method: str | None = None
+    params: Any = None
+    result: msgspec.Raw = msgspec.Raw()
+    error: Any = None
+
+
+_decode = msgspec.json.Decoder(_Message).decode
+_encode = msgspec.json.Encoder().encode
+
+
+class Peer:
+    transport: Transport
+
+    def __init__(self, limits: Callable[[], Limits], log: Callable[[str], None]) -> None:
+        self._loop = asyncio.get_running_loop()
+        self.limits = limits
+        self.log = log
+        self.on_notification: Callable[[str], None] = lambda method: None
+        self.heard_at = time.monotonic()
+        self.ended: asyncio.Future[Exception] = self._loop.create_future()
+        # What every message carries, once the handshake has settled it.
+        self.meta: dict[str, Any] = {}
+        self.headers: dict[str, str] = {}
+        self._ids = itertools.count(1)
+        self._pending: dict[int, asyncio.Future[bytes]] = {}
+        self._progress: dict[int, OnProgress] = {}
+
+    @property
+    def longest_message(self) -> int:
+        return self.limits().result_bytes + ENVELOPE_BYTES
+
+    async def request(
+        self,
+        method: str,
+        params: Mapping[str, Any],
+        headers: Mapping[str, str] | None = None,
+        on_progress: OnProgress | None = None,
+    ) -> bytes:
+        if self.ended.done():
+            raise Unsent(str(self.ended.result()))
+        number = next(self._ids)
+        reply: asyncio.Future[bytes] = self._loop.create_future()
+        self._pending[number] = reply
+        meta = self.meta
+        if on_progress:
+            self._progress[number] = on_progress
+            meta = meta | {"progressToken": number}
+        params = {"_meta": meta, **params} if meta else params
+        try:
+            message = _encode({"jsonrpc": "2.0", "id": number, "method": method, "params": params})
+            self.transport.send(message, number, self.headers | dict(headers) if headers else self.headers)
+            return await reply
+        except asyncio.CancelledError:
+            if method not in _HANDSHAKES:
+                self.notify("notifications/cancelled", {"requestId": number})
+            raise
+        finally:
+            del self._pending[number]
+            self._progress.pop(number, None)
+
+    def notify(self, method: str, params: Mapping[str, Any]) -> None:
+        self._send({"method": method, "params": params})
+
+    # What follows is for transports.
+
+    def receive(self, data: bytes) -> None:
+        try:
+            if not data.isascii():
+                data.decode()
+            message = _decode(data)
+        except RecursionError:
+            self._fail_by_id(data, data, self.limits().too_deep("result"))
+            return
+        except ValueError:
+            message = _salvage(data)
+        if message.method:
+            self._handle(message.method, message)
+        elif message.id is None:
+            self.log(data[:ENVELOPE_BYTES].decode(errors="replace"))
+            return
+        elif (reply := self._pending.get(_as_number(message.id))) and not reply.done():
+            if message.error is None:
+                reply.set_result(bytes(message.result) or b"null")
+            else:
+                reply.set_exception(ErrorReply(message.error))
+        self.heard_at = time.monotonic()
+
+    def receive_oversized(self, head: bytes, tail: bytes) -> None:
+        """A message past the limit fails its own call alone. Its id is at one end or the other."""
+        self._fail_by_id(head, tail, self.limits().result_too_large())
+
+    def fail(self, request_id: int, error: Exception) -> None:
+        if (reply := self._pending.get(request_id)) and not reply.done():
+            reply.set_exception(error)
+
+    def end(self, cause: Exception) -> None:
+        """No more requests can be sent. Those under way may still be answered."""
+        if not self.ended.done():
+            self.ended.set_result(cause)
+
+    def drop(self, cause: str) -> None:
+        """The connection is gone, and with it every request under way."""
+        self.end(Lost(cause))
+        for request_id in self._pending:
+            self.fail(request_id, Lost(cause))
+
+    def _fail_by_id(self, head: bytes, tail: bytes, error: Any) -> None:
+        self.heard_at = time.monotonic()
+        error.may_have_run = True
+        if found := _ID_FIRST.match(head) or _ID_LAST.search(tail[-200:]):
+            self.fail(int(found[1]), error)
+        else:
+            self.log(f"toolq skipped a message. {error}")
+
+    def _handle(self, method: str, message: _Message) -> None:
+        if message.id is not None:
+            refusal = {"error": {"code": METHOD_NOT_FOUND, "message": f"toolq doesn't offer {method}"}}
+            self._send({"id": message.id, **({"result": {}} if method == "ping" else refusal)})
+            return
+        match method, message.params:
+            case "notifications/progress", {"progressToken": int() | str() as token, "progress": int() | float()}:
+                if on_progress := self._progress.get(_as_number(token)):
+                    total, text = message.params.get("total"), message.params.get("message")
+                    on_progress(
+                        float(message.params["progress"]),
+                        float(total) if isinstance(total, int | float) else None,
+                        one_line(text, 500) if isinstance(text, str) else None,
+                    )
+            case "notifications/message", {"data": data}:
+                self.log(data if isinstance(data, str) else _encode(data).decode())
+            case _:
+                self.on_notification(method)
+
+    def _send(self, message: dict[str, Any]) -> None:
+        if not self.ended.done():
+            self.transport.send(_encode({"jsonrpc": "2.0", **message}), None, self.headers)
+
+
+def _as_number(request_id: int | str) -> int:
+    if isinstance(request_id, int):
+        return request_id
+    return int(request_id) if re.fullmatch(r"[0-9]{1,18}", request_id) else 0
+
+
+def _salvage(data: bytes) -> _Message:
+    """A message behind a banner, or one with what JavaScript and Python let into JSON: half an emoji, NaN."""
+    if start := _MESSAGE_START.search(data):
+        try:
+            value = json.loads(data[start.start() :].decode(errors="replace"), parse_constant=lambda _: None)
+            return _decode(json.dumps(value, ensure_ascii=False).encode(errors="replace"))
+        except (ValueError, RecursionError):
+            pass
+    return _Message()

@@ -1,0 +1,244 @@
+"""Everything that runs on the pool's event loop, wired together."""
+
+import asyncio
+import itertools
+import logging
+from collections import deque
+from collections.abc import Callable, Collection
+from contextlib import aclosing
+from typing import NoReturn
+
+import anyio
+from anyio.abc import TaskGroup
+
+from toolq_broker import calls
+from toolq_broker.address import Address
+from toolq_broker.deliveries import Delivery
+from toolq_broker.intake import Intake
+from toolq_broker.janitor import Janitor
+from toolq_broker.lease import RENEW_EVERY, Lease
+from toolq_broker.link import Link
+from toolq_broker.subscriber import Subscriber
+from toolq_config.loading import Config
+from toolq_config.watching import ConfigWatcher
+from toolq_core.errors import BrokerUnavailable, UsageError
+from toolq_core.limits import QueueTerms
+from toolq_core.names import suggest
+from toolq_worker.job import Job
+from toolq_worker.line import Line
+from toolq_worker.pipeline import Run, Step
+from toolq_worker.plugins import Plugins
+from toolq_worker.reporter import Reporter
+from toolq_worker.servers import Servers
+from toolq_worker.warden import Warden
+
+log = logging.getLogger("toolq.worker")
+
+_SWEEP_SECONDS = 1.0
+_UNTRACKED_POLL_SECONDS = 0.1
+_BEATS_PER_RECONCILIATION = 5
+_PARTING_SECONDS = 8.0
+_UNSEEN_JOBS = 50_000
+
+
+class Runtime:
+    """Made, and run, on the pool's loop."""
+
+    _tasks: TaskGroup
+    _servers: Servers
+    _plugins: Plugins
+
+    def __init__(self, config: Config, address: Address, warden: Warden, name: str, only: Collection[str]) -> None:
+        self.name = name
+        self.warden = warden
+        self.limits = config.limits
+        # Celery's thread reads these two.
+        self.queues: frozenset[str] = frozenset()
+        self.unseen_jobs: deque[Job] = deque(maxlen=_UNSEEN_JOBS)
+        self._config = config
+        self._only = only
+        self._link = Link(address)
+        self._lease = Lease(self._link)
+        self.intake = Intake(self._link, self._lease, self)
+        self.watcher = ConfigWatcher(config)
+        self._reporter = Reporter(self._link, self._lease, name)
+        self._janitor = Janitor(self._link, _SWEEP_SECONDS)
+        self._jobs: dict[Job, None] = {}
+        self._jobs_by_id: dict[str, Job] = {}
+        self._no_jobs = asyncio.Event()
+        self._stopping = asyncio.Event()
+        self._grace = anyio.CancelScope()
+
+    async def run(self, ready: Callable[[], object]) -> None:
+        async with aclosing(self._link), anyio.create_task_group() as self._tasks:
+            await self._lease.renew()
+            self._servers = Servers(self, self._reporter, self._tasks)
+            self._plugins = Plugins(self._servers, self._hosts, self._on_plugins_settled)
+            try:
+                await self._serve(ready)
+                await self._drain()
+            finally:
+                with anyio.move_on_after(_PARTING_SECONDS, shield=True):
+                    await self._plugins.aclose()
+                    await self._lease.resign()
+            self._tasks.cancel_scope.cancel()
+
+    @property
+    def slots(self) -> int:
+        return sum(pool.slots for pool in list(self._servers.pools.values()))
+
+    def stop(self) -> None:
+        """Drains. Asked a second time, it stops waiting for the running calls."""
+        if self._stopping.is_set():
+            self._grace.cancel()
+        self._stopping.set()
+
+    def accept(self, delivery: Delivery) -> None:
+        job = self._jobs_by_id[delivery.id] = Job(delivery)
+        self._jobs[job] = None
+        self.unseen_jobs.append(job)
+        pool = self._servers.pools.get(delivery.server)
+        line = pool.pick(delivery.tool) if pool and not self._plugins.swapping else None
+        if pool and line:
+            line.occupy()
+            run = Run(job, pool, line, self._plugins.hooks, self._lease, self.limits)
+            self._tasks.start_soon(self._work, job, run, line, name="call")
+        else:
+            self._tasks.start_soon(self._record, job, delivery.release, name="call")
+
+    async def revoke(self, call_ids: Collection[str], *, terminate: bool) -> None:
+        await asyncio.gather(*(calls.cancel(self._link, each, spare_running=not terminate) for each in call_ids))
+
+    # What the intake and the pools need.
+
+    def credit(self, server: str) -> int:
+        pool = self._servers.pools.get(server)
+        return pool.credit if pool and not self._plugins.swapping else 0
+
+    def terms(self, server: str) -> QueueTerms:
+        pool = self._servers.pools.get(server)
+        return pool.launch.settings.terms if pool else QueueTerms()
+
+    def holding(self, lease: str) -> Collection[str]:
+        return [job.delivery.id for job in self._jobs if job.delivery.lease == lease]
+
+    def abort(self, call_id: str) -> None:
+        if job := self._jobs_by_id.get(call_id):
+            job.abandon("it was cancelled")
+
+    def pool_changed(self, server: str) -> None:
+        self._reporter.changed(server)
+        self.intake.notice(server)
+
+    def server_said(self, server: str, line: str) -> None:
+        self._reporter.said(server, line)
+
+    async def _serve(self, ready: Callable[[], object]) -> None:
+        inbox = {self._link.keys.inbox_channel + self._lease.inbox: self._on_inbox}
+        subscriber = Subscriber(
+            self._link.address,
+            inbox,
+            on_connect=lambda: self.intake.recheck(reconcile=True),
+            on_queue_write=self.intake.notice,
+        )
+        for loop in (self._keep_lease, subscriber.run, self.intake.run, self._reporter.run, self._janitor.run):
+            self._tasks.start_soon(loop)
+        await self._apply(self._config)
+        for name in set(self._only) - self._reporter.sources.keys():
+            raise UsageError(f"The config has no enabled server named {name!r}.{suggest(name, self._config.enabled)}")
+        self._servers.at_startup = False
+        ready()
+        async with anyio.create_task_group() as tasks:
+            tasks.start_soon(self.watcher.run, self._reload)
+            tasks.start_soon(self._plugins.follow_services)
+            tasks.start_soon(self._poll_while_untracked, subscriber)
+            await self._stopping.wait()
+            tasks.cancel_scope.cancel()
+
+    async def _drain(self) -> None:
+        log.info("Draining; calls in flight: %d", len(self._jobs))
+        self._servers.retire_all()
+        self._grace.deadline = anyio.current_time() + self._config.fleet.drain_timeout_ms / 1000
+        with self._grace:
+            await self._jobs_are_done()
+        for job in self._jobs:
+            job.abandon("its worker stopped before the server answered")
+        with anyio.move_on_after(_PARTING_SECONDS):
+            await self._jobs_are_done()
+            await self._servers.all_closed()
+            await self._reporter.flush()
+
+    async def _jobs_are_done(self) -> None:
+        while self._jobs:
+            self._no_jobs.clear()
+            await self._no_jobs.wait()
+
+    async def _work(self, job: Job, run: Run, line: Line) -> None:
+        try:
+            step = await run.work()
+        finally:
+            # Now, so that the next take shares a round trip with this call's end.
+            line.vacate()
+            self.intake.wakeup.set()
+        await self._record(job, step)
+
+    async def _record(self, job: Job, step: Step) -> None:
+        delivery = job.delivery
+        try:
+            job.state = await step()
+        except BrokerUnavailable as error:
+            log.error("The end of call %s was not recorded: %s", delivery.id, error)
+        finally:
+            job.end()
+            del self._jobs[job]
+            if self._jobs_by_id.get(delivery.id) is job:
+                del self._jobs_by_id[delivery.id]
+            if not self._jobs:
+                self._no_jobs.set()
+        if delivery.has_sequel:
+            self._janitor.sequels_waiting.set()
+
+    async def _keep_lease(self) -> None:
+        for beat in itertools.count(1):
+            await anyio.sleep(RENEW_EVERY)
+            await self._lease.renew()
+            self._reporter.check()
+            self.intake.recheck(reconcile=beat % _BEATS_PER_RECONCILIATION == 0)
+
+    async def _poll_while_untracked(self, subscriber: Subscriber) -> NoReturn:
+        while True:
+            await anyio.sleep(RENEW_EVERY if subscriber.tracking else _UNTRACKED_POLL_SECONDS)
+            if not subscriber.tracking:
+                self.intake.recheck()
+
+    def _on_inbox(self, message: bytes) -> None:
+        command, _, subject = message.decode(errors="replace").partition("\n")
+        handlers = {"cancel": self.abort, "take": self.intake.notice, "restart": self._servers.restart}
+        if handler := handlers.get(command):
+            handler(subject)
+
+    def _hosts(self, server: str) -> bool:
+        return not self._only or server in self._only
+
+    async def _apply(self, config: Config) -> None:
+        await self._plugins.apply(config.fleet.plugins, config.plugin_folder)
+        self._config, self.limits = config, config.limits
+        for problem in config.problems:
+            if problem.level == "warning" and (problem.server is None or self._hosts(problem.server)):
+                log.warning("%s", problem)
+        hosted = {name: entry for name, entry in config.enabled.items() if self._hosts(name)}
+        for name in hosted.keys() & self._plugins.servers:
+            raise UsageError(f"A plugin's tools and a server are both named {name!r}. Give the plugin a `name`.")
+        await self._servers.apply(hosted)
+        self._on_plugins_settled()
+
+    async def _reload(self, config: Config) -> None:
+        try:
+            await self._apply(config)
+        except UsageError as error:
+            log.error("The config was not reloaded, and the running one stays: %s", error)
+
+    def _on_plugins_settled(self) -> None:
+        self._servers.keep_only({*filter(self._hosts, self._config.enabled), *self._plugins.servers})
+        self.queues = frozenset(self._servers.pools)
+        self.intake.recheck()

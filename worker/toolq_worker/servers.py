@@ -1,0 +1,106 @@
+"""The servers that one worker hosts, and how they follow the config."""
+
+import asyncio
+import logging
+from collections.abc import Collection, Mapping
+
+from anyio.abc import TaskGroup
+
+from toolq_config.launch import Launch, LaunchError, resolve
+from toolq_config.loading import ServerEntry
+from toolq_core.fleet import Replica, ServerState
+from toolq_core.scope import Scope, Undo
+from toolq_core.text import one_line
+from toolq_worker.native import Toolbox
+from toolq_worker.reporter import Reporter
+from toolq_worker.server_pool import ServerPool, StartupFailure, Surroundings
+
+log = logging.getLogger("toolq.worker")
+
+# Long enough for a registry that is restarting to learn of it.
+_REMOVAL_NOTICE_SECONDS = 60
+
+
+class Servers:
+    def __init__(self, worker: Surroundings, reporter: Reporter, tasks: TaskGroup) -> None:
+        self.pools: dict[str, ServerPool] = {}
+        self.at_startup = True
+        self._worker = worker
+        self._reporter = reporter
+        self._tasks = tasks
+        self._configured: dict[str, tuple[Launch, Scope]] = {}
+        self._unclosed: list[ServerPool] = []
+        self._removals: dict[str, asyncio.TimerHandle] = {}
+
+    def register(self, scope: Scope, launch: Launch, toolbox: Toolbox | None = None) -> Undo:
+        """The new pool starts when its predecessor has finished its calls and closed. Meanwhile calls wait."""
+        predecessor = next((pool for pool in reversed(self._unclosed) if pool.launch.name == launch.name), None)
+        pool = self.pools[launch.name] = ServerPool(launch, self._worker, toolbox, at_startup=self.at_startup)
+        self._unclosed.append(pool)
+        self._tasks.start_soon(self._run, pool, predecessor)
+        self._show(launch.name, pool)
+        return scope.on_close(pool.retire)
+
+    async def apply(self, entries: Mapping[str, ServerEntry]) -> None:
+        """Closes the scope of each entry that changed and opens a new one. The others aren't touched."""
+        for name in self._configured.keys() - entries.keys():
+            await self._configured.pop(name)[1].aclose()
+        for name, entry in entries.items():
+            running, scope = self._configured.get(name, (None, None))
+            try:
+                launch = resolve(entry)
+            except LaunchError as error:
+                self._refuse(entry, one_line(str(error)), is_running=running is not None)
+                continue
+            if launch != running:
+                if scope:
+                    await scope.aclose()
+                self._configured[name] = (launch, scope := Scope())
+                self.register(scope, launch)
+
+    def keep_only(self, names: Collection[str]) -> None:
+        """Tells the fleet that the others are gone for good, and not just being replaced."""
+        for name in self._reporter.sources.keys() - names - self._removals.keys():
+            self.pools.pop(name, None)
+            self._show(name, Replica(name, self._worker.name, ServerState.REMOVED))
+            self._removals[name] = asyncio.get_running_loop().call_later(_REMOVAL_NOTICE_SECONDS, self._forget, name)
+
+    def restart(self, name: str) -> None:
+        if pool := self.pools.get(name):
+            self._tasks.start_soon(pool.restart)
+
+    def retire_all(self) -> None:
+        for pool in self._unclosed:
+            pool.retire()
+
+    async def all_closed(self) -> None:
+        while self._unclosed:
+            await self._unclosed[0].closed.wait()
+
+    async def _run(self, pool: ServerPool, predecessor: ServerPool | None) -> None:
+        try:
+            await pool.run(predecessor)
+        finally:
+            self._unclosed.remove(pool)
+
+    def _refuse(self, entry: ServerEntry, error: str, *, is_running: bool) -> None:
+        if is_running:
+            log.error("%s: its running config stays, because the new one has a problem: %s", entry.name, error)
+        elif self.at_startup and entry.settings and entry.settings.fail_on_startup_error:
+            raise StartupFailure(f"Server {entry.name!r} didn't start: {error}")
+        else:
+            disabled = ServerState.DISABLED
+            self._show(
+                entry.name,
+                Replica(entry.name, self._worker.name, disabled, transport=entry.transport, last_error=error),
+            )
+
+    def _show(self, name: str, source: ServerPool | Replica) -> None:
+        if removal := self._removals.pop(name, None):
+            removal.cancel()
+        self._reporter.sources[name] = source.report if isinstance(source, ServerPool) else lambda: (source, None)
+        self._reporter.changed(name)
+
+    def _forget(self, name: str) -> None:
+        del self._removals[name], self._reporter.sources[name]
+        self._reporter.changed(name)

@@ -1,0 +1,89 @@
+"""Keeps one connection up: connecting → connected → backoff → connecting …, or disabled. It knows no MCP."""
+
+import math
+import random
+import time
+from collections.abc import Awaitable, Callable
+from typing import NoReturn
+
+import anyio
+
+from toolq_config.models import Reconnect
+from toolq_core.errors import describe, root_cause
+from toolq_core.fleet import ServerState
+from toolq_worker.connection import Renew
+from toolq_worker.warden import Undead
+
+# Connects, says so by calling its argument, and raises when the connection is over.
+Attempt = Callable[[Callable[[], None]], Awaitable[None]]
+
+
+class Supervisor:
+    def __init__(
+        self, attempt: Attempt, policy: Reconnect, retry_disabled_ms: float | None, on_change: Callable[[], None]
+    ) -> None:
+        self.state = ServerState.CONNECTING
+        self.failures = 0
+        self.last_error: str | None = None
+        self.next_retry: float | None = None
+        self._attempt = attempt
+        self._policy = policy
+        self._retry_disabled_ms = retry_disabled_ms
+        self._on_change = on_change
+        self._connected_at = math.inf
+        self._round = anyio.CancelScope()
+
+    def restart(self) -> None:
+        """Ends the connection, or the wait for the next, and starts afresh."""
+        self._round.cancel()
+
+    async def run(self) -> NoReturn:
+        while True:
+            self._round = anyio.CancelScope()
+            error = await self._connect()
+            if self._round.cancel_called and not isinstance(error, Undead):
+                self.failures = 0
+            elif not isinstance(error, Renew):
+                await self._rest(error)
+
+    async def _connect(self) -> BaseException | None:
+        self._connected_at = math.inf
+        self._enter(ServerState.CONNECTING)
+        try:
+            with self._round:
+                await self._attempt(self._on_connected)
+        except Exception as error:
+            return root_cause(error)
+        return None
+
+    def _on_connected(self) -> None:
+        self._connected_at = time.monotonic()
+        self._enter(ServerState.CONNECTED)
+
+    async def _rest(self, error: BaseException | None) -> None:
+        policy = self._policy
+        # A rare crash recovers for ever, and a crash loop doesn't.
+        has_earned_new_budget = (time.monotonic() - self._connected_at) * 1000 >= policy.max_delay_ms
+        self.failures = 1 if has_earned_new_budget else self.failures + 1
+        self.last_error = describe(error) if error else "the connection ended"
+        if isinstance(error, Undead):
+            state, delay_ms = ServerState.DISABLED, None
+        elif not policy.enabled or self.failures >= policy.max_attempts:
+            state, delay_ms = ServerState.DISABLED, self._retry_disabled_ms
+        else:
+            state, delay_ms = ServerState.BACKOFF, backoff_ms(policy, self.failures)
+        delay = math.inf if delay_ms is None else delay_ms / 1000
+        with anyio.CancelScope() as self._round:
+            self._enter(state, None if delay_ms is None else time.time() + delay)
+            await anyio.sleep(delay)
+        if state is ServerState.DISABLED or self._round.cancel_called:
+            self.failures = 0
+
+    def _enter(self, state: ServerState, next_retry: float | None = None) -> None:
+        self.state, self.next_retry = state, next_retry
+        self._on_change()
+
+
+def backoff_ms(policy: Reconnect, failures: int) -> float:
+    doubled: float = policy.initial_delay_ms * 2 ** min(failures - 1, 64)
+    return min(doubled, policy.max_delay_ms) * random.uniform(0.8, 1)

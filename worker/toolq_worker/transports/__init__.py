@@ -1,0 +1,34 @@
+"""The ways to reach a server. Each is a context manager that gives a peer its transport."""
+
+import importlib
+from collections.abc import Callable
+from contextlib import AbstractAsyncContextManager
+
+import anyio
+
+from toolq_config.launch import Launch
+from toolq_core.errors import ServerError
+from toolq_worker.rpc import Peer
+from toolq_worker.warden import Warden
+
+OpenTransport = Callable[[Launch, Peer, Warden], AbstractAsyncContextManager[None]]
+
+_OPENERS = {
+    "stdio": ("stdio", "open_stdio"),
+    "streamable-http": ("http", "open_streamable_http"),
+    "sse": ("http", "open_sse"),
+    "websocket": ("websocket", "open_websocket"),
+}
+
+
+class WrongEndpoint(ServerError):
+    """The URL answers, but not in the way that this transport expects."""
+
+
+async def load_transport(name: str) -> OpenTransport:
+    """The SDK takes a second and 50 MB to import, so it is loaded off the loop, and only for a URL."""
+    module, function = _OPENERS[name]
+    opener: OpenTransport = getattr(
+        await anyio.to_thread.run_sync(importlib.import_module, f"{__name__}.{module}"), function
+    )
+    return opener

@@ -1,0 +1,235 @@
+"""Streamable HTTP and legacy HTTP+SSE, through the SDK's transports. All use of the SDK is here.
+
+The SDK turns every HTTP failure into much the same error. A worker has to know whether the tool can have run,
+so the HTTP client beneath the SDK judges each request itself.
+"""
+
+import logging
+import time
+from collections.abc import AsyncIterator, Callable, Mapping
+from contextlib import AbstractAsyncContextManager, asynccontextmanager, suppress
+from contextvars import ContextVar
+from email.utils import parsedate_to_datetime
+from functools import partial
+from typing import Any
+
+import anyio
+import httpx2
+import msgspec
+from anyio.abc import TaskGroup
+from mcp.client.oauth import ClientCredentialsAuth, OAuthError
+from mcp.client.sse import sse_client
+from mcp.client.streamable_http import MCP_SESSION_ID, streamable_http_client
+from mcp.shared import inbound
+from mcp.shared.message import ClientMessageMetadata, SessionMessage
+from mcp_types import CONNECTION_CLOSED, JSONRPCError, jsonrpc_message_adapter
+from pydantic import ValidationError
+
+from toolq_config.launch import Launch
+from toolq_core.errors import InvalidArguments, RateLimited, ServerError, ServerUnavailable, describe
+from toolq_core.tools import Tool
+from toolq_worker.connection import Lost, Renew, Unsent
+from toolq_worker.rpc import Peer
+from toolq_worker.transports import WrongEndpoint
+from toolq_worker.transports.tls import ssl_context
+from toolq_worker.warden import Warden
+
+# These log URLs and payloads, which may hold secrets. Their failures reach the pool as errors.
+for _name in ("mcp.client", "httpx2", "httpcore2"):
+    logging.getLogger(_name).setLevel(logging.CRITICAL + 1)
+
+_NEVER_LEFT = (httpx2.ConnectError, httpx2.ConnectTimeout, httpx2.PoolTimeout, httpx2.ProxyError)
+_TIMEOUT = httpx2.Timeout(None, connect=10)
+# Under the 5 s after which uvicorn and Node close an idle connection, so that no request races that close.
+_POOL = httpx2.Limits(max_connections=None, max_keepalive_connections=256, keepalive_expiry=3)
+
+# The SDK runs each HTTP request in the context of whoever wrote its message.
+_request_id: ContextVar[int | None] = ContextVar("request_id", default=None)
+
+
+def routing_headers(tool: Tool, arguments: bytes) -> dict[str, str]:
+    """The 2026 revision repeats parts of a call in headers, for balancers."""
+    headers = {
+        inbound.MCP_METHOD_HEADER: "tools/call",
+        inbound.MCP_NAME_HEADER: inbound.encode_header_value(tool.remote_name),
+    }
+    if mirrored := inbound.x_mcp_header_map(tool.input_schema):
+        headers |= inbound.mcp_param_headers(mirrored, msgspec.json.decode(arguments))
+    return headers
+
+
+class _JudgingClient(httpx2.AsyncClient):
+    def __init__(self, launch: Launch, peer: Peer) -> None:
+        settings = launch.settings
+        network: dict[str, Any] = {"verify": ssl_context(launch), "proxy": settings.proxy}
+        auth = (
+            None
+            if settings.oauth is None
+            else ClientCredentialsAuth(
+                settings.url or "",
+                issuer=settings.oauth.issuer,
+                client_id=settings.oauth.client_id,
+                client_secret=settings.oauth.client_secret,
+                scopes=settings.oauth.scopes,
+                http_client_factory=partial(httpx2.AsyncClient, **network),
+            )
+        )
+        super().__init__(headers=settings.headers, auth=auth, timeout=_TIMEOUT, limits=_POOL, **network)
+        self._peer = peer
+
+    async def send(self, request: httpx2.Request, **options: Any) -> httpx2.Response:
+        request_id = _request_id.get()
+        if request.method != "POST":
+            return await super().send(request, **options)
+        try:
+            response = await super().send(request, **options)
+        except (*_NEVER_LEFT, OAuthError) as error:
+            cause = f"can't connect to {request.url.netloc.decode()}: {describe(error)}"
+            self._peer.end(verdict := Unsent(cause))
+            return self._settle(request, request_id, verdict)
+        except httpx2.RequestError as error:
+            return self._settle(request, request_id, Lost(f"the HTTP connection broke ({describe(error)})"))
+        assert isinstance(response.stream, httpx2.AsyncByteStream)
+        response.stream = _Bounded(response.stream, self._peer, request_id)
+        if response.is_error and (refusal := await self._judge(request, response)):
+            await response.aclose()
+            return self._settle(request, request_id, refusal)
+        return response
+
+    async def _judge(self, request: httpx2.Request, response: httpx2.Response) -> Exception | None:
+        status = response.status_code
+        said = f"the server answered HTTP {status} {httpx2.codes.get_reason_phrase(status)}"
+        sentence = said[0].upper() + said[1:]
+        wait = _retry_after(response)
+        if status == 404 and MCP_SESSION_ID in request.headers:
+            self._peer.end(Renew("its session expired"))
+            return Unsent(said, ServerError(f"{sentence} to each new session."))
+        if status == 429 or (status == 503 and wait is not None):
+            kind = RateLimited if status == 429 else ServerUnavailable
+            return Unsent(said, kind(f"{sentence}. Try again later.", retry_after=1 if wait is None else wait))
+        if status in (401, 403):
+            return ServerError(f"{sentence}. Check its `headers` or `oauth`.")
+        with suppress(ValidationError, httpx2.HTTPError):
+            if isinstance(reply := jsonrpc_message_adapter.validate_json(await response.aread()), JSONRPCError):
+                if reply.id is not None:
+                    return None
+                sentence += f" ({reply.error.message[:500]})"
+        if status >= 500:
+            return Lost(said)  # a proxy says this too when the server dies in mid-call
+        return (WrongEndpoint if status in (400, 404, 405) else ServerError)(f"{sentence}. Check its `url`.")
+
+    def _settle(self, request: httpx2.Request, request_id: int | None, error: Exception) -> httpx2.Response:
+        """Fails the request at the peer, and gives the SDK a reply that leaves it nothing to do."""
+        if request_id:
+            self._peer.fail(request_id, error)
+        return httpx2.Response(202, request=request)
+
+
+class _Bounded(httpx2.AsyncByteStream):
+    def __init__(self, stream: httpx2.AsyncByteStream, peer: Peer, request_id: int | None) -> None:
+        self._stream, self._peer, self._request_id = stream, peer, request_id
+
+    async def __aiter__(self) -> AsyncIterator[bytes]:
+        size = 0
+        async for chunk in self._stream:
+            # A line is one message of an event stream, and the whole of most JSON bodies.
+            size = len(chunk) if b"\n\n" in chunk or b"\r\n\r\n" in chunk else size + len(chunk)
+            if size > self._peer.longest_message:
+                self._peer.receive_oversized(b'{"id":%d,' % (self._request_id or 0), b"")
+                raise httpx2.ReadError("the reply is too large")
+            yield chunk
+
+    async def aclose(self) -> None:
+        await self._stream.aclose()
+
+
+class _SdkStreams:
+    pid: int | None = None
+
+    def __init__(self, peer: Peer, write: Any, tasks: TaskGroup) -> None:
+        self._peer, self._write, self._tasks = peer, write, tasks
+
+    def send(self, message: bytes, request_id: int | None, headers: Mapping[str, str]) -> None:
+        self._tasks.start_soon(self._send, message, request_id, dict(headers))
+
+    async def _send(self, message: bytes, request_id: int | None, headers: dict[str, str]) -> None:
+        _request_id.set(request_id)
+        try:
+            parsed = jsonrpc_message_adapter.validate_json(message)
+            await self._write.send(SessionMessage(parsed, ClientMessageMetadata(headers=headers)))
+        except ValidationError:
+            self._peer.fail(request_id or 0, InvalidArguments("The arguments nest too deeply for HTTP."))
+        except (anyio.BrokenResourceError, anyio.ClosedResourceError):
+            self._peer.fail(request_id or 0, Unsent("its connection has closed"))
+            self._peer.drop("the HTTP connection closed")
+
+    async def read_from(self, read: Any) -> None:
+        async for item in read:
+            if isinstance(item, Exception):
+                self._peer.log(f"toolq skipped a message that it can't read ({type(item).__name__})")
+            elif _is_broken_stream(item):
+                self._peer.fail(item.message.id, Lost("the HTTP stream broke before the answer"))
+            else:
+                self._peer.receive(item.message.model_dump_json(by_alias=True, exclude_unset=True).encode())
+        self._peer.drop("the server closed its event stream")
+
+
+def _is_broken_stream(item: SessionMessage) -> bool:
+    """The SDK reports a broken stream as an error reply of its own making, which it marks with metadata."""
+    message = item.message
+    return isinstance(message, JSONRPCError) and message.error.code == CONNECTION_CLOSED and bool(item.metadata)
+
+
+@asynccontextmanager
+async def _bridged(peer: Peer, streams: Callable[[], AbstractAsyncContextManager[Any]]) -> AsyncIterator[None]:
+    with anyio.CancelScope() as parting:
+        async with streams() as (read, write), anyio.create_task_group() as tasks:
+            peer.transport = bridge = _SdkStreams(peer, write, tasks)
+            tasks.start_soon(bridge.read_from, read)
+            try:
+                yield
+            finally:
+                # The SDK's goodbye to a session has no timeout of its own.
+                parting.deadline = anyio.current_time() + 2
+            tasks.cancel_scope.cancel()
+
+
+@asynccontextmanager
+async def open_streamable_http(launch: Launch, peer: Peer, _: Warden) -> AsyncIterator[None]:
+    async with _JudgingClient(launch, peer) as client:
+        streams = partial(
+            streamable_http_client,
+            launch.settings.url or "",
+            http_client=client,
+            max_sse_event_size=2 * peer.longest_message,
+            keep_open_on_network_error=True,
+        )
+        async with _bridged(peer, streams):
+            yield
+
+
+@asynccontextmanager
+async def open_sse(launch: Launch, peer: Peer, _: Warden) -> AsyncIterator[None]:
+    def make_client(headers: object = None, timeout: object = None, auth: object = None) -> httpx2.AsyncClient:
+        return _JudgingClient(launch, peer)
+
+    # All replies share one stream, so one that is somewhat too large is read, and fails its call alone.
+    streams = partial(
+        sse_client,
+        launch.settings.url or "",
+        httpx_client_factory=make_client,
+        max_sse_event_size=2 * peer.longest_message,
+    )
+    try:
+        async with _bridged(peer, streams):
+            yield
+    except httpx2.HTTPStatusError as error:
+        raise WrongEndpoint(f"The server answered HTTP {error.response.status_code}. Check its `url`.") from None
+
+
+def _retry_after(response: httpx2.Response) -> float | None:
+    text = response.headers.get("retry-after", "").strip()
+    try:
+        return float(text[:9]) if text.isdigit() else max(0.0, parsedate_to_datetime(text).timestamp() - time.time())
+    except ValueError:
+        return None

@@ -1,0 +1,144 @@
+"""A server as a child process. Unlike the SDK's transport, this one watches the pid and ends the whole tree."""
+
+import asyncio
+import signal
+from collections.abc import AsyncIterator, Callable, Mapping
+from contextlib import asynccontextmanager
+from typing import Any
+
+import anyio
+
+from toolq_config.launch import Launch, LaunchError
+from toolq_worker.connection import Unsent
+from toolq_worker.rpc import ENVELOPE_BYTES, Peer
+from toolq_worker.warden import Warden
+
+_LONGEST_STDERR_LINE = 16_384
+# A grandchild may hold the pipes open for ever, so the last words of a dead server get only this long.
+_LAST_WORDS_SECONDS = 0.25
+_EOF_SECONDS = 1.0
+
+
+class Lines:
+    """Splits a stream into lines. Of a line past the limit, only the two ends are kept."""
+
+    def __init__(
+        self, limit: Callable[[], int], on_line: Callable[[bytes], None], on_long_line: Callable[[bytes, bytes], None]
+    ) -> None:
+        self._limit = limit
+        self._on_line = on_line
+        self._on_long_line = on_long_line
+        self._partial = bytearray()
+        self._head: bytes | None = None
+
+    def feed(self, data: bytes) -> None:
+        *lines, rest = data.split(b"\n")
+        limit = self._limit()
+        for line in lines:
+            if self._partial or len(line) > limit:
+                self._hold(line, limit)
+                self.flush()
+            elif line:
+                self._on_line(line)
+        self._hold(rest, limit)
+
+    def flush(self) -> None:
+        line, head = bytes(self._partial), self._head
+        self._partial, self._head = bytearray(), None
+        if head is not None:
+            self._on_long_line(head, line)
+        elif line:
+            self._on_line(line)
+
+    def _hold(self, part: bytes, limit: int) -> None:
+        self._partial += part
+        if self._head is None and len(self._partial) > limit:
+            self._head = bytes(self._partial[:ENVELOPE_BYTES])
+        if self._head is not None:
+            self._partial = self._partial[-ENVELOPE_BYTES:]
+
+
+class _Child(asyncio.SubprocessProtocol):
+    pid: int | None
+
+    def __init__(self, peer: Peer) -> None:
+        self.exited = asyncio.Event()
+        self._peer = peer
+        self._last_words = ""
+        self._streams = {
+            1: Lines(lambda: peer.longest_message, peer.receive, peer.receive_oversized),
+            2: Lines(lambda: _LONGEST_STDERR_LINE, self._on_stderr, lambda head, _: self._on_stderr(head)),
+        }
+
+    def connection_made(self, transport: Any) -> None:
+        self.process: asyncio.SubprocessTransport = transport
+        self.stdin: asyncio.WriteTransport = transport.get_pipe_transport(0)
+        self.pid = transport.get_pid()
+
+    def send(self, message: bytes, request_id: int | None, headers: Mapping[str, str]) -> None:
+        if not self.stdin.is_closing() and not self.exited.is_set():
+            self.stdin.write(message + b"\n")
+        elif request_id:
+            self._peer.fail(request_id, Unsent("its process has exited"))
+
+    def pipe_data_received(self, fd: int, data: bytes) -> None:
+        self._streams[fd].feed(data)
+
+    def pipe_connection_lost(self, fd: int, exc: Exception | None) -> None:
+        if fd != 2:
+            self._drop_soon()
+
+    def process_exited(self) -> None:
+        self.exited.set()
+        self._drop_soon()
+
+    def connection_lost(self, exc: Exception | None) -> None:
+        self._drop()
+
+    def _on_stderr(self, line: bytes) -> None:
+        text = line.decode(errors="replace")
+        self._last_words = text.strip() or self._last_words
+        self._peer.log(text)
+
+    def _drop_soon(self) -> None:
+        asyncio.get_running_loop().call_later(_LAST_WORDS_SECONDS, self._drop)
+
+    def _drop(self) -> None:
+        for stream in self._streams.values():
+            stream.flush()
+        status = self.process.get_returncode()
+        if status is None:
+            fate = "closed its pipes"
+        else:
+            fate = f"exited with status {status}" if status >= 0 else f"got the signal {signal.strsignal(-status)!r}"
+        self._peer.drop(f"the server's process {fate}" + (f" ({self._last_words})" if self._last_words else ""))
+
+
+@asynccontextmanager
+async def open_stdio(launch: Launch, peer: Peer, warden: Warden) -> AsyncIterator[None]:
+    program, child = launch.program(), _Child(peer)
+    tree = await warden.new_tree(launch.name)
+    try:
+        with anyio.CancelScope(shield=True):
+            process, _ = await asyncio.get_running_loop().subprocess_exec(
+                lambda: child,
+                program,
+                *launch.settings.args,
+                env=launch.environment | tree.environment,
+                cwd=launch.cwd,
+                start_new_session=True,
+            )
+    except OSError as error:
+        raise LaunchError(f"can't start {program}: {error.strerror or error}") from None
+    warden.started(tree, process.get_pid())
+    peer.transport = child
+    try:
+        yield
+    finally:
+        child.stdin.close()
+        with anyio.move_on_after(_EOF_SECONDS, shield=True):
+            await child.exited.wait()
+        try:
+            await warden.end(tree)
+        finally:
+            process.close()

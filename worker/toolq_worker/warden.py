@@ -1,0 +1,82 @@
+"""Owns child process trees, so that none outlives this process, even after kill -9."""
+
+import itertools
+import os
+import secrets
+import subprocess
+import sys
+from contextlib import suppress
+from dataclasses import dataclass
+from functools import partial
+from typing import Self
+
+import anyio
+
+from toolq_worker import processes
+
+_TERM_SECONDS = 1.5
+_CONFIRM_SECONDS = 5.0
+
+
+class Undead(Exception):
+    """A process tree could not be confirmed dead."""
+
+
+@dataclass
+class Tree:
+    owner: str
+    mark: str
+    group: int | None = None
+
+    @property
+    def environment(self) -> dict[str, str]:
+        return {processes.MARK: self.mark}
+
+
+class Warden:
+    """A small process that reads a pipe from this one. However this one ends, the pipe closes."""
+
+    def __enter__(self) -> Self:
+        self._mark = secrets.token_hex(8)
+        self._numbers = itertools.count()
+        self._undead: list[Tree] = []
+        self._process = subprocess.Popen(
+            [sys.executable, "-P", "-m", processes.__name__, self._mark],
+            stdin=subprocess.PIPE,
+            stdout=subprocess.DEVNULL,
+            env={name: value for name, value in os.environ.items() if name != processes.MARK},
+            start_new_session=True,
+            bufsize=0,
+        )
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._process.communicate()
+
+    async def new_tree(self, owner: str) -> Tree:
+        """Raises `Undead` while an earlier tree of this owner lives: two copies never overlap."""
+        for tree in [tree for tree in self._undead if tree.owner == owner]:
+            self._undead.remove(tree)
+            await self.end(tree)
+        return Tree(owner, f"{self._mark}.{next(self._numbers)}.")
+
+    def started(self, tree: Tree, pid: int) -> None:
+        """The tree's first process, which must lead a session of its own."""
+        tree.group = pid
+        self._tell(f"+{pid}\n")
+
+    async def end(self, tree: Tree) -> None:
+        groups = [tree.group] if tree.group else []
+        ending = partial(processes.end_trees, tree.mark, groups, grace=_TERM_SECONDS, limit=_CONFIRM_SECONDS)
+        with anyio.CancelScope(shield=True):
+            is_dead = await anyio.to_thread.run_sync(ending)
+        if not is_dead:
+            self._undead.append(tree)
+            raise Undead(f"its old process, {tree.group}, won't die; end it, then use `toolq restart`")
+        if tree.group:
+            self._tell(f"-{tree.group}\n")
+
+    def _tell(self, line: str) -> None:
+        assert self._process.stdin
+        with suppress(BrokenPipeError):
+            self._process.stdin.write(line.encode())
