@@ -1,0 +1,1 @@
+"""Publishes tool generations, and looks after the calls that no worker does."""

@@ -1,0 +1,90 @@
+"""From the workers' reports to the next manifest. A pure function."""
+
+from collections import defaultdict
+from collections.abc import Collection, Iterable, Mapping
+
+from msgspec.structs import replace
+
+from toolq_core.fleet import Closure, Listing, Manifest, Replica, ServerState
+from toolq_core.limits import Limits
+
+A_DAY_MS = 86_400_000
+
+
+def fold(
+    previous: Manifest,
+    replicas: Iterable[Replica],
+    names: Mapping[str, Collection[str]],
+    configured: Collection[str],
+    limits: Limits,
+    now: int,
+) -> Manifest:
+    """`names` has the public names in each tool list, by digest. `configured` is the registry's own config."""
+    by_server: dict[str, list[Replica]] = defaultdict(list)
+    for replica in replicas:
+        by_server[replica.server].append(replica)
+    listed: dict[str, Listing] = {}
+    unavailable: dict[str, str] = {}
+    closed: dict[str, Closure] = {}
+    owners: dict[str, str] = {}
+
+    def close(server: str, reason: str) -> None:
+        closed[server] = Closure(reason, previous.closed[server].since if server in previous.closed else now)
+
+    for server in _by_seniority(previous, by_server, configured):
+        live = [replica for replica in by_server[server] if replica.state is not ServerState.REMOVED]
+        was_removed = server in previous.configured or bool(by_server[server])
+        if live and all(replica.state is ServerState.DISABLED for replica in live):
+            unavailable[server] = f"it is disabled ({live[0].last_error})"
+            close(server, unavailable[server])
+        elif not live and server not in configured and was_removed:
+            close(server, "it was removed from the config")
+        elif listing := _listing(previous.listed.get(server), live, now):
+            if taken := next((name for name in names[listing.digest] if name in owners), None):
+                unavailable[server] = (
+                    f"its tool {taken} has the same public name as one of {owners[taken]!r}; rename a server"
+                )
+            else:
+                listed[server] = listing
+                owners.update(dict.fromkeys(names[listing.digest], server))
+        elif live:
+            error = next((replica.last_error for replica in live if replica.last_error), None)
+            unavailable[server] = f"it hasn't connected ({error})" if error else "it is still connecting"
+        elif server in configured:
+            unavailable[server] = "no worker serves it; start `toolq worker CONFIG`"
+        elif server in previous.closed and now - previous.closed[server].since < A_DAY_MS:
+            closed[server] = previous.closed[server]
+
+    # A server that left the config is remembered as having been in it until its workers have left too.
+    lingering = [server for server in previous.configured if server in listed or server in unavailable]
+    manifest = Manifest(
+        previous.generation,
+        dict(sorted(listed.items())),
+        unavailable,
+        closed,
+        tuple(sorted({*configured, *lingering})),
+        limits,
+    )
+    return manifest if manifest.digests == previous.digests else replace(manifest, generation=previous.generation + 1)
+
+
+def _by_seniority(previous: Manifest, by_server: Mapping[str, list[Replica]], configured: Collection[str]) -> list[str]:
+    """In a collision of names the later comer yields: a server that is new, or whose list is."""
+
+    def seniority(server: str) -> tuple[bool, int, str]:
+        times = [replica.listed_at for replica in by_server.get(server, ()) if replica.digest]
+        return server not in previous.listed, max(times, default=0), server
+
+    return sorted({*by_server, *configured, *previous.listed, *previous.closed, *previous.configured}, key=seniority)
+
+
+def _listing(before: Listing | None, live: list[Replica], now: int) -> Listing | None:
+    if with_tools := [replica for replica in live if replica.digest]:
+        # The newest list wins, but not from a worker that is leaving while another stays.
+        newest = max(with_tools, key=lambda each: (each.state is not ServerState.DRAINING, each.listed_at, each.digest))
+        return Listing(newest.digest or "", newest.terms)
+    if before is None or live:
+        return before and replace(before, unserved_since=None)
+    # As in a deploy: the tools stay listed, and their calls wait.
+    since = before.unserved_since or now
+    return replace(before, unserved_since=since) if now - since < A_DAY_MS else None

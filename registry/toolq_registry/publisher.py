@@ -1,0 +1,93 @@
+"""Leads, if no other registry does, and then keeps the manifest true to the workers' reports."""
+
+import logging
+import secrets
+from typing import NoReturn
+
+import anyio
+from msgspec.structs import replace
+
+from toolq_broker import catalog, fitness
+from toolq_broker.link import Link
+from toolq_broker.wakeup import Wakeup
+from toolq_config.loading import Config
+from toolq_core.errors import BrokerUnavailable
+from toolq_core.fleet import Manifest, Replica
+from toolq_core.limits import Retention
+from toolq_registry.fold import fold
+
+log = logging.getLogger("toolq.registry")
+
+_LEAD_SECONDS = 3.0
+_RECHECK_SECONDS = 0.5
+_PACE_SECONDS = 0.02
+# The rest is for Redis's own buffers, the streams, and the results of calls that are still running.
+_SHARE_OF_MAXMEMORY = 0.5
+
+
+class Publisher:
+    def __init__(self, link: Link, config: Config) -> None:
+        self.config = config
+        self.wakeup = Wakeup()
+        self.is_leading = False
+        self.replicas: list[Replica] = []
+        self._link = link
+        self._id = secrets.token_hex(8)
+        self._cache = catalog.CatalogCache(link)
+        self._names: dict[str, frozenset[str]] = {}
+
+    @property
+    def manifest(self) -> Manifest:
+        return self._cache.manifest
+
+    async def run(self) -> NoReturn:
+        try:
+            while True:
+                leading = await catalog.lead(self._link, self._id, _LEAD_SECONDS, await self._retention())
+                if leading != self.is_leading:
+                    log.info("This registry now publishes" if leading else "Another registry has taken over")
+                    self.is_leading = leading
+                if leading:
+                    await self._publish()
+                await anyio.sleep(_PACE_SECONDS)
+                await self.wakeup.wait(_RECHECK_SECONDS)
+        finally:
+            with anyio.move_on_after(1, shield=True):
+                if self.is_leading:
+                    await catalog.step_down(self._link, self._id)
+
+    async def _publish(self) -> None:
+        cache = self._cache
+        await cache.refresh()
+        now, self.replicas = await catalog.read_reports(self._link)
+        previous = cache.manifest
+        if not cache.stamp:
+            # Redis is new, or came back empty. The numbers go on from the last that readers may have seen.
+            previous = Manifest(previous.generation + bool(previous.listed))
+        if not await self._learn_names(
+            {*previous.digests.values(), *filter(None, (each.digest for each in self.replicas))}
+        ):
+            return
+        manifest = fold(previous, self.replicas, self._names, self.config.enabled, self.config.limits, now)
+        if manifest != previous or not cache.stamp:
+            published = await catalog.publish(self._link, self._id, manifest, replaces=cache.stamp)
+            if published and manifest.generation != previous.generation:
+                log.info("Published generation %d", manifest.generation)
+            self.wakeup.set()
+
+    async def _learn_names(self, digests: set[str]) -> bool:
+        """False if a list was withdrawn meanwhile, and the reports have to be read again."""
+        self._names = {digest: names for digest, names in self._names.items() if digest in digests}
+        for digest in digests - self._names.keys():
+            if (tools := await catalog.read_tool_list(self._link, digest)) is None:
+                return False
+            self._names[digest] = frozenset(tool.name for tool in tools)
+        return True
+
+    async def _retention(self) -> Retention:
+        retention = self.config.retention
+        try:
+            maxmemory = int(fitness.parse_info(await self._link.command("INFO", "memory")).get("maxmemory", 0))
+        except BrokerUnavailable:
+            return retention  # Hosted servers may hide INFO.
+        return replace(retention, max_bytes=min(retention.max_bytes, int(maxmemory * _SHARE_OF_MAXMEMORY) or 2**63))

@@ -1,0 +1,46 @@
+"""The registry's process."""
+
+import asyncio
+import signal
+from collections.abc import Callable
+from contextlib import aclosing
+
+import anyio
+
+from toolq_broker.address import Address
+from toolq_broker.janitor import Janitor
+from toolq_broker.link import Link
+from toolq_broker.subscriber import Subscriber
+from toolq_config.loading import Config
+from toolq_config.watching import ConfigWatcher
+from toolq_registry.publisher import Publisher
+from toolq_registry.revocations import Revocations
+from toolq_registry.unserved import UnservedQueues
+
+_SWEEP_SECONDS = 0.25
+
+
+async def run_registry(config: Config, address: Address) -> None:
+    """Returns on SIGTERM or SIGINT."""
+    async with aclosing(Link(address)) as link, anyio.create_task_group() as tasks:
+        watcher, publisher, revocations = ConfigWatcher(config), Publisher(link, config), Revocations(link)
+        loop = asyncio.get_running_loop()
+        loop.add_signal_handler(signal.SIGHUP, watcher.reload)
+        for kind in (signal.SIGTERM, signal.SIGINT):
+            loop.add_signal_handler(kind, tasks.cancel_scope.cancel)
+        await link.command("PING")
+
+        async def apply(changed: Config) -> None:
+            publisher.config = changed
+            publisher.wakeup.set()
+
+        channels: dict[str, Callable[[bytes], None]] = {
+            link.keys.reports_channel: publisher.wakeup.set,
+            revocations.channel: revocations.on_broadcast,
+        }
+        tasks.start_soon(Subscriber(address, channels, on_connect=publisher.wakeup.set).run)
+        tasks.start_soon(watcher.run, apply)
+        tasks.start_soon(publisher.run)
+        tasks.start_soon(revocations.run)
+        tasks.start_soon(UnservedQueues(link, publisher).run)
+        tasks.start_soon(Janitor(link, _SWEEP_SECONDS).run)
