@@ -116,7 +116,7 @@ async def audit_refusal(link: Link, error: ToolqError, name: str, tool: Tool | N
         id=error.call_id,
         server=tool.server if tool else "",
         tool=name[:LONGEST_NAME].encode(errors="replace"),
-        facts=tool and encode_facts(tool.facts),
+        facts=encode_facts(tool.facts) if tool else None,
         agent=agent,
         code=error.code,
         message="",
@@ -188,13 +188,7 @@ async def _read_facts(link: Link, call_id: str) -> ToolFacts:
 
 
 async def find(
-    link: Link,
-    *,
-    state: State | None,
-    server: str | None,
-    agent: str | None,
-    since: float | None,
-    limit: int | None,
+    link: Link, *, state: State | None, server: str | None, agent: str | None, since: float | None, limit: int | None
 ) -> list[str]:
     """The ids of the matching calls, the newest first. It reads every record of the states asked for."""
     found: dict[bytes, int] = {}

@@ -1,5 +1,6 @@
 """What a worker does with calls: take them under its lease, claim them, and finish or release them."""
 
+import asyncio
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -26,6 +27,7 @@ class Delivery:
     agent: str | None
     timeout_ms: int | None
     lineage: bytes | None  # its place in a Celery workflow
+    has_sequel: bool
 
     async def claim(self, tool: Tool) -> bool:
         claimed = await self.link.run(
@@ -39,8 +41,8 @@ class Delivery:
         )
         return bool(claimed)
 
-    async def report_progress(self, progress: float, total: float | None, message: str | None) -> None:
-        await self.link.run(
+    def report_progress(self, progress: float, total: float | None, message: str | None) -> asyncio.Future[object]:
+        return self.link.run(
             "progress", id=self.id, lease=self.lease, turn=self.turn, progress=progress, total=total, message=message
         )
 
@@ -55,7 +57,7 @@ class Delivery:
                 lease=self.lease,
                 turn=self.turn,
                 worker=self.worker,
-                facts=tool and encode_facts(tool.facts),
+                facts=encode_facts(tool.facts) if tool else None,
                 code=error.code,
                 message=error.message.encode(errors="replace"),
                 retry_after=error.retry_after,
@@ -65,9 +67,7 @@ class Delivery:
 
     async def release(self, *, note: str | None = None, to: str | None = None) -> State | None:
         """Hands back a call that didn't reach its server. `note` explains the wait, should it expire."""
-        return _state(
-            await self.link.run("release", id=self.id, lease=self.lease, turn=self.turn, note=note, to=to)
-        )
+        return _state(await self.link.run("release", id=self.id, lease=self.lease, turn=self.turn, note=note, to=to))
 
     async def abandon(self, cause: str) -> State | None:
         """Gives up on a call that may have reached its server."""
@@ -96,8 +96,9 @@ async def take(link: Link, lease: str, worker: str, server: str, count: int) -> 
             agent and agent.decode(),
             timeout_ms,
             lineage,
+            bool(has_sequel),
         )
-        for call_id, turn, attempts, tool, arguments, agent, timeout_ms, lineage in calls
+        for call_id, turn, attempts, tool, arguments, agent, timeout_ms, lineage, has_sequel in calls
     ]
     return Take(bool(more), deliveries, messages)
 

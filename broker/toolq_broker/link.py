@@ -10,9 +10,9 @@ import math
 import random
 import time
 from collections import deque
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, cast
 
 import hiredis
 from redis import exceptions
@@ -36,6 +36,9 @@ _LONGEST_TIMEOUT = 80.0
 _PARTING_SECONDS = 0.2
 # Redis is up, but can't take writes for now.
 _PASSING_REFUSALS = ("BUSY", "MISCONF", "NOREPLICAS", "READONLY", "UNBLOCKED")
+
+
+_pack_command = cast("Callable[[tuple[Value, ...]], bytes]", hiredis.pack_command)
 
 
 @dataclass(slots=True)
@@ -151,7 +154,7 @@ class Link:
                 words += (len(request.values) + 1, "resent_after_ms", age_ms, *request.values[1:])
             else:
                 words += request.values
-        return hiredis.pack_command(tuple(words))
+        return _pack_command(tuple(words))
 
     async def _read_reply(self, connection: AbstractConnection, group: list[_Request]) -> bool:
         """Hands a reply to its requests. False if Redis doesn't have their script."""

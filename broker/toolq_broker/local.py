@@ -2,6 +2,8 @@
 
 import fcntl
 import os
+import time
+from contextlib import suppress
 from pathlib import Path
 
 import msgspec
@@ -53,13 +55,14 @@ class DataFolder:
         """Marks the folder as this process's until it exits, however it exits."""
         try:
             self.path.mkdir(mode=0o700, parents=True, exist_ok=True)
-            fcntl.flock(os.open(self._lock, os.O_CREAT | os.O_RDWR, 0o600), fcntl.LOCK_EX | fcntl.LOCK_NB)
-        except BlockingIOError:
-            raise UsageError(
-                f"Another `toolq up` is running in {self.path}. Stop it, or give this one its own --data-dir."
-            ) from None
+            lock = os.open(self._lock, os.O_CREAT | os.O_RDWR, 0o600)
         except OSError as error:
             raise UsageError(f"Can't use {self.path}: {error.strerror}. Give another --data-dir.") from None
+        for _ in range(25):  # `running` holds the lock for an instant
+            with suppress(BlockingIOError):
+                return fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            time.sleep(0.02)
+        raise UsageError(f"Another `toolq up` is running in {self.path}. Stop it, or give this one its own --data-dir.")
 
     def running(self) -> StackNote:
         try:

@@ -64,9 +64,7 @@ class Subscriber:
                 await connection.send_command("CLIENT", "ID")
                 own_id = await connection.read_response()
                 prefix = self._address.keys.queue
-                await connection.send_command(
-                    "CLIENT", "TRACKING", "ON", "REDIRECT", own_id, "BCAST", "PREFIX", prefix
-                )
+                await connection.send_command("CLIENT", "TRACKING", "ON", "REDIRECT", own_id, "BCAST", "PREFIX", prefix)
                 await connection.read_response()
                 await connection.send_command("SUBSCRIBE", _INVALIDATIONS)
                 await connection.read_response()

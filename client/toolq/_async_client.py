@@ -14,14 +14,7 @@ from toolq_broker.link import Link
 from toolq_broker.local import locate
 from toolq_core.arguments import encode_arguments
 from toolq_core.calls import CallInfo, State, ToolFacts
-from toolq_core.errors import (
-    BrokerUnavailable,
-    Expired,
-    InvalidArguments,
-    ServerUnavailable,
-    ToolqError,
-    UnknownCall,
-)
+from toolq_core.errors import BrokerUnavailable, Expired, InvalidArguments, ServerUnavailable, ToolqError, UnknownCall
 from toolq_core.events import Event
 from toolq_core.results import Result
 from toolq_core.tools import Catalog

@@ -75,10 +75,11 @@ ALIASES: dict[str, tuple[str, Callable[[Any], Any]]] = {
 }
 
 # They steer a client's prompts, its interface or its own login, and filter nothing.
-IGNORED = set(
-    "alwaysAllow authProviderType autoApprove description dev gallery icon name required settings source "
-    "targetAudience targetServiceAccount trust version watchPaths".split()
-)
+IGNORED = {
+    *("alwaysAllow", "autoApprove", "required", "trust"),
+    *("description", "dev", "gallery", "icon", "name", "settings", "source", "version", "watchPaths"),
+    *("authProviderType", "targetAudience", "targetServiceAccount"),
+}
 
 
 def server_entries(document: Any, path: Path) -> Iterator[tuple[str, Any, Dialect]]:
@@ -140,9 +141,10 @@ def translate(written: Entry, dialect: Dialect, warn: Callable[[str], None]) -> 
     if isinstance(entry.get("tools"), list):
         names = entry.pop("tools")
         entry["includeTools"] = None if "*" in names else names
-    if "oauth" in entry and not (isinstance(entry["oauth"], dict) and {"issuer", "clientSecret"} & entry["oauth"].keys()):
-        if entry.pop("oauth"):
-            warn("`oauth` describes an interactive login, which a worker can't do; it is ignored")
+    oauth = entry.get("oauth")
+    is_for_a_worker = isinstance(oauth, dict) and {"issuer", "clientSecret"} & oauth.keys()
+    if not is_for_a_worker and entry.pop("oauth", None):
+        warn("`oauth` describes an interactive login, which a worker can't do; it is ignored")
     if (timeout := entry.pop("timeout", None)) is not None and dialect.timeout_key not in entry:
         entry[dialect.timeout_key] = _timeout_ms(timeout, dialect, warn)
     return _brace_variables(entry, dialect)
@@ -178,8 +180,9 @@ def _flatten(entry: Entry) -> Entry:
     if isinstance(flat.get("transport"), dict):
         flat |= flat.pop("transport")
     match flat.get("command"):
-        case {"path": program, **rest}:
-            flat |= {"command": program, **rest}
+        case {"path": program}:
+            flat |= flat["command"] | {"command": program}
+            del flat["path"]
         case [program, *args] if isinstance(later := flat.get("args", []), list):
             flat |= {"command": program, "args": [*args, *later]}
     return flat

@@ -128,7 +128,7 @@ class _Loader(yaml.SafeLoader):
 
 
 _Loader.add_constructor("tag:yaml.org,2002:map", _Loader.table)
-_Loader.add_constructor("tag:yaml.org,2002:js", lambda loader, node: JavaScript(loader.construct_scalar(node)))
+_Loader.add_constructor("tag:yaml.org,2002:js", lambda _, node: JavaScript(node.value))
 for _tag in ("bool", "int", "float", "timestamp", "value"):
     _Loader.add_constructor(f"tag:yaml.org,2002:{_tag}", _Loader.scalar)
 

@@ -89,7 +89,9 @@ def resolve(entry: ServerEntry) -> Launch:
         settings.transport or (transport_of_url(settings.url) if settings.url else entry.transport),
         entry.folder,
         settings,
-        identity=hashlib.sha256(repr((written.command, written.args, written.url, written.python)).encode()).hexdigest()[:8],
+        identity=hashlib.sha256(
+            repr((written.command, written.args, written.url, written.python)).encode()
+        ).hexdigest()[:8],
         secrets=frozenset(_secrets(settings, variables.used)),
     )
 

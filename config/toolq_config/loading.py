@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any, Literal, NamedTuple
 
 from pydantic import BaseModel, ValidationError
+from pydantic.alias_generators import to_camel
 
 from toolq_config import dialects, models
 from toolq_config.documents import ConfigError, read_document
@@ -133,7 +134,7 @@ def _extend(draft: _Draft, name: str, entry: dict[str, Any], path: Path) -> None
         )
     if after and not before:
         draft.source = path
-    tls = entry.get("tls")
+    tls: Any = entry.get("tls")
     for table, keys in ((entry, ("cwd", "envFile")), (tls, ("caFile", "certFile", "keyFile"))):
         for key in keys if isinstance(table, dict) else ():
             if isinstance(value := table.get(key), str) and not value.startswith(("$", "{", "~")):
@@ -206,7 +207,7 @@ def _merge(earlier: dict[str, Any], later: dict[str, Any]) -> dict[str, Any]:
 
 
 def _keys_of(model: type[BaseModel]) -> list[str]:
-    return [models.to_camel(name) for name in model.model_fields]
+    return [to_camel(name) for name in model.model_fields]
 
 
 def _nearest(key: str, known: Iterable[str], cutoff: float) -> str | None:

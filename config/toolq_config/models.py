@@ -33,9 +33,7 @@ def _not_boolean(value: object) -> object:
 
 
 Text = Annotated[
-    str,
-    BeforeValidator(_as_text, json_schema_input_type=str | float | bool),
-    AfterValidator(_without_nul),
+    str, BeforeValidator(_as_text, json_schema_input_type=str | float | bool), AfterValidator(_without_nul)
 ]
 Count = Annotated[int, Field(gt=0), BeforeValidator(_not_boolean)]
 Milliseconds = Annotated[float, Field(gt=0, le=LONGEST_MS, allow_inf_nan=False), BeforeValidator(_not_boolean)]

@@ -1,6 +1,7 @@
 """A call's states, and what is on record about one."""
 
 from enum import StrEnum
+from typing import Any
 
 import msgspec
 
@@ -59,13 +60,13 @@ class CallInfo(msgspec.Struct, frozen=True, rename="camel"):
     def may_have_run(self) -> bool:
         return self.attempt > 0
 
+    def to_json(self) -> dict[str, Any]:
+        return {**msgspec.to_builtins(self), "mayHaveRun": self.may_have_run}
+
     @property
     def error(self) -> ToolqError | None:
         if self.code is None:
             return None
         return error_class(self.code)(
-            self.message or self.code,
-            call_id=self.id,
-            may_have_run=self.may_have_run,
-            retry_after=self.retry_after,
+            self.message or self.code, call_id=self.id, may_have_run=self.may_have_run, retry_after=self.retry_after
         )

@@ -9,12 +9,7 @@ class ToolqError(Exception):
     code: ClassVar[str] = "error"
 
     def __init__(
-        self,
-        message: str,
-        *,
-        call_id: str | None = None,
-        may_have_run: bool = False,
-        retry_after: float | None = None,
+        self, message: str, *, call_id: str | None = None, may_have_run: bool = False, retry_after: float | None = None
     ) -> None:
         super().__init__(message)
         self.message = message

@@ -8,12 +8,17 @@ from toolq_core.limits import Limits, QueueTerms
 
 
 class ServerState(StrEnum):
-    CONNECTING = "connecting"
     CONNECTED = "connected"
+    CONNECTING = "connecting"
     BACKOFF = "backoff"
-    DISABLED = "disabled"
     DRAINING = "draining"
+    DISABLED = "disabled"
     REMOVED = "removed"
+
+    @property
+    def rank(self) -> int:
+        """Lower is nearer to taking calls."""
+        return list(ServerState).index(self)
 
 
 class Replica(msgspec.Struct, frozen=True, rename="camel"):

@@ -30,9 +30,7 @@ class Limits(msgspec.Struct, frozen=True, rename="camel"):
         self._check_nesting(document, "result")
 
     def result_too_large(self) -> TooLarge:
-        return TooLarge(
-            f"The result is over {self.result_bytes:,} bytes. Ask for less, or raise limits.resultBytes."
-        )
+        return TooLarge(f"The result is over {self.result_bytes:,} bytes. Ask for less, or raise limits.resultBytes.")
 
     def too_deep(self, what: str) -> TooLarge:
         return TooLarge(f"The nesting of the {what} is over {self.nesting} levels. See limits.nesting.")

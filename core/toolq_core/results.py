@@ -60,7 +60,7 @@ def normalize(document: bytes) -> bytes:
             f"The server answered with a result of type {str(outline.result_type)[:40]!r}, which needs "
             "a capability that toolq didn't declare."
         )
-    if memoryview(outline.content)[:1] == b"[":
+    if bytes(memoryview(outline.content)[:1]) == b"[":
         return document
     result = msgspec.json.decode(document) or {}
     text = msgspec.json.encode(result["toolResult"]).decode() if "toolResult" in result else "(no output)"

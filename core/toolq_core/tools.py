@@ -81,8 +81,7 @@ class Catalog:
     def for_openai(self, api: Literal["chat", "responses"] = "chat") -> list[dict[str, Any]]:
         """The `tools` argument of OpenAI's Chat Completions API, or of its Responses API."""
         functions = [
-            {"name": tool.name, "description": tool.description, "parameters": tool.input_schema}
-            for tool in self
+            {"name": tool.name, "description": tool.description, "parameters": tool.input_schema} for tool in self
         ]
         if api == "responses":
             # Strict mode is that API's default, and few servers' schemas meet its rules.
@@ -92,8 +91,7 @@ class Catalog:
     def for_anthropic(self) -> list[dict[str, Any]]:
         """The `tools` argument of Anthropic's Messages API."""
         return [
-            {"name": tool.name, "description": tool.description, "input_schema": tool.input_schema}
-            for tool in self
+            {"name": tool.name, "description": tool.description, "input_schema": tool.input_schema} for tool in self
         ]
 
     def _explain_missing(self, name: str) -> ToolqError:

@@ -47,6 +47,5 @@ def _url(address: Address) -> str:
         return f"redis+socket://{login}{quote(address.socket_path)}?virtual_host={address.db}"
     scheme = "sentinel" if address.master else "redis"
     return ";".join(
-        f"{scheme}://{login}{f'[{host}]' if ':' in host else host}:{port}/{address.db}"
-        for host, port in address.hosts
+        f"{scheme}://{login}{f'[{host}]' if ':' in host else host}:{port}/{address.db}" for host, port in address.hosts
     )

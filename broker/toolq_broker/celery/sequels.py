@@ -27,7 +27,7 @@ def send(app: Celery, call_id: str, sequel: bytes, outcome: bytes) -> None:
     ending: dict[str, Any] = msgspec.json.decode(outcome)
     errbacks = workflow.pop("errbacks", ())
     request: Any = Context(workflow, id=call_id, delivery_info={})
-    lineage = {"parent_id": call_id, "root_id": workflow.get("root_id") or call_id}
+    lineage: dict[str, Any] = {"parent_id": call_id, "root_id": workflow.get("root_id") or call_id}
     backend: Any = app.backend
 
     def start(signature: dict[str, Any], place: str, argument: object, **options: Any) -> None:

@@ -18,10 +18,10 @@ from toolq_broker.keys import QUEUE_PREFIX
 from toolq_broker.messages import TASK_NAME
 
 if TYPE_CHECKING:
-    _Channel = _SentinelChannel = _Transport = _SentinelTransport = Any
+    _Channel = Any
+    _SentinelChannel = Any
 else:
     _Channel, _SentinelChannel = redis.Channel, redis.SentinelChannel
-    _Transport, _SentinelTransport = redis.Transport, redis.SentinelTransport
 
 _HEADERS = {"task": TASK_NAME}
 
@@ -76,7 +76,17 @@ class SentinelChannel(Channel, _SentinelChannel):  # type: ignore[misc]
     pass
 
 
-def transport_for(intake: Intake, *, sentinel: bool) -> type:
-    """A transport class whose consumers attach to this intake."""
-    base: Any = _SentinelTransport if sentinel else _Transport
-    return type("Transport", (base,), {"Channel": SentinelChannel if sentinel else Channel, "intake": intake})
+def connection_for(worker_intake: Intake, *, sentinel: bool) -> type[kombu.Connection]:
+    """A connection class whose consumers attach to this intake, whatever scheme its URL has."""
+    base: Any = redis.SentinelTransport if sentinel else redis.Transport
+    channel = SentinelChannel if sentinel else Channel
+
+    class Transport(base):  # type: ignore[misc]
+        Channel = channel
+        intake = worker_intake
+
+    class Connection(kombu.Connection):
+        def get_transport_cls(self) -> Any:
+            return Transport
+
+    return Connection

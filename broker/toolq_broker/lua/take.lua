@@ -5,7 +5,7 @@
 
 local BYTES_AT_ONCE, ENTRIES_AT_ONCE = 4000000, 2048
 local DELIVERED_FIELDS = {
-  'state', 'lease', 'deadline', 'turn', 'attempt', 'tool', 'arguments', 'agent', 'timeout', 'lineage',
+  'state', 'lease', 'deadline', 'turn', 'attempt', 'tool', 'arguments', 'agent', 'timeout', 'lineage', 'has_sequel',
 }
 
 local function hold(id, lease)
@@ -20,7 +20,7 @@ local function hold(id, lease)
   redis.call('SADD', key.held .. lease, id)
   return {
     id, turn, tonumber(call.attempt or 0), call.tool, call.arguments,
-    call.agent or false, tonumber(call.timeout) or false, call.lineage or false,
+    call.agent or false, tonumber(call.timeout) or false, call.lineage or false, call.has_sequel or false,
   }
 end
 

@@ -1,0 +1,101 @@
+"""The fleet's condition, as any machine can read it from Redis."""
+
+import asyncio
+from collections import defaultdict
+
+import msgspec
+
+from toolq_broker import streams
+from toolq_broker.catalog import read_reports
+from toolq_broker.keys import QUEUE_PREFIX
+from toolq_broker.link import Link
+from toolq_core.fleet import Manifest, Replica, ServerState
+
+NO_WORKER = "no_worker"
+
+_STDERR_LINES = 10
+_MALFORMED_SHOWN = 5
+
+
+class ServerStatus(msgspec.Struct, rename="camel"):
+    name: str
+    state: str  # that of its best replica
+    queue: str
+    queued: int
+    tools: int
+    unavailable: str | None
+    attempt: int
+    next_retry: float | None
+    last_error: str | None
+    stderr: list[str]
+    warnings: list[str]
+    replicas: list[Replica]
+
+
+class WorkerStatus(msgspec.Struct, rename="camel"):
+    name: str
+    servers: list[str]
+    running: int
+
+
+class FleetStatus(msgspec.Struct, rename="camel"):
+    generation: int
+    registry: bool
+    servers: list[ServerStatus]
+    workers: list[WorkerStatus]
+    malformed: int
+    last_malformed: list[dict[str, str]]
+
+
+async def read_status(link: Link) -> FleetStatus:
+    keys = link.keys
+    _, reports = await read_reports(link)
+    manifest = msgspec.json.decode(await link.command("HGET", keys.catalog, "manifest") or b"{}", type=Manifest)
+    by_server: dict[str, list[Replica]] = defaultdict(list)
+    by_lease: dict[str, list[Replica]] = defaultdict(list)
+    for replica in sorted(reports, key=lambda each: (each.state.rank, each.worker, each.server)):
+        if replica.state is not ServerState.REMOVED:
+            by_server[replica.server].append(replica)
+            by_lease[replica.lease].append(replica)
+    names = sorted({*by_server, *manifest.listed, *manifest.unavailable})
+    return FleetStatus(
+        manifest.generation,
+        registry=bool(await link.command("EXISTS", keys.registry)),
+        servers=await asyncio.gather(*(_server_status(link, name, by_server[name], manifest) for name in names)),
+        workers=[
+            WorkerStatus(
+                own[0].worker, sorted(each.server for each in own), await link.command("SCARD", keys.held + lease)
+            )
+            for lease, own in by_lease.items()
+        ],
+        malformed=await link.command("XLEN", keys.malformed),
+        last_malformed=[
+            {"server": entry.fields.get("server", ""), "reason": entry.fields["reason"]}
+            for entry in await streams.latest(link, keys.malformed, _MALFORMED_SHOWN)
+        ],
+    )
+
+
+async def _server_status(link: Link, name: str, replicas: list[Replica], manifest: Manifest) -> ServerStatus:
+    lengths = await asyncio.gather(*(link.command("LLEN", each) for each in link.keys.queue_lists(name)))
+    stderr = await streams.latest(link, link.keys.logs + name, _STDERR_LINES)
+    warnings = list(dict.fromkeys(problem for replica in replicas for problem in replica.problems))
+    if len({replica.identity for replica in replicas} - {None}) > 1:
+        warnings.append("its replicas have different commands or URLs")
+    if len({replica.digest for replica in replicas} - {None}) > 1:
+        warnings.append("its replicas list different tools; the newest list is published")
+    best = replicas[0] if replicas else Replica(name, "", ServerState.DISABLED)
+    return ServerStatus(
+        name,
+        best.state if replicas else NO_WORKER,
+        QUEUE_PREFIX + name,
+        sum(lengths),
+        best.tools,
+        manifest.unavailable.get(name),
+        best.attempt,
+        best.next_retry,
+        best.last_error,
+        [entry.fields.get("line", "") for entry in stderr],
+        warnings,
+        replicas,
+    )

@@ -1,0 +1,1 @@
+"""The `toolq` command, and the local stack."""

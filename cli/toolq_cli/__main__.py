@@ -1,0 +1,3 @@
+from toolq_cli.main import main
+
+main()

@@ -1,0 +1,71 @@
+"""Commands that read a config and start nothing."""
+
+import json
+
+import typer
+
+from toolq_cli import options
+from toolq_cli.output import print_json, print_table, print_text
+
+app = typer.Typer()
+
+
+@app.command()
+def check(configs: options.Configs, as_json: options.Json = False) -> None:
+    """Read the config, and report its servers and its problems."""
+    from toolq_config.documents import ConfigError
+    from toolq_config.launch import LaunchError, resolve
+    from toolq_config.loading import Problem, load
+
+    try:
+        config = load(configs)
+    except ConfigError as error:
+        if as_json:
+            print_json({"servers": [], "problems": [Problem(None, "error", str(error))._asdict()]})
+        raise
+    problems = list(config.problems)
+    for name, entry in config.enabled.items():
+        launch = None
+        try:
+            launch = resolve(entry) if entry.settings else None
+            if launch and launch.transport == "stdio":
+                launch.program()
+        except LaunchError as error:
+            # The command may well exist where the worker runs.
+            problems.append(Problem(name, "warning" if launch else "error", str(error)))
+    servers = [
+        {
+            "name": name,
+            "transport": entry.transport,
+            "enabled": entry.enabled,
+            "timeout_s": entry.settings and entry.settings.tool_call_timeout_ms / 1000,
+            "startup_timeout_s": entry.settings and entry.settings.startup_timeout_ms / 1000,
+        }
+        for name, entry in config.servers.items()
+    ]
+    if as_json:
+        print_json({"servers": servers, "problems": [problem._asdict() for problem in problems]})
+    else:
+        print_table(
+            ("SERVER", "TRANSPORT", "ENABLED", "TIMEOUT"),
+            (
+                (
+                    each["name"],
+                    each["transport"],
+                    "yes" if each["enabled"] else "no",
+                    each["timeout_s"] and f"{each['timeout_s']:g} s",
+                )
+                for each in servers
+            ),
+        )
+        for problem in problems:
+            print_text(f"{problem.level}: {problem}")
+    raise typer.Exit(int(any(problem.level == "error" for problem in problems)))
+
+
+@app.command()
+def schema() -> None:
+    """Print the config's JSON Schema, for editors."""
+    from toolq_config.models import json_schema
+
+    print(json.dumps(json_schema(), indent=2))

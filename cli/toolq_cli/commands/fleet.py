@@ -1,0 +1,226 @@
+"""Commands that show and steer the fleet."""
+
+import asyncio
+import time
+from collections.abc import Awaitable, Callable
+from contextlib import aclosing
+from typing import Annotated, TypeVar
+
+import typer
+
+from toolq import AsyncClient, Catalog, Event, ServerUnavailable
+from toolq_broker import streams
+from toolq_broker.address import Address
+from toolq_broker.link import Link
+from toolq_broker.local import locate
+from toolq_broker.status import NO_WORKER, FleetStatus, ServerStatus, read_status
+from toolq_cli import options
+from toolq_cli.output import clock, print_json, print_table, print_text, say
+from toolq_core.fleet import ServerState
+from toolq_core.names import suggest
+from toolq_core.text import one_line
+
+app = typer.Typer()
+
+T = TypeVar("T")
+ServerName = Annotated[str, typer.Argument(metavar="SERVER")]
+Follow = Annotated[bool, typer.Option("--follow", "-f", help="Go on printing new entries.")]
+
+
+def _on_link(address: Address, work: Callable[[Link], Awaitable[T]]) -> T:
+    async def main() -> T:
+        async with aclosing(Link(address, patience=30)) as link:
+            return await work(link)
+
+    return asyncio.run(main())
+
+
+@app.command()
+def tools(
+    query: Annotated[str, typer.Argument(help="Words that a tool's name or description must have.")] = "",
+    agent: options.Agent = None,
+    as_json: options.Json = False,
+    redis: options.Redis = None,
+    namespace: options.Namespace = None,
+    data_dir: options.DataDir = None,
+) -> None:
+    """List the tools of the current generation."""
+
+    async def main() -> Catalog:
+        async with AsyncClient(redis, agent=agent, namespace=namespace, data_dir=data_dir) as fleet:
+            return await fleet.tools()
+
+    catalog, words = asyncio.run(main()), query.lower().split()
+    found = [tool for tool in catalog if all(word in f"{tool.name} {tool.description}".lower() for word in words)]
+    if as_json:
+        listed = [tool.to_json() for tool in found]
+        print_json({"generation": catalog.generation, "tools": listed, "unavailable": catalog.unavailable})
+        return
+    print_table(
+        ("TOOL", "RISK", "DESCRIPTION"), ((tool.name, tool.risk, tool.definition.get("description")) for tool in found)
+    )
+    for server, reason in catalog.unavailable.items():
+        say(f"{server} is unavailable: {reason}")
+    if not catalog.generation and not catalog.unavailable:
+        say("No tools have been published. `toolq status` says whether a registry and workers run.")
+
+
+@app.command()
+def status(
+    as_json: options.Json = False,
+    redis: options.Redis = None,
+    namespace: options.Namespace = None,
+    data_dir: options.DataDir = None,
+) -> None:
+    """Show the servers, the workers and the queues, and why a server is down."""
+    fleet = _on_link(locate(redis, namespace, data_dir), read_status)
+    if as_json:
+        print_json(fleet)
+    else:
+        _print_status(fleet)
+
+
+@app.command()
+def logs(
+    server: ServerName,
+    lines: Annotated[int, typer.Option("--lines", "-n", min=1)] = 200,
+    follow: Follow = False,
+    as_json: options.Json = False,
+    redis: options.Redis = None,
+    namespace: options.Namespace = None,
+    data_dir: options.DataDir = None,
+) -> None:
+    """Print what a server last wrote to stderr, on any worker."""
+
+    def show(entry: streams.Entry) -> None:
+        if as_json:
+            print_json({"time": entry.time, **entry.fields})
+        else:
+            print_text(entry.fields.get("line", ""))
+
+    async def main(link: Link) -> None:
+        stream = link.keys.logs + server
+        entries = await streams.latest(link, stream, lines)
+        if not entries:
+            await _require_server(link, server)
+        for entry in entries:
+            show(entry)
+        if follow:
+            async for entry in streams.read(link, stream, entries[-1].id if entries else "0", follow=True):
+                show(entry)
+
+    _on_link(locate(redis, namespace, data_dir), main)
+
+
+@app.command()
+def restart(
+    server: ServerName,
+    redis: options.Redis = None,
+    namespace: options.Namespace = None,
+    data_dir: options.DataDir = None,
+) -> None:
+    """Give a server a fresh connection on every worker, once its calls in flight have finished."""
+
+    async def main(link: Link) -> None:
+        await _require_server(link, server)
+        if not (asked := await link.run("restart", server=server)):
+            raise ServerUnavailable(f"No worker serves {server!r}. Start `toolq worker CONFIG`.")
+        say(f"Restarting {server} on {asked} worker{'s' if asked > 1 else ''}.")
+
+    _on_link(locate(redis, namespace, data_dir), main)
+
+
+@app.command()
+def events(
+    after: Annotated[
+        str | None, typer.Option(metavar="ID", help="Resume after this event; 0 is the oldest kept.")
+    ] = None,
+    as_json: options.Json = False,
+    redis: options.Redis = None,
+    namespace: options.Namespace = None,
+    data_dir: options.DataDir = None,
+) -> None:
+    """Print the fleet's events as they happen. --json gives JSON Lines."""
+
+    async def main() -> None:
+        async with AsyncClient(redis, namespace=namespace, data_dir=data_dir) as fleet:
+            async for event in fleet.events(after):
+                print_json(event) if as_json else print_text(_describe(event))
+
+    asyncio.run(main())
+
+
+@app.command()
+def audit(
+    follow: Follow = False,
+    as_json: options.Json = False,
+    redis: options.Redis = None,
+    namespace: options.Namespace = None,
+    data_dir: options.DataDir = None,
+) -> None:
+    """Print the audit trail, one entry for each call that has ended. --json gives JSON Lines."""
+
+    async def main(link: Link) -> None:
+        async for entry in streams.read(link, link.keys.audit, "0", follow=follow):
+            fields = streams.as_audit_entry(entry)
+            if as_json:
+                print_json(fields)
+            else:
+                shown = (fields.get(name) or "-" for name in ("id", "agent", "tool", "state", "code"))
+                print_text(one_line(f"{clock(entry.time)} {' '.join(shown)} {fields['runMs']} ms"))
+
+    _on_link(locate(redis, namespace, data_dir), main)
+
+
+async def _require_server(link: Link, name: str) -> None:
+    names = [server.name for server in (await read_status(link)).servers]
+    if name not in names:
+        raise ServerUnavailable(f"The fleet has no server named {name!r}.{suggest(name, names)} See `toolq status`.")
+
+
+def _describe(event: Event) -> str:
+    progress = None if event.progress is None else f"{event.progress:g}" + (f"/{event.total:g}" if event.total else "")
+    parts = (
+        event.tool or event.server,
+        event.generation and f"generation {event.generation}",
+        event.state,
+        event.code,
+        progress,
+        event.message,
+        None if event.run_ms is None else f"{event.run_ms} ms",
+        event.agent and f"by {event.agent}",
+        event.call_id,
+    )
+    return f"{clock(event.time)}  {event.type:<13}  " + "  ".join(one_line(str(part)) for part in parts if part)
+
+
+def _print_status(fleet: FleetStatus) -> None:
+    registry = "" if fleet.registry else "; no registry is running, so start `toolq registry CONFIG`"
+    print_text(f"Generation {fleet.generation}{registry}\n\n")
+    print_table(
+        ("SERVER", "STATE", "REPLICAS", "TOOLS", "QUEUED"),
+        ((each.name, each.state, len(each.replicas), each.tools, each.queued) for each in fleet.servers),
+    )
+    print()
+    print_table(
+        ("WORKER", "RUNNING", "SERVERS"), ((each.name, each.running, ", ".join(each.servers)) for each in fleet.workers)
+    )
+    for server in fleet.servers:
+        if notes := _notes(server):
+            print_text("\n".join(["", f"{server.name}:", *(f"  {note}" for note in notes)]))
+    if fleet.malformed:
+        print_text(f"\nMalformed messages set aside: {fleet.malformed}. The last: {fleet.last_malformed[-1]['reason']}")
+
+
+def _notes(server: ServerStatus) -> list[str]:
+    notes = list(server.warnings)
+    down = [replica for replica in server.replicas if replica.state is not ServerState.CONNECTED]
+    for replica in down:
+        retry = f", next retry in {max(0, replica.next_retry - time.time()):.0f} s" if replica.next_retry else ""
+        notes.append(f"{replica.state} on {replica.worker}, attempt {replica.attempt}{retry}")
+        notes += [f"last error: {replica.last_error}"] if replica.last_error else []
+    if down:
+        notes += [f"stderr: {line}" for line in server.stderr]
+    elif server.unavailable or server.state == NO_WORKER:
+        notes.append(server.unavailable or "no worker serves it, so its calls wait; start `toolq worker CONFIG`")
+    return notes

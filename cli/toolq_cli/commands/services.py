@@ -1,0 +1,106 @@
+"""Commands that run until they are stopped."""
+
+from typing import Annotated
+
+import typer
+from typer.core import TyperCommand
+
+from toolq_cli import options
+from toolq_cli.output import start_logging
+
+app = typer.Typer()
+
+
+class _WithTrailingCommand(TyperCommand):
+    def parse_args(self, ctx: typer.Context, args: list[str]) -> list[str]:  # type: ignore[override]
+        split = args.index("--") if "--" in args else len(args)
+        ctx.meta["command"] = args[split + 1 :]
+        return super().parse_args(ctx, args[:split])
+
+
+@app.command(cls=_WithTrailingCommand)
+def up(
+    context: typer.Context,
+    configs: options.Configs,
+    flower_port: Annotated[int, typer.Option(min=0, max=65535, help="0 picks a free one.")] = 5555,
+    workers: Annotated[int, typer.Option(min=1, max=64, help="Each hosts every server.")] = 1,
+    redis: options.Redis = None,
+    namespace: options.Namespace = None,
+    data_dir: options.DataDir = None,
+) -> None:
+    """Run a whole stack on this machine: Redis (unless one is given), the registry, workers and Flower.
+
+    With `-- COMMAND...`: wait until every server has connected or failed once, run the command with
+    TOOLQ_REDIS_URL set, stop everything, and exit with its status.
+    """
+    import anyio
+
+    from toolq_cli.stack.stack import Plan, run_stack
+    from toolq_config.loading import load
+
+    start_logging("error")
+    plan = Plan(load(configs), redis, namespace, data_dir, flower_port, workers, context.meta["command"])
+    raise typer.Exit(anyio.run(run_stack, plan))
+
+
+@app.command()
+def worker(
+    configs: options.Configs,
+    server: Annotated[list[str] | None, typer.Option(metavar="NAME", help="Host only these; repeatable.")] = None,
+    name: Annotated[str | None, typer.Option(help="Its Celery node name.")] = None,
+    redis: options.Redis = None,
+    namespace: options.Namespace = None,
+    data_dir: options.DataDir = None,
+    log_level: options.LogLevel = "info",
+) -> None:
+    """Run one Celery worker that hosts a pool for each server. SIGTERM drains it; SIGHUP reloads the config."""
+    from toolq_broker.local import locate
+    from toolq_config.loading import load
+    from toolq_worker.celery.worker import run_worker
+
+    start_logging(log_level)
+    run_worker(load(configs), locate(redis, namespace, data_dir), only=server or (), name=name)
+
+
+@app.command()
+def registry(
+    configs: options.Configs,
+    redis: options.Redis = None,
+    namespace: options.Namespace = None,
+    data_dir: options.DataDir = None,
+    log_level: options.LogLevel = "info",
+) -> None:
+    """Run the registry, which publishes the catalog. Several may run; one leads."""
+    import anyio
+
+    from toolq_broker.local import locate
+    from toolq_config.loading import load
+    from toolq_registry.service import run_registry
+
+    start_logging(log_level)
+    anyio.run(run_registry, load(configs), locate(redis, namespace, data_dir), backend_options={"use_uvloop": True})
+
+
+@app.command()
+def flower(
+    host: Annotated[str, typer.Option(help="Beyond loopback it needs FLOWER_BASIC_AUTH.")] = "127.0.0.1",
+    port: Annotated[int, typer.Option(min=1, max=65535)] = 5555,
+    redis: options.Redis = None,
+    namespace: options.Namespace = None,
+    data_dir: options.DataDir = None,
+    log_level: options.LogLevel = "info",
+) -> None:
+    """Run Flower, set up for this fleet."""
+    from toolq_broker.local import locate
+    from toolq_dashboard.flower import run_flower
+
+    start_logging(log_level)
+    run_flower(locate(redis, namespace, data_dir), host, port)
+
+
+@app.command("redis-url")
+def redis_url(data_dir: options.DataDir = None) -> None:
+    """Print the local stack's Redis URL, with its password, for Celery producers."""
+    from toolq_broker.local import DataFolder
+
+    print(DataFolder(data_dir).running().redis_url)

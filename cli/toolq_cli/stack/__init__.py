@@ -1,0 +1,1 @@
+"""`toolq up`: a whole fleet on one machine."""

@@ -1,0 +1,96 @@
+"""One of the stack's processes, started again whenever it dies."""
+
+import signal
+import subprocess
+import sys
+import time
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
+
+import anyio
+from anyio.abc import Process
+
+from toolq_cli.output import say
+from toolq_worker.warden import Undead, Warden
+
+_STABLE_SECONDS = 10
+
+
+class FailedToStart(Exception):
+    def __init__(self, child: str, status: int) -> None:
+        super().__init__(f"The {child} exited with status {status} as it started.")
+        self.status = status
+
+
+class Child:
+    def __init__(
+        self,
+        name: str,
+        command: Sequence[str],
+        environment: Mapping[str, str],
+        warden: Warden,
+        keep: Sequence[int] = (),
+    ) -> None:
+        self.name = name
+        self.must_start = True  # until the stack is up, an exit of its own accord is an error and not a crash
+        self._command = command
+        self._environment = environment
+        self._warden = warden
+        self._keep = keep
+        self._process: Process | None = None
+        self._stopping = anyio.Event()
+        self._stopped = anyio.Event()
+
+    async def run(self) -> None:
+        crashes = 0
+        try:
+            while not self._stopping.is_set():
+                started = time.monotonic()
+                status = await self._run_once()
+                if self._stopping.is_set():
+                    return
+                if self.must_start and status > 0:
+                    raise FailedToStart(self.name, status)
+                crashes = 0 if time.monotonic() - started > _STABLE_SECONDS else crashes + 1
+                fate = f"exited with status {status}" if status >= 0 else f"got {signal.strsignal(-status)!r}"
+                say(f"The {self.name} {fate}; starting it again.")
+                with anyio.move_on_after(min(0.1 * 2 ** min(crashes, 10), 10)):
+                    await self._stopping.wait()
+        finally:
+            self._stopped.set()
+
+    def signal(self, kind: signal.Signals) -> None:
+        with suppress(ProcessLookupError):
+            if self._process:
+                self._process.send_signal(kind)
+
+    async def stop(self, patience: float) -> None:
+        self._stopping.set()
+        self.signal(signal.SIGTERM)
+        with anyio.move_on_after(patience):
+            await self._stopped.wait()
+        self.signal(signal.SIGKILL)
+        await self._stopped.wait()
+
+    async def _run_once(self) -> int:
+        tree = await self._warden.new_tree(self.name)
+        # In its own session, Ctrl-C doesn't reach it, and the stack can stop its parts in order.
+        process = await anyio.open_process(
+            self._command,
+            env={**self._environment, **tree.environment},
+            stdin=subprocess.DEVNULL,
+            stdout=sys.stderr,
+            stderr=None,
+            start_new_session=True,
+            pass_fds=self._keep,
+        )
+        self._warden.started(tree, process.pid)
+        self._process = process
+        try:
+            if self._stopping.is_set():
+                self.signal(signal.SIGTERM)
+            return await process.wait()
+        finally:
+            self._process = None
+            with suppress(Undead):
+                await self._warden.end(tree)

@@ -1,0 +1,80 @@
+"""A real Redis that is private to the user: on loopback, behind a password, with its data in the stack's folder."""
+
+import fcntl
+import json
+import os
+import re
+import shutil
+from pathlib import Path
+
+import anyio
+import platformdirs
+
+from toolq_broker.fitness import OLDEST_VERSION
+from toolq_cli.output import say
+from toolq_cli.stack.ports import LOOPBACK
+from toolq_core.errors import BrokerUnavailable, describe
+
+
+async def find_server() -> str:
+    """The Redis or Valkey on PATH, or else conda-forge's, installed once into the user's cache."""
+    for program in filter(None, map(shutil.which, ("redis-server", "valkey-server"))):
+        banner = (await anyio.run_process([program, "--version"], check=False)).stdout.decode(errors="replace")
+        if (version := re.search(r"v=(\d+)\.(\d+)", banner)) and tuple(map(int, version.groups())) >= OLDEST_VERSION:
+            return program
+    home = platformdirs.user_cache_path("toolq") / "redis"
+    if not (home / "installed").exists():
+        say(f"No Redis 7 or later is on PATH, so conda-forge's is being installed into {home}. This happens once.")
+        try:
+            await install_from_conda_forge(["redis-server>=7"], home)
+        except Exception as error:
+            raise BrokerUnavailable(
+                f"Redis could not be installed: {describe(error)}. Install redis-server, or give --redis URL."
+            ) from None
+    return str(home / "bin" / "redis-server")
+
+
+async def install_from_conda_forge(packages: list[str], home: Path) -> None:
+    import rattler
+
+    home.parent.mkdir(parents=True, exist_ok=True)
+    with home.with_name(f"{home.name}.lock").open("w") as lock:
+        await anyio.to_thread.run_sync(fcntl.flock, lock, fcntl.LOCK_EX)
+        if not (home / "installed").exists():
+            records = await rattler.solve(["conda-forge"], packages, virtual_packages=rattler.VirtualPackage.detect())
+            await rattler.install(records, target_prefix=home, show_progress=False)
+            (home / "installed").touch()
+
+
+async def take_data(folder: Path) -> int:
+    """A locked descriptor for the server to inherit. That of a killed stack may still be writing its last."""
+    folder.mkdir(mode=0o700, exist_ok=True)  # noqa: ASYNC240
+    lock = os.open(folder / "lock", os.O_CREAT | os.O_RDWR, 0o600)
+    for _ in range(200):
+        try:
+            fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            return lock
+        except BlockingIOError:
+            await anyio.sleep(0.05)
+    raise BrokerUnavailable(f"A Redis of an earlier stack still uses {folder}. Stop it.")
+
+
+def write_settings(folder: Path, port: int, password: str) -> Path:
+    """In a file, because a command line is visible to every user."""
+    settings = {
+        "bind": LOOPBACK,
+        "port": str(port),
+        "requirepass": password,
+        "dir": str(folder),
+        "logfile": "redis.log",
+        "loglevel": "warning",
+        "appendonly": "yes",
+        "appendfsync": "everysec",
+        "save": "",
+        "maxmemory-policy": "noeviction",
+    }
+    path = folder / "redis.conf"
+    path.touch(0o600)
+    path.write_text("".join(f"{name} {json.dumps(value, ensure_ascii=False)}\n" for name, value in settings.items()))
+    (folder / "redis.log").write_text("")
+    return path

@@ -1,0 +1,79 @@
+"""Shows each server's state as it changes, and knows when the stack is ready for calls."""
+
+import time
+from collections.abc import Collection
+from typing import NoReturn
+
+import anyio
+
+from toolq_broker.catalog import CatalogCache, read_reports
+from toolq_broker.link import Link
+from toolq_cli.output import say
+from toolq_core.fleet import Manifest, Replica, ServerState
+
+# For what can't be waited for exactly: plugins that may have no tools, and a list that loses a collision.
+_BENEFIT_OF_DOUBT = 3.0
+
+
+class Progress:
+    def __init__(self, link: Link, workers: Collection[str], servers: Collection[str]) -> None:
+        self.ready = anyio.Event()
+        self._link = link
+        self._workers = workers
+        self._servers = servers
+        self._cache = CatalogCache(link)
+        self._shown: dict[str, str] = {}
+        self._warned: set[tuple[str, str]] = set()
+        self._settled: set[str] = set()
+        self._all_settled_at: float | None = None
+
+    async def run(self) -> NoReturn:
+        while True:
+            _, reports = await read_reports(self._link)
+            own = [replica for replica in reports if replica.worker.partition("@")[0] in self._workers]
+            self._show(own)
+            if not self.ready.is_set() and await self._is_ready(own):
+                self.ready.set()
+            await anyio.sleep(0.5 if self.ready.is_set() else 0.05)
+
+    def _show(self, replicas: list[Replica]) -> None:
+        best = {replica.server: replica for replica in sorted(replicas, key=lambda each: -each.state.rank)}
+        for server, replica in sorted(best.items()):
+            if self._shown.get(server) != (line := _describe(replica)):
+                say(f"  {server}: {line}")
+                self._shown[server] = line
+        problems = {(server, problem) for server, replica in best.items() for problem in replica.problems}
+        for server, problem in sorted(problems - self._warned):
+            say(f"  {server}: warning: {problem}")
+        self._warned = problems
+
+    async def _is_ready(self, replicas: list[Replica]) -> bool:
+        self._settled |= {replica.server for replica in replicas if replica.connections or replica.last_error}
+        await self._cache.refresh()
+        expected = {*self._servers, *(replica.server for replica in replicas)}
+        if (
+            not self._cache.stamp
+            or expected - self._settled
+            or not await self._link.command("EXISTS", self._link.keys.registry)
+        ):
+            self._all_settled_at = None
+            return False
+        self._all_settled_at = self._all_settled_at or time.monotonic()
+        is_published = bool(replicas) and all(_is_published(replica, self._cache.manifest) for replica in replicas)
+        return is_published or time.monotonic() - self._all_settled_at > _BENEFIT_OF_DOUBT
+
+
+def _is_published(replica: Replica, manifest: Manifest) -> bool:
+    if replica.digest:
+        return manifest.digests.get(replica.server) == replica.digest
+    return replica.last_error is None or replica.last_error in manifest.unavailable.get(replica.server, "")
+
+
+def _describe(replica: Replica) -> str:
+    if replica.state is ServerState.CONNECTED:
+        return f"connected, {replica.tools} tool{'' if replica.tools == 1 else 's'}"
+    if replica.state is ServerState.DISABLED:
+        return f"disabled: {replica.last_error}"
+    if replica.attempt and replica.state in (ServerState.BACKOFF, ServerState.CONNECTING):
+        return f"attempt {replica.attempt} failed: {replica.last_error}"
+    return replica.state

@@ -1,0 +1,182 @@
+"""Starts the parts in order, keeps them up, and stops them in the reverse order."""
+
+import os
+import secrets
+import shutil
+import signal
+import sys
+import sysconfig
+from collections.abc import AsyncIterator, Sequence
+from contextlib import aclosing, suppress
+from typing import NamedTuple
+
+import anyio
+from anyio.abc import Process, TaskGroup
+from msgspec.structs import replace
+
+from toolq_broker.address import Address
+from toolq_broker.link import Link
+from toolq_broker.local import DataFolder, StackNote
+from toolq_cli.output import say
+from toolq_cli.stack import embedded_redis
+from toolq_cli.stack.child import Child, FailedToStart
+from toolq_cli.stack.ports import LOOPBACK, free_port, wait_for_listener
+from toolq_cli.stack.progress import Progress
+from toolq_config.loading import Config
+from toolq_core.errors import UsageError, root_cause
+from toolq_worker.warden import Warden
+
+_STOP_SECONDS = 20.0
+
+
+class Plan(NamedTuple):
+    config: Config
+    redis_url: str | None
+    namespace: str | None
+    data_dir: str | None
+    flower_port: int
+    workers: int
+    command: Sequence[str]
+
+
+async def run_stack(plan: Plan) -> int:
+    """The exit status."""
+    with Warden() as warden, anyio.open_signal_receiver(signal.SIGINT, signal.SIGTERM, signal.SIGHUP) as signals:
+        stack = _Stack(plan, warden)
+        try:
+            async with anyio.create_task_group() as stack.tasks:
+                stack.tasks.start_soon(stack.handle_signals, signals)
+                with stack.running:
+                    await stack.serve()
+                await stack.stop()
+                stack.tasks.cancel_scope.cancel()
+        except Exception as error:
+            if not isinstance(cause := root_cause(error), FailedToStart):
+                raise
+            say(f"toolq: {cause}{stack.advice}")
+            return cause.status
+    return stack.status
+
+
+class _Stack:
+    tasks: TaskGroup
+
+    def __init__(self, plan: Plan, warden: Warden) -> None:
+        self.running = anyio.CancelScope()
+        self.status = 130 if plan.command else 0
+        self.advice = ""
+        self._plan = plan
+        self._warden = warden
+        self._folder = DataFolder(plan.data_dir)
+        self._redis: list[Child] = []
+        self._services: list[Child] = []
+        self._workers: list[Child] = []
+        self._command: Process | None = None
+        self._is_up = False
+
+    async def serve(self) -> None:
+        plan = self._plan
+        program = self._find_command()
+        self._folder.occupy()
+        note = replace(self._folder.read(), redis_url="")
+        self._folder.write(note)
+        if not (flower_port := free_port(plan.flower_port)):
+            raise UsageError(f"Port {plan.flower_port} is in use. Stop what has it, or choose another --flower-port.")
+        for problem in plan.config.problems:
+            if problem.level == "warning":
+                say(f"warning: {problem}")
+        note.namespace = os.environ.get("TOOLQ_NAMESPACE", "") if plan.namespace is None else plan.namespace
+        note.redis_url = plan.redis_url or os.environ.get("TOOLQ_REDIS_URL") or await self._start_redis(note)
+        address = Address.parse(note.redis_url, note.namespace)
+        environment = os.environ | {"TOOLQ_REDIS_URL": note.redis_url, "TOOLQ_NAMESPACE": note.namespace}
+
+        async with aclosing(Link(address)) as link, anyio.create_task_group() as tasks:
+            await link.command("PING")
+            self._folder.write(note)
+            say(f"Redis   {address}" + (f", with its data in {self._folder.path}" if self._redis else ""))
+            say(f"Flower  http://{LOOPBACK}:{flower_port}")
+            progress = Progress(link, self._start_parts(environment, flower_port), plan.config.enabled)
+            tasks.start_soon(progress.run)
+            await progress.ready.wait()
+            await wait_for_listener(flower_port)
+            self._is_up = True
+            for child in (*self._redis, *self._services, *self._workers):
+                child.must_start = False
+            if not program:
+                say("Ready. Try `toolq tools` in another terminal; Ctrl-C stops the stack.")
+                await anyio.sleep_forever()
+            self._command = await anyio.open_process(
+                [program or "", *plan.command[1:]], env=environment, stdin=None, stdout=None, stderr=None
+            )
+            status = await self._command.wait()
+            self.status = status if status >= 0 else 128 - status
+            tasks.cancel_scope.cancel()
+
+    async def stop(self) -> None:
+        drain = self._plan.config.fleet.drain_timeout_ms / 1000
+        for children, patience in (
+            (self._workers, drain + _STOP_SECONDS),
+            (self._services, _STOP_SECONDS),
+            (self._redis, 60),
+        ):
+            async with anyio.create_task_group() as tasks:
+                for child in children:
+                    tasks.start_soon(child.stop, patience)
+
+    async def handle_signals(self, signals: AsyncIterator[signal.Signals]) -> None:
+        asked = 0
+        async for kind in signals:
+            if kind is signal.SIGHUP:
+                for child in (*self._workers, *self._services[:1]) if self._is_up else ():
+                    child.signal(kind)
+                continue
+            asked += 1
+            if self._command and self._command.returncode is None:
+                # The stack stops when its command has.
+                with suppress(ProcessLookupError):
+                    self._command.send_signal(kind if asked == 1 else signal.SIGKILL)
+            elif not self.running.cancel_called:
+                say("Stopping once the running calls have finished. Ctrl-C again to stop now.")
+                self.running.cancel()
+            else:
+                for worker in self._workers:
+                    worker.signal(signal.SIGTERM)
+
+    def _find_command(self) -> str | None:
+        if not (command := self._plan.command):
+            return None
+        if program := shutil.which(command[0]) or shutil.which(command[0], path=sysconfig.get_path("scripts")):
+            return program
+        raise UsageError(f"The command {command[0]!r} was not found, or isn't executable.")
+
+    async def _start_redis(self, note: StackNote) -> str:
+        folder = self._folder.path / "redis"
+        program, lock = await embedded_redis.find_server(), await embedded_redis.take_data(folder)
+        # The same address as last time lets clients outlast a restart of the stack.
+        port = note.embedded_port = free_port(note.embedded_port or 0) or free_port() or 0
+        password = note.embedded_password = note.embedded_password or secrets.token_hex(24)
+        settings = embedded_redis.write_settings(folder, port, password)
+        self._start(self._redis, Child("Redis server", [program, str(settings)], os.environ, self._warden, keep=[lock]))
+        self.advice = f" See {folder / 'redis.log'}."
+        await wait_for_listener(port)
+        self.advice = ""
+        return f"redis://:{password}@{LOOPBACK}:{port}/0"
+
+    def _start_parts(self, environment: dict[str, str], flower_port: int) -> list[str]:
+        """Returns the workers' names."""
+
+        def part(name: str, *arguments: str) -> Child:
+            command = [sys.executable, "-P", "-m", "toolq_cli", *arguments]
+            return Child(name, command, {"TOOLQ_LOG_LEVEL": "error", **environment}, self._warden)
+
+        configs = [str(path.absolute()) for path in self._plan.config.paths]
+        names = [f"toolq-{os.getpid()}-{number + 1}" for number in range(self._plan.workers)]
+        for name in names:
+            self._start(self._workers, part(f"worker {name}", "worker", "--name", name, *configs))
+        self._start(self._services, part("registry", "registry", *configs))
+        self._start(self._services, part("Flower server", "flower", "--port", str(flower_port)))
+        return names
+
+    def _start(self, group: list[Child], child: Child) -> None:
+        group.append(child)
+        self.tasks.start_soon(child.run)
