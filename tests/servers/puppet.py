@@ -1,0 +1,183 @@
+"""An MCP server that misbehaves on request. Its one argument is its script, as JSON.
+
+It appends every message that it gets to journal.jsonl in its working folder, before it acts on it.
+"""
+
+import json
+import os
+import signal
+import subprocess
+import sys
+import threading
+import time
+from pathlib import Path
+
+MODERN = "2026-07-28"
+ANYTHING = {"type": "object"}
+TOOLS = [
+    {"name": "echo", "description": "Says its arguments back", "inputSchema": ANYTHING},
+    {"name": "wait", "inputSchema": ANYTHING},
+    {"name": "wait_safely", "inputSchema": ANYTHING, "annotations": {"readOnlyHint": True}},
+    {"name": "crash", "inputSchema": ANYTHING},
+    {"name": "crash_safely", "inputSchema": ANYTHING, "annotations": {"idempotentHint": True}},
+    {"name": "act", "inputSchema": ANYTHING},
+    {
+        "name": "typed",
+        "inputSchema": {
+            "type": "object",
+            "properties": {
+                "count": {"type": "integer", "minimum": 1},
+                "label": {"type": "string"},
+                "loud": {"type": "boolean"},
+                "tags": {"type": "array", "items": {"type": "string"}},
+                "note": {"anyOf": [{"type": "string"}, {"type": "null"}]},
+            },
+            "required": ["count"],
+        },
+    },
+]
+
+
+def text(value):
+    return {"content": [{"type": "text", "text": value if isinstance(value, str) else json.dumps(value)}]}
+
+
+class Puppet:
+    def __init__(self, script, write):
+        self.script = script
+        self.write = write
+        self.revision = script.get("revision", "2025-11-25")
+        self.tools = TOOLS + script.get("tools", [])
+        self.subscription = None
+        self.is_deaf = False
+        self.journal = os.open("journal.jsonl", os.O_WRONLY | os.O_APPEND | os.O_CREAT)
+
+    def note(self, entry):
+        os.write(self.journal, json.dumps({**entry, "pid": os.getpid(), "time": time.time()}).encode() + b"\n")
+
+    def send(self, **message):
+        self.write(json.dumps({"jsonrpc": "2.0", **message}).encode() + b"\n")
+
+    def receive(self, message):
+        self.note(message)
+        if "id" not in message or "method" not in message or self.is_deaf:
+            return
+        if message["method"] == "tools/call" and not self.script.get("oneThread") and message["params"]["name"] != "echo":
+            threading.Thread(target=self.answer, args=[message], daemon=True).start()
+        else:
+            self.answer(message)
+
+    def answer(self, message):
+        request_id, params = message["id"], message.get("params", {})
+        capabilities = {"tools": {"listChanged": True}}
+        match message["method"], self.revision == MODERN:
+            case "server/discover", True:
+                result = {"supportedVersions": [MODERN], "capabilities": capabilities}
+            case "server/discover", False if self.script.get("onDiscover") == "exit":
+                os._exit(1)
+            case "server/discover", False if self.script.get("onDiscover") == "ignore":
+                return
+            case "initialize", False:
+                result = {"protocolVersion": self.revision, "capabilities": capabilities, "serverInfo": {"name": "p"}}
+            case "ping", False:
+                result = {}
+            case "subscriptions/listen", True:
+                self.subscription = request_id
+                self.notify("notifications/subscriptions/acknowledged")
+                return
+            case "tools/list", _:
+                result = self.page(params.get("cursor"))
+            case "tools/call", _:
+                result = self.call(request_id, params["name"], params["arguments"], params.get("_meta", {}))
+            case _:
+                self.send(id=request_id, error={"code": -32601, "message": "Method not found"})
+                return
+        if result is not None:
+            self.send(id=request_id, result=result | ({"resultType": "complete"} if self.revision == MODERN else {}))
+
+    def notify(self, method, **params):
+        if self.revision == MODERN:
+            if self.subscription is None:
+                return
+            params["_meta"] = {"io.modelcontextprotocol/subscriptionId": self.subscription}
+        self.send(method=method, params=params)
+
+    def page(self, cursor):
+        time.sleep(self.script.get("listSeconds", 0))
+        if self.script.get("endlessList"):
+            return {"tools": [], "nextCursor": "again"}
+        if self.script.get("paged"):  # an empty cursor is a cursor
+            return {"tools": self.tools[:2], "nextCursor": ""} if cursor is None else {"tools": self.tools[2:]}
+        return {"tools": self.tools}
+
+    def call(self, request_id, name, arguments, meta):
+        if name.startswith("wait"):
+            while not Path(f"release-{arguments['tag']}").exists():
+                time.sleep(0.02)
+            return text(f"released {arguments['tag']}")
+        if name.startswith("crash"):
+            os._exit(7)
+        if name == "act":
+            return self.act(request_id, arguments, meta)
+        return text(arguments) | {"structuredContent": {"name": name, "arguments": arguments}}
+
+    def act(self, request_id, orders, meta):
+        time.sleep(orders.get("sleep", 0))
+        os.write(2, orders.get("stderr", "").encode() * orders.get("times", 1))
+        if "stdout" in orders:
+            self.write(orders["stdout"].encode())
+        for step in range(orders.get("progress", 0)):
+            params = {"progressToken": meta["progressToken"], "progress": step + 1, "total": orders["progress"]}
+            self.send(method="notifications/progress", params=params)
+        if "ask" in orders:
+            self.send(id="question", method=orders["ask"], params={})
+        if "tools" in orders:
+            self.tools = TOOLS + orders["tools"]
+        self.script |= orders.get("script", {})
+        for _ in range(orders.get("announce", 0)):
+            self.notify("notifications/tools/list_changed")
+        self.is_deaf = orders.get("deaf", False)
+        if "error" in orders:
+            return self.send(id=request_id, error={"code": -32000, "message": orders["error"]})
+        if "size" in orders:
+            orders["raw"] = json.dumps(text("x" * orders["size"]))
+        if "raw" not in orders:
+            return text({"pid": os.getpid(), "cwd": str(Path.cwd()), "env": dict(os.environ)})
+        envelope = '{"result":%s,"jsonrpc":"2.0","id":%s}\n' if orders.get("idLast") else None
+        line = envelope % (orders["raw"], request_id) if envelope else f'{{"jsonrpc":"2.0","id":{request_id},"result":{orders["raw"]}}}\n'
+        data = line.encode()
+        if orders.get("split"):
+            middle = data.index(orders["split"].encode()) + 1
+            self.write(data[:middle])
+            time.sleep(0.1)
+            data = data[middle:]
+        return self.write(data)
+
+
+def serve_stdio(script):
+    lock = threading.Lock()
+
+    def write(data):
+        with lock:
+            sys.stdout.buffer.write(data)
+            sys.stdout.buffer.flush()
+
+    puppet = Puppet(script, write)
+    puppet.note({"method": "start"})
+    print(script.get("stderr", ""), file=sys.stderr, flush=True)
+    if Path(script.get("failWhile", "/nonexistent")).exists() or script.get("exit"):
+        sys.exit(3)
+    if script.get("stubborn"):
+        signal.signal(signal.SIGTERM, signal.SIG_IGN)
+        sleeper = [sys.executable, "-S", "-c", "import time; time.sleep(600)"]
+        children = [subprocess.Popen(sleeper, env={}), subprocess.Popen(sleeper, start_new_session=True)]
+        puppet.note({"method": "children", "pids": [child.pid for child in children]})
+    time.sleep(script.get("startSeconds", 0))
+    write(script.get("banner", "").encode())
+    for line in sys.stdin.buffer:
+        puppet.receive(json.loads(line))
+    time.sleep(600 if script.get("stubborn") else 0)
+
+
+if __name__ == "__main__":
+    serve_stdio(json.loads(sys.argv[1]))
