@@ -27,7 +27,8 @@ from toolq_cli.stack.ports import free_port
 ROOT = Path(__file__).parent.parent
 SCRIPTS = Path(sysconfig.get_path("scripts"))
 PUPPET = ROOT / "tests/servers/puppet.py"
-PATIENCE = 60  # for things that must happen; it bounds a failing test, and measures nothing
+# For things that must happen. It bounds a failing test, and measures nothing.
+PATIENCE = int(os.environ.get("PATIENCE", 60))
 
 
 def until(condition, patience=PATIENCE):
@@ -126,7 +127,11 @@ class RedisServer:
 def puppet(*, script=None, **settings):
     """A config entry for the scriptable server. Its journal goes in its working folder."""
     quick = {"initialDelayMs": 20, "maxDelayMs": 200, "maxAttempts": 1000}
-    return {"command": sys.executable, "args": ["-S", str(PUPPET), json.dumps(script or {})], "reconnect": quick} | settings
+    return {
+        "command": sys.executable,
+        "args": ["-S", str(PUPPET), json.dumps(script or {})],
+        "reconnect": quick,
+    } | settings
 
 
 class Fleet(ExitStack):
@@ -189,7 +194,9 @@ class Fleet(ExitStack):
     def wait_for(self, name, replicas=1):
         def is_serving():
             server = self.server(name)
-            connected = [replica for replica in (server["replicas"] if server else ()) if replica["state"] == "connected"]
+            connected = [
+                replica for replica in (server["replicas"] if server else ()) if replica["state"] == "connected"
+            ]
             return len(connected) >= replicas and any(tool.server == name for tool in self.client.tools()) and server
 
         return until(is_serving)

@@ -18,6 +18,13 @@ _TLS_OPTIONS = {"ssl_ca_certs", "ssl_certfile", "ssl_keyfile", "ssl_cert_reqs"}
 _FORMS = "redis://HOST:PORT/DB, rediss://…, unix:///PATH or sentinel://HOST:PORT,HOST:PORT/MASTER/DB"
 
 
+async def hang_up(connection: AbstractConnection) -> None:
+    """At once. A polite close would wait on a dead peer, and deliver a stale batch when it came back."""
+    if connection._writer:
+        connection._writer.transport.abort()
+    await connection.disconnect(nowait=True)
+
+
 @dataclass(frozen=True)
 class Address:
     keys: Keys
@@ -102,7 +109,7 @@ class Address:
         try:
             await connection.connect()  # type: ignore[no-untyped-call]
         except BaseException:
-            await connection.disconnect(nowait=True)
+            await hang_up(connection)
             raise
         return connection
 

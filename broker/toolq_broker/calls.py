@@ -147,7 +147,7 @@ async def read_info(link: Link, call_id: str) -> CallInfo | None:
     stored = {
         field.encode_name: value.decode(errors="replace")
         for field, value in zip(_INFO_FIELDS, values, strict=True)
-        if value
+        if value is not None
     }
     return msgspec.convert(stored | {"id": call_id}, CallInfo, strict=False)
 

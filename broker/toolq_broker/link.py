@@ -19,7 +19,7 @@ from redis import exceptions
 from redis.asyncio.connection import AbstractConnection
 
 from toolq_broker import fitness, scripts
-from toolq_broker.address import Address
+from toolq_broker.address import Address, hang_up
 from toolq_core.errors import BrokerUnavailable, describe
 
 log = logging.getLogger("toolq.redis")
@@ -213,7 +213,7 @@ class Link:
     async def _disconnect(self) -> None:
         connection, self._connection = self._connection, None
         if connection:
-            await connection.disconnect(nowait=True)
+            await hang_up(connection)
 
 
 def reconnect_delay(failures: int) -> float:

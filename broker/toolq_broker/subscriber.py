@@ -13,7 +13,7 @@ import anyio
 from redis.asyncio.connection import AbstractConnection
 from redis.exceptions import ResponseError
 
-from toolq_broker.address import Address
+from toolq_broker.address import Address, hang_up
 from toolq_broker.link import CONNECTION_ERRORS, REPLY_TIMEOUT, reconnect_delay
 
 _INVALIDATIONS = "__redis__:invalidate"
@@ -53,7 +53,7 @@ class Subscriber:
             finally:
                 self.tracking = False
                 if connection:
-                    await connection.disconnect(nowait=True)
+                    await hang_up(connection)
             await asyncio.sleep(reconnect_delay(failures))
 
     async def _subscribe(self, connection: AbstractConnection) -> None:

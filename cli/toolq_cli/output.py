@@ -31,7 +31,8 @@ def say(text: str) -> None:
 
 
 def complain(error: BaseException) -> None:
-    say(f"toolq: {error.code}: {error}" if isinstance(error, ToolqError) else f"toolq: {error}")
+    code = f"{error.code}: " if isinstance(error, ToolqError) and error.code != ToolqError.code else ""
+    say(f"toolq: {code}{error}")
 
 
 def clock(seconds: float) -> str:
@@ -65,6 +66,8 @@ class _LogFormat(logging.Formatter):
         return f"{clock(record.created)} {record.levelname:<7} {record.name}: {one_line(record.message)}"
 
     def format(self, record: logging.LogRecord) -> str:
+        if record.name.startswith(("celery", "kombu")) and not record.getMessage().startswith("Unrecoverable"):
+            record.exc_info = None  # they add a traceback to each dropped connection and each failed chord
         return printable(super().format(record))
 
 

@@ -150,7 +150,7 @@ def _fleet_keys(document: dict[str, Any], path: Path, servers: set[str], problem
     ours = _keys_of(FleetSettings)
     own: dict[str, Any] = {}
     for key, value in document.items():
-        if dialects.is_comment(key, value) or key in theirs or (key in servers and not found[0].wrapper):
+        if dialects.is_comment(key, None) or key in theirs or (key in servers and not found[0].wrapper):
             continue
         if key in ours or key in dialects.WRAPPERS:
             dialects.refuse_repeated(document, key, path)

@@ -37,17 +37,15 @@ class ConfigWatcher:
             before, seen = seen, self._fingerprint()
             # A file that is still being written gets another moment.
             if self._asked or before == seen != loaded:
-                is_first, loaded = loaded is None and not self._asked, seen
-                self._asked = False
+                if loaded or self._asked:
+                    log.info("Reloading the config")
+                loaded, self._asked = seen, False
                 try:
-                    config = await anyio.to_thread.run_sync(load, self._config.paths, abandon_on_cancel=True)
+                    self._config = await anyio.to_thread.run_sync(load, self._config.paths, abandon_on_cancel=True)
                 except ConfigError as error:
                     log.error("The config was not reloaded, and the running one stays: %s", error)
-                    continue
-                if not is_first or config != self._config:
-                    log.info("Reloading the config")
-                    self._config = config
-                    await apply(config)
+                else:
+                    await apply(self._config)
 
     def _fingerprint(self) -> list[object]:
         env_files = filter(None, map(env_file, self._config.servers.values()))

@@ -43,17 +43,18 @@ def text(value):
 
 
 class Puppet:
-    def __init__(self, script, write):
+    def __init__(self, script, write, folder=Path()):
         self.script = script
         self.write = write
         self.revision = script.get("revision", "2025-11-25")
         self.tools = TOOLS + script.get("tools", [])
         self.subscription = None
         self.is_deaf = False
-        self.journal = os.open("journal.jsonl", os.O_WRONLY | os.O_APPEND | os.O_CREAT)
+        self.folder = folder
 
     def note(self, entry):
-        os.write(self.journal, json.dumps({**entry, "pid": os.getpid(), "time": time.time()}).encode() + b"\n")
+        with (self.folder / "journal.jsonl").open("ab", buffering=0) as journal:
+            journal.write(json.dumps({**entry, "pid": os.getpid(), "time": time.time()}).encode() + b"\n")
 
     def send(self, **message):
         self.write(json.dumps({"jsonrpc": "2.0", **message}).encode() + b"\n")
@@ -62,7 +63,11 @@ class Puppet:
         self.note(message)
         if "id" not in message or "method" not in message or self.is_deaf:
             return
-        if message["method"] == "tools/call" and not self.script.get("oneThread") and message["params"]["name"] != "echo":
+        if (
+            message["method"] == "tools/call"
+            and not self.script.get("oneThread")
+            and message["params"]["name"] != "echo"
+        ):
             threading.Thread(target=self.answer, args=[message], daemon=True).start()
         else:
             self.answer(message)
@@ -112,7 +117,7 @@ class Puppet:
 
     def call(self, request_id, name, arguments, meta):
         if name.startswith("wait"):
-            while not Path(f"release-{arguments['tag']}").exists():
+            while not (self.folder / f"release-{arguments['tag']}").exists():
                 time.sleep(0.02)
             return text(f"released {arguments['tag']}")
         if name.startswith("crash"):
@@ -144,7 +149,11 @@ class Puppet:
         if "raw" not in orders:
             return text({"pid": os.getpid(), "cwd": str(Path.cwd()), "env": dict(os.environ)})
         envelope = '{"result":%s,"jsonrpc":"2.0","id":%s}\n' if orders.get("idLast") else None
-        line = envelope % (orders["raw"], request_id) if envelope else f'{{"jsonrpc":"2.0","id":{request_id},"result":{orders["raw"]}}}\n'
+        line = (
+            envelope % (orders["raw"], request_id)
+            if envelope
+            else f'{{"jsonrpc":"2.0","id":{request_id},"result":{orders["raw"]}}}\n'
+        )
         data = line.encode()
         if orders.get("split"):
             middle = data.index(orders["split"].encode()) + 1

@@ -21,7 +21,7 @@ from toolq_broker.deliveries import Delivery
 from toolq_broker.lease import Lease
 from toolq_core.arguments import encode_arguments
 from toolq_core.calls import State
-from toolq_core.errors import Denied, ServerError, Timeout, ToolqError, describe
+from toolq_core.errors import Denied, ServerError, Timeout, ToolqError, describe, error_class
 from toolq_core.fleet import ServerState
 from toolq_core.limits import Limits
 from toolq_core.results import normalize
@@ -79,7 +79,10 @@ class Run:
             return partial(delivery.abandon, self._pool.clean(str(lost)))
         except ToolqError as error:
             return self._failure(error)
-        except Exception as error:
+        except (Exception, asyncio.CancelledError) as error:
+            # A tool or a hook may let slip the cancellation of something that it awaited.
+            if isinstance(error, asyncio.CancelledError) and anyio.current_effective_deadline() == -math.inf:
+                raise
             log.exception("Call %s met an unexpected error", delivery.id)
             return self._failure(ServerError(f"The worker met an unexpected {type(error).__name__}. See its log."))
         finally:
@@ -200,7 +203,8 @@ class Run:
 
     def _failure(self, error: ToolqError) -> Step:
         job = self._job
-        job.error = type(error)(self._pool.clean(error.message), may_have_run=self._sent, retry_after=error.retry_after)
+        message = self._pool.clean(error.message)
+        job.error = error_class(error.code)(message, may_have_run=self._sent, retry_after=error.retry_after)
         return partial(job.delivery.fail, job.error, job.tool)
 
     def _on_progress(self, progress: float, total: float | None, message: str | None) -> None:

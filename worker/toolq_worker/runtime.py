@@ -222,10 +222,11 @@ class Runtime:
 
     async def _apply(self, config: Config) -> None:
         await self._plugins.apply(config.fleet.plugins, config.plugin_folder)
-        self._config, self.limits = config, config.limits
         for problem in config.problems:
-            if problem.level == "warning" and (problem.server is None or self._hosts(problem.server)):
+            is_new = config is self._config or problem not in self._config.problems
+            if is_new and problem.level == "warning" and (problem.server is None or self._hosts(problem.server)):
                 log.warning("%s", problem)
+        self._config, self.limits = config, config.limits
         hosted = {name: entry for name, entry in config.enabled.items() if self._hosts(name)}
         for name in hosted.keys() & self._plugins.servers:
             raise UsageError(f"A plugin's tools and a server are both named {name!r}. Give the plugin a `name`.")

@@ -35,6 +35,8 @@ class CallMessage(kombu.Message):
 
 
 class Channel(_Channel):  # type: ignore[misc]
+    ack_emulation = False  # leases stand in for `unacked` and its visibility timeout
+
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         self._servers_by_tag: dict[str, str] = {}
         super().__init__(*args, **kwargs)
@@ -64,6 +66,18 @@ class Channel(_Channel):  # type: ignore[misc]
     def _queue_bind(self, exchange: str, routing_key: str, pattern: str, queue: str) -> None:
         if self.typeof(exchange).type == "fanout":
             self._fanout_queues[queue] = (exchange, routing_key.replace("#", "*"))
+
+    # A worker hears only control commands, on one plain channel. kombu would subscribe to it as a pattern,
+    # which an ACL refuses unless it lists that very pattern.
+
+    def _subscribe(self) -> None:
+        if topics := [self._get_subscribe_topic(queue) for queue in self.active_fanout_queues]:
+            self.subclient.subscribe(*topics)
+            self._in_listen = self.subclient.connection
+
+    def _unsubscribe_from(self, queue: str) -> None:
+        if self._in_listen:
+            self.subclient.unsubscribe(self._get_subscribe_topic(queue))
 
     def _size(self, queue: str) -> int:
         return 0

@@ -1,14 +1,15 @@
 """Commands that show and steer the fleet."""
 
 import asyncio
+import socket
 import time
 from collections.abc import Awaitable, Callable
 from contextlib import aclosing
-from typing import Annotated, TypeVar
+from typing import Annotated, Literal, TypeVar
 
 import typer
 
-from toolq import AsyncClient, Catalog, Event, ServerUnavailable
+from toolq import AsyncClient, Catalog, Event, ServerUnavailable, ToolqError
 from toolq_broker import streams
 from toolq_broker.address import Address
 from toolq_broker.link import Link
@@ -78,6 +79,21 @@ def status(
         print_json(fleet)
     else:
         _print_status(fleet)
+
+
+@app.command()
+def health(
+    part: Literal["worker", "registry"],
+    redis: options.Redis = None,
+    namespace: options.Namespace = None,
+    data_dir: options.DataDir = None,
+) -> None:
+    """For a container's health check: exit with 0 if a worker on this host has a lease, or a registry leads."""
+    fleet, host = _on_link(locate(redis, namespace, data_dir), read_status), socket.gethostname()
+    if part == "registry" and not fleet.registry:
+        raise ToolqError("No registry is leading.")
+    if part == "worker" and not any(worker.name.endswith(f"@{host}") for worker in fleet.workers):
+        raise ToolqError(f"No worker on {host} has a lease.")
 
 
 @app.command()

@@ -4,6 +4,7 @@ Celery's worker state isn't safe across threads, so it is brought up to date on 
 A call that ends between two ticks costs its events and nothing else.
 """
 
+from collections import deque
 from typing import TYPE_CHECKING, Any
 
 import msgspec
@@ -25,6 +26,7 @@ else:
 
 _TICK_SECONDS = 0.1
 _EVENTS_PER_MESSAGE = 600
+_MESSAGES_KEPT_OFFLINE = 16
 _HIDDEN = "(not shown)"
 
 
@@ -65,7 +67,8 @@ class Mirror(bootsteps.StartStopStep):
     def start(self, parent: Any) -> None:
         dispatcher = parent.event_dispatcher
         # By default the buffer is flushed on every tick of the hub, and grows without bound during an outage.
-        dispatcher.on_send_buffered, dispatcher.buffer_while_offline = None, False
+        dispatcher.on_send_buffered = None
+        dispatcher._outbound_buffer = deque(dispatcher._outbound_buffer, maxlen=_MESSAGES_KEPT_OFFLINE)
         dispatcher.buffer_limit = _EVENTS_PER_MESSAGE
         self._timer = parent.timer.call_repeatedly(_TICK_SECONDS, self._tick)
 

@@ -1,0 +1,76 @@
+# A fleet for the example servers, each in containers of its own.
+#
+#   export REDIS_PASSWORD=$(openssl rand -hex 24) FLOWER_PASSWORD=$(openssl rand -hex 12)
+#   docker compose up --build --scale worker-git=3
+#   docker compose exec registry toolq call mcp__time__get_current_time timezone=UTC
+name: toolq
+
+x-toolq: &toolq
+  build: .
+  init: true
+  restart: unless-stopped
+  environment: &environment
+    TOOLQ_REDIS_URL: redis://:${REDIS_PASSWORD:?set REDIS_PASSWORD}@redis:6379/0
+  depends_on:
+    redis: {condition: service_healthy}
+
+x-timing: &timing
+  interval: 10s
+  timeout: 10s
+  start_period: 30s
+
+x-worker: &worker
+  <<: *toolq
+  stop_grace_period: 45s # drainTimeoutMs, and time to hand on what is left
+  healthcheck:
+    <<: *timing
+    test: [CMD, toolq, health, worker]
+
+services:
+  redis:
+    image: redis:8
+    restart: unless-stopped
+    command:
+      - redis-server
+      - --appendonly
+      - "yes"
+      - --maxmemory-policy
+      - noeviction
+      - --requirepass
+      - ${REDIS_PASSWORD:?set REDIS_PASSWORD}
+    environment:
+      REDISCLI_AUTH: ${REDIS_PASSWORD:?set REDIS_PASSWORD}
+    ports: ["127.0.0.1:6379:6379"]
+    volumes: ["redis-data:/data"]
+    healthcheck:
+      <<: *timing
+      test: [CMD, redis-cli, -e, ping]
+
+  registry:
+    <<: *toolq
+    command: [toolq, registry, examples/mcp.json]
+    healthcheck:
+      <<: *timing
+      test: [CMD, toolq, health, registry]
+
+  worker-time:
+    <<: *worker
+    command: [toolq, worker, examples/mcp.json, --server, time]
+
+  worker-git:
+    <<: *worker
+    command: [toolq, worker, examples/mcp.json, --server, git]
+
+  flower:
+    <<: *toolq
+    command: [toolq, flower, --host, 0.0.0.0, --port, "5555"]
+    environment:
+      <<: *environment
+      FLOWER_BASIC_AUTH: admin:${FLOWER_PASSWORD:?set FLOWER_PASSWORD}
+    ports: ["127.0.0.1:5555:5555"]
+    healthcheck:
+      <<: *timing
+      test: [CMD, python, -c, "import urllib.request; urllib.request.urlopen('http://127.0.0.1:5555/healthcheck')"]
+
+volumes:
+  redis-data:

@@ -1,0 +1,130 @@
+"""Drives calls through a fleet that keeps breaking, and checks the guarantees against a server's own ledger.
+
+It runs in a user and network namespace of its own, so it needs no root, and no packet leaves it.
+"""
+
+import argparse
+import asyncio
+import os
+import random
+import shutil
+import sys
+import tempfile
+import time
+from collections import Counter
+from contextlib import ExitStack, suppress
+from pathlib import Path
+
+import toolq
+from tests.chaos import network
+from tests.chaos.callers import Callers, is_repeatable
+from tests.chaos.faults import Faults
+from tests.harness import Fleet, RedisServer, is_alive, until
+
+HERE = Path(__file__).parent
+WORKERS = 3
+# Longer than any fault, so that a caller which was cut off still finds its result.
+RETENTION_MS = 20_000
+PERMANENT_KEYS = {"format", "retention", "bytes", "pulse", "catalog", "audit", "events", "tools", "tools-users"}
+
+
+async def drive(faults, callers, count):
+    calling = asyncio.create_task(callers.run())
+    await faults.run(enough=lambda: len(callers.outcomes) >= count)
+    callers.stopping = True
+    await asyncio.wait([calling], timeout=120)
+
+
+def check_ledger(outcomes, runs):
+    """The calls that break each promise."""
+    completed = {number: each for number, each in outcomes.items() if isinstance(each, toolq.Result)}
+    errors = {number: each for number, each in outcomes.items() if isinstance(each, toolq.ToolqError)}
+    return {
+        "accepted calls that never ended": [number for number, each in outcomes.items() if each is None],
+        "unrepeatable calls that ran twice": [
+            number for number in runs if runs[number] > 1 and not is_repeatable(number)
+        ],
+        "repeatable calls that ran over three times": [number for number in runs if runs[number] > 3],
+        "completed calls that aren't in the ledger": [number for number in completed if not runs[number]],
+        "completed calls with another's result": [
+            number for number, each in completed.items() if each.text != str(number)
+        ],
+        "calls that ran and whose error says they didn't": [
+            n for n, each in errors.items() if runs[n] and not each.may_have_run
+        ],
+        "calls with an error that no fault explains": [
+            f"{number}: {each.code}"
+            for number, each in errors.items()
+            if each.code != ("server_error" if is_repeatable(number) else "interrupted")
+        ],
+    }
+
+
+def check_leftovers(redis, faults):
+    def keys_beyond(expected):
+        names = (name.decode() for name in redis.client.scan_iter(count=10_000))
+        return [name for name in names if name.removeprefix("toolq:").partition(":")[0] not in expected]
+
+    with suppress(AssertionError):
+        until(
+            lambda: not keys_beyond(PERMANENT_KEYS | {"leases", "reports", "digests", "registry"}),
+            RETENTION_MS / 1000 + 30,
+        )
+    statuses = faults.stop_all()
+    return {
+        "processes that didn't stop cleanly": [status for status in statuses if status],
+        "keys left after retention": keys_beyond(PERMANENT_KEYS),
+        "processes left": [
+            process.pid for process in faults.processes if process.is_running() and is_alive(process.pid)
+        ],
+    }
+
+
+def main(options, folder):
+    network.run("ip link set lo up")
+    with ExitStack() as stack:
+        hosts = [stack.enter_context(network.host(number, folder)) for number in range(WORKERS)]
+        redis = RedisServer(folder, "--appendonly", "yes", "--appendfsync", "always", "--protected-mode", "no")
+        redis.command += ["--bind", "127.0.0.1", *(host.gateway for host in hosts)]
+        fleet = stack.enter_context(Fleet(folder, stack.enter_context(redis).url, namespace=""))
+        server = {"command": sys.executable, "args": ["-S", str(HERE / "ledger_server.py"), "ledger"]}
+        server["reconnect"] = {"initialDelayMs": 100, "maxDelayMs": 1000}
+        fleet.configure(
+            {"ledger": server}, retention=dict.fromkeys(("resultsMs", "keysMs", "interruptedMs"), RETENTION_MS)
+        )
+        command = [sys.executable, HERE / "without_claim.py"] if options.without_claim else []
+        faults, callers = Faults(fleet, redis, hosts, random.Random(options.seed), command), Callers(fleet)
+        fleet.wait_for("ledger", replicas=WORKERS)
+
+        started = time.monotonic()
+        asyncio.run(drive(faults, callers, options.calls))
+        runs = Counter(map(int, (folder / "ledger").read_text().split()))
+        endings = Counter(getattr(each, "code", "completed") for each in callers.outcomes.values() if each)
+        print(
+            f"Seed {options.seed}: {len(callers.outcomes)} calls in {time.monotonic() - started:.0f} s, {dict(endings)}"
+        )
+        print(f"Faults: {dict(faults.done)}")
+        print(f"Repeatable calls that ran again: {sum(count > 1 for n, count in runs.items() if is_repeatable(n))}")
+        broken = check_ledger(callers.outcomes, runs)
+        if not any(broken.values()):
+            broken |= check_leftovers(redis, faults)
+            broken["logs with a traceback"] = [each.log[-2000:] for each in fleet.processes if "Traceback" in each.log]
+    for promise, cases in broken.items():
+        print(f"{len(cases):6}  {promise} {cases[:5] or ''}")
+    return any(broken.values())
+
+
+parser = argparse.ArgumentParser(description=__doc__)
+parser.add_argument("--calls", type=int, default=100_000, help="at least; it ends with a whole round of faults")
+parser.add_argument("--seed", type=int, default=1)
+parser.add_argument("--without-claim", action="store_true", help="take the claim out, which must fail the check")
+parser.add_argument("--isolated", action="store_true", help=argparse.SUPPRESS)
+options = parser.parse_args()
+os.environ["PATH"] += ":/usr/sbin:/sbin"
+if missing := [program for program in ("unshare", "nsenter", "ip", "nft") if not shutil.which(program)]:
+    sys.exit(f"The chaos run needs {', '.join(missing)}. On Debian: apt-get install util-linux iproute2 nftables")
+if not options.isolated:
+    isolate = ["unshare", "--map-root-user", "--net"]
+    os.execvp("unshare", [*isolate, sys.executable, "-m", "tests.chaos", *sys.argv[1:], "--isolated"])
+with tempfile.TemporaryDirectory() as scratch:
+    sys.exit(main(options, Path(scratch)))

@@ -1,0 +1,53 @@
+"""The load: calls through the client, some with keys, and plain Celery messages. Each notes how it ended."""
+
+import asyncio
+import itertools
+import json
+from contextlib import aclosing
+
+import toolq
+from toolq_broker.address import Address
+from toolq_broker.link import Link
+
+IN_FLIGHT = 400
+
+
+def is_repeatable(number):
+    return number % 3 == 0
+
+
+class Callers:
+    def __init__(self, fleet):
+        self.outcomes = {}  # by number: a result, an error, or None while the call is open
+        self.stopping = False
+        self._fleet = fleet
+        self._numbers = itertools.count()
+
+    async def run(self):
+        address = Address.parse(self._fleet.url, self._fleet.namespace)
+        async with self._fleet.async_client(outage_timeout=120) as client, aclosing(Link(address)) as link:
+            await asyncio.gather(*(self._keep_calling(client, link) for _ in range(IN_FLIGHT)))
+
+    async def _keep_calling(self, client, link):
+        while not self.stopping:
+            number = next(self._numbers)
+            tool, arguments = f"mcp__ledger__{'again' if is_repeatable(number) else 'once'}", {"number": number}
+            self.outcomes[number] = None
+            try:
+                if number % 7 == 0:
+                    self.outcomes[number] = await self._through_celery(client, link, tool, arguments)
+                else:
+                    self.outcomes[number] = await client.call(
+                        tool, arguments, key=str(number) if number % 5 == 0 else None
+                    )
+            except toolq.ToolqError as error:
+                self.outcomes[number] = error
+
+    async def _through_celery(self, client, link, tool, arguments):
+        task_id = f"task-{arguments['number']}"
+        body = json.dumps([[tool, arguments], {}, {}])
+        message = {"body": body, "content-type": "application/json", "headers": {"task": "toolq.call", "id": task_id}}
+        await link.command("LPUSH", link.keys.queue + "ledger", json.dumps(message))
+        while not await link.command("EXISTS", link.keys.call + task_id):
+            await asyncio.sleep(0.1)
+        return await client.get(task_id).result()

@@ -1,0 +1,15 @@
+"""Runs a worker that sends without claiming, to show that the chaos run's check can fail."""
+
+import sys
+
+from toolq_broker.deliveries import Delivery
+from toolq_cli.main import main
+
+
+async def claim_nothing(delivery, tool):
+    return True
+
+
+Delivery.claim = claim_nothing
+del sys.argv[0]
+main()

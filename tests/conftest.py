@@ -1,0 +1,47 @@
+import pytest
+from hypothesis import settings
+
+from tests.harness import Fleet, RedisServer, puppet
+
+settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=150)
+settings.load_profile("seeded")
+
+
+@pytest.fixture(scope="session")
+def anyio_backend():
+    return "asyncio"
+
+
+@pytest.fixture(scope="session")
+def redis_server(tmp_path_factory):
+    """Shared by the tests that leave it alone, each in its own namespace."""
+    with RedisServer(tmp_path_factory.mktemp("redis")) as server:
+        yield server
+
+
+@pytest.fixture
+def fleet(tmp_path, redis_server):
+    """A fleet in which nothing runs yet."""
+    with Fleet(tmp_path, redis_server.url) as empty:
+        yield empty
+        _check_logs(empty)
+
+
+@pytest.fixture(scope="module")
+def servers():
+    """What `running` serves. A module overrides it for others."""
+    return {"p": puppet()}
+
+
+@pytest.fixture(scope="module")
+def running(tmp_path_factory, redis_server, servers):
+    """A worker and a registry that a module's tests share."""
+    with Fleet(tmp_path_factory.mktemp("fleet"), redis_server.url) as shared:
+        yield shared.start(servers)
+        _check_logs(shared)
+
+
+def _check_logs(fleet):
+    for process in fleet.processes:
+        print(f"--- {process.log_path.name}\n{process.log}")
+    assert not [process.log for process in fleet.processes if "Traceback" in process.log]
