@@ -1,11 +1,13 @@
 """Plain Celery producers, and the ways in which stock Celery would lose or repeat their work."""
 
 import base64
+import gc
 import json
 import subprocess
 import sys
 import time
 import uuid
+import warnings
 from contextlib import contextmanager
 
 import pytest
@@ -17,6 +19,9 @@ import toolq
 from tests.harness import PATIENCE, Fleet, puppet, until
 from tests.programs import NODE, NODE_PROJECT
 
+# A stock producer leaves its result subscription for the garbage collector to close.
+pytestmark = pytest.mark.filterwarnings("ignore::ResourceWarning")
+
 
 @contextmanager
 def producer(fleet):
@@ -24,10 +29,14 @@ def producer(fleet):
     with Celery(broker=fleet.url, backend=fleet.url, set_as_current=False) as app:
         app.conf.update(broker_transport_options=options, result_backend_transport_options=options)
         yield app
-        backend = app.backend
-    backend.result_consumer.stop()
-    backend.client.connection_pool.disconnect()
+
+
+@pytest.fixture(scope="module", autouse=True)
+def collect_celerys_sockets():
+    yield
     pools.reset()
+    with warnings.catch_warnings(action="ignore", category=ResourceWarning):
+        gc.collect()
 
 
 @pytest.fixture(scope="module")

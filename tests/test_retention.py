@@ -35,7 +35,7 @@ def test_nothing_of_a_call_is_left_once_its_time_has_passed(fleet, redis_server)
         )
         return {name.removeprefix("toolq:").partition(":")[0] for name in names}
 
-    until(lambda: print(kinds_of_key()) or kinds_of_key() <= ABOUT_THE_FLEET | ABOUT_ITS_SERVERS)
+    until(lambda: kinds_of_key() <= ABOUT_THE_FLEET | ABOUT_ITS_SERVERS)
     assert redis_server.client.hgetall(f"{fleet.namespace}toolq:bytes") == {b"open": b"0", b"finished": b"0"}
     assert client.submit("mcp__p__echo", key="k").id != calls[0].id
     interrupted, completed = client.submit("mcp__p__crash"), client.submit("mcp__p__echo")

@@ -72,6 +72,7 @@ def test_each_part_that_dies_is_started_again_and_none_outlives_a_killed_up(stac
         }
 
     with stack.start() as up, stack.client() as fleet:
+        fleet.tools()
         first = parts()
         assert len(first) == 4
         for pid in first:

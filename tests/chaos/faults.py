@@ -29,7 +29,7 @@ class Faults:
         """Every kind once per round, each on a part that isn't suffering another."""
         for turn in itertools.count():
             for fault in self._random.sample(kinds := [*WORKER_FAULTS, *FLEET_FAULTS], len(kinds)):
-                await asyncio.sleep(self._random.uniform(0.5, 1.5))
+                await asyncio.sleep(self._random.uniform(1, 2.5))
                 part = self._random.randrange(len(self._hosts)) if fault in WORKER_FAULTS else fault
                 seconds, one_way = DURATIONS[(turn + 1) % 2], self._random.random() < 0.5
                 if part in self._busy:

@@ -67,6 +67,15 @@ class Channel(_Channel):  # type: ignore[misc]
         if self.typeof(exchange).type == "fanout":
             self._fanout_queues[queue] = (exchange, routing_key.replace("#", "*"))
 
+    def maybe_refresh_binding_expiry(self) -> None:
+        pass
+
+    def _size(self, queue: str) -> int:
+        return 0
+
+    def _delete(self, queue: str, *args: Any, **kwargs: Any) -> None:
+        self.auto_delete_queues.discard(queue)
+
     # A worker hears only control commands, on one plain channel. kombu would subscribe to it as a pattern,
     # which an ACL refuses unless it lists that very pattern.
 
@@ -78,12 +87,6 @@ class Channel(_Channel):  # type: ignore[misc]
     def _unsubscribe_from(self, queue: str) -> None:
         if self._in_listen:
             self.subclient.unsubscribe(self._get_subscribe_topic(queue))
-
-    def _size(self, queue: str) -> int:
-        return 0
-
-    def _delete(self, queue: str, *args: Any, **kwargs: Any) -> None:
-        self.auto_delete_queues.discard(queue)
 
 
 class SentinelChannel(Channel, _SentinelChannel):  # type: ignore[misc]
