@@ -67,7 +67,8 @@ def test_producers_with_no_toolq_code(tmp_path, redis_server):
     program = f"""
 import sys, celery
 app = celery.Celery(broker={redis_server.url!r}, backend={redis_server.url!r})
-print(app.send_task("toolq.call", args=["mcp__p__echo", {{"from": "python"}}], queue="toolq.p").get()["content"][0]["text"])
+task = app.send_task("toolq.call", args=["mcp__p__echo", {{"from": "python"}}], queue="toolq.p")
+print(task.get()["content"][0]["text"])
 assert "toolq" not in sys.modules
 """
 

@@ -45,26 +45,107 @@ def messages(report, level):
 URL = "https://example.test/mcp"
 DIALECTS = {
     "claude-desktop": ({"mcpServers": {"s": {"command": "sh", "args": ["-c"]}}}, "stdio", {"args": ["-c"]}),
-    "claude-code": ({"s": {"type": "ws", "url": "wss://example.test", "timeout": 30000}}, "websocket", {"tool_call_timeout_ms": 30000}),
-    "claude-code-default": ({"mcpServers": {"s": {"type": "http", "url": "${ABSENT:-" + URL + "}"}}}, "streamable-http", {"url": URL}),
-    "cursor": ({"mcpServers": {"s": {"command": "sh", "env": {"A": "${env:V}", "H": "${userHome}"}}}}, "stdio", {"env": {"A": "v", "H": str(Path.home())}}),
-    "vscode": ({"inputs": [], "servers": {"s": {"type": "sse", "url": URL, "headers": {"k": "${input:api-key}"}}}}, "sse", {"headers": {"k": "typed"}}),
-    "cline": ({"mcpServers": {"s": {"type": "streamableHttp", "url": URL, "timeout": 90, "autoApprove": ["a"]}}}, "streamable-http", {"tool_call_timeout_ms": 90000, "include_tools": None}),
-    "cline-nested": ({"mcpServers": {"s": {"transport": {"type": "stdio", "command": "sh"}, "disabled": False}}}, "stdio", {"command": "sh"}),
-    "roo": ({"mcpServers": {"s": {"command": "sh", "alwaysAllow": [], "disabledTools": ["rm"]}}}, "stdio", {"exclude_tools": ["rm"]}),
+    "claude-code": (
+        {"s": {"type": "ws", "url": "wss://example.test", "timeout": 30000}},
+        "websocket",
+        {"tool_call_timeout_ms": 30000},
+    ),
+    "claude-code-default": (
+        {"mcpServers": {"s": {"type": "http", "url": "${ABSENT:-" + URL + "}"}}},
+        "streamable-http",
+        {"url": URL},
+    ),
+    "cursor": (
+        {"mcpServers": {"s": {"command": "sh", "env": {"A": "${env:V}", "H": "${userHome}"}}}},
+        "stdio",
+        {"env": {"A": "v", "H": str(Path.home())}},
+    ),
+    "vscode": (
+        {"inputs": [], "servers": {"s": {"type": "sse", "url": URL, "headers": {"k": "${input:api-key}"}}}},
+        "sse",
+        {"headers": {"k": "typed"}},
+    ),
+    "cline": (
+        {"mcpServers": {"s": {"type": "streamableHttp", "url": URL, "timeout": 90, "autoApprove": ["a"]}}},
+        "streamable-http",
+        {"tool_call_timeout_ms": 90000, "include_tools": None},
+    ),
+    "cline-nested": (
+        {"mcpServers": {"s": {"transport": {"type": "stdio", "command": "sh"}, "disabled": False}}},
+        "stdio",
+        {"command": "sh"},
+    ),
+    "roo": (
+        {"mcpServers": {"s": {"command": "sh", "alwaysAllow": [], "disabledTools": ["rm"]}}},
+        "stdio",
+        {"exclude_tools": ["rm"]},
+    ),
     "windsurf": ({"mcpServers": {"s": {"serverUrl": URL}}}, "streamable-http", {"url": URL, "transport": None}),
-    "gemini": ({"mcpServers": {"_comments": "x", "s": {"httpUrl": URL + "/$V", "timeout": 500, "includeTools": ["a"]}}}, "streamable-http", {"url": URL + "/v", "tool_call_timeout_ms": 500, "include_tools": ["a"]}),
-    "zed": ({"agent": {}, "theme": "x", "context_servers": {"s": {"command": {"path": "sh", "args": ["a"], "env": None}, "timeout": 4000}}}, "stdio", {"command": "sh", "args": ["a"], "tool_call_timeout_ms": 4_000_000}),
-    "opencode": ({"agent": {}, "mcp": {"s": {"type": "local", "command": ["sh", "a"], "environment": {"A": "{env:V}"}, "timeout": 900}}}, "stdio", {"args": ["a"], "env": {"A": "v"}, "startup_timeout_ms": 900, "tool_call_timeout_ms": 60000}),
-    "codex.toml": (f'[agents]\nmax_threads = 6\n[mcp_servers.s]\nurl = "{URL}"\ntool_timeout_sec = 1.5\nbearer_token_env_var = "V"\nhttp_headers = {{a = "b"}}\nenv_http_headers = {{c = "V"}}', "streamable-http", {"tool_call_timeout_ms": 1500, "headers": {"Authorization": "Bearer v", "a": "b", "c": "v"}}),
-    "codex-stdio.toml": ('[mcp_servers.s]\ncommand = "sh"\nenv_vars = ["V"]\nenabled_tools = ["a"]\nstartup_timeout_sec = 30', "stdio", {"env": {"V": "v"}, "include_tools": ["a"], "startup_timeout_ms": 30000}),
-    "deepseek.yml": ("- name: other\n- insert:\n  - name: '@deepseek-ai/dsh-mcp-client'\n    config:\n      serverName: s\n      command: sh\n      cwd: !!js process.cwd()\n      env: {A: !!js process.env.V}", "stdio", {"env": {"A": "v"}, "cwd": str(Path.cwd())}),
-    "comments": ('{ // a "note"\n"servers": {/* x */ "s": {"command": "sh", "args": ["//a", "/*b*/", ",]",],},},}', "stdio", {"args": ["//a", "/*b*/", ",]"]}),
-    "literal-dollars": ({"mcpServers": {"s": {"command": "sh", "args": ["echo $V $${V}"], "env": {"P": "pa$word"}}}}, "stdio", {"args": ["echo $V ${V}"], "env": {"P": "pa$word"}}),
-    "anchors.yaml": ("x-base: &base {command: sh, concurrency: 2}\nmcpServers:\n  s: {<<: *base, concurrency: 3}", "stdio", {"concurrency": 3}),
-    "numbers.yaml": ("mcpServers:\n  s: {command: sh, args: [8080, 1.10, 007, no, 2025-06-18], env: {ON: true}}", "stdio", {"args": ["8080", "1.10", "007", "no", "2025-06-18"], "env": {"ON": "true"}}),
-    "numbers": ('{"s": {"command": "sh", "args": [8080, 1.10], "concurrency": "4"}}', "stdio", {"args": ["8080", "1.10"], "concurrency": 4}),
-}  # fmt: skip
+    "gemini": (
+        {"mcpServers": {"_comments": "x", "s": {"httpUrl": URL + "/$V", "timeout": 500, "includeTools": ["a"]}}},
+        "streamable-http",
+        {"url": URL + "/v", "tool_call_timeout_ms": 500, "include_tools": ["a"]},
+    ),
+    "zed": (
+        {
+            "agent": {},
+            "theme": "x",
+            "context_servers": {"s": {"command": {"path": "sh", "args": ["a"], "env": None}, "timeout": 4000}},
+        },
+        "stdio",
+        {"command": "sh", "args": ["a"], "tool_call_timeout_ms": 4_000_000},
+    ),
+    "opencode": (
+        {
+            "agent": {},
+            "mcp": {"s": {"type": "local", "command": ["sh", "a"], "environment": {"A": "{env:V}"}, "timeout": 900}},
+        },
+        "stdio",
+        {"args": ["a"], "env": {"A": "v"}, "startup_timeout_ms": 900, "tool_call_timeout_ms": 60000},
+    ),
+    "codex.toml": (
+        f'[agents]\nmax_threads = 6\n[mcp_servers.s]\nurl = "{URL}"\ntool_timeout_sec = 1.5\n'
+        'bearer_token_env_var = "V"\nhttp_headers = {{a = "b"}}\nenv_http_headers = {{c = "V"}}',
+        "streamable-http",
+        {"tool_call_timeout_ms": 1500, "headers": {"Authorization": "Bearer v", "a": "b", "c": "v"}},
+    ),
+    "codex-stdio.toml": (
+        '[mcp_servers.s]\ncommand = "sh"\nenv_vars = ["V"]\nenabled_tools = ["a"]\nstartup_timeout_sec = 30',
+        "stdio",
+        {"env": {"V": "v"}, "include_tools": ["a"], "startup_timeout_ms": 30000},
+    ),
+    "deepseek.yml": (
+        "- name: other\n- insert:\n  - name: '@deepseek-ai/dsh-mcp-client'\n    config:\n"
+        "      serverName: s\n      command: sh\n      cwd: !!js process.cwd()\n      env: {A: !!js process.env.V}",
+        "stdio",
+        {"env": {"A": "v"}, "cwd": str(Path.cwd())},
+    ),
+    "comments": (
+        '{ // a "note"\n"servers": {/* x */ "s": {"command": "sh", "args": ["//a", "/*b*/", ",]",],},},}',
+        "stdio",
+        {"args": ["//a", "/*b*/", ",]"]},
+    ),
+    "literal-dollars": (
+        {"mcpServers": {"s": {"command": "sh", "args": ["echo $V $${V}"], "env": {"P": "pa$word"}}}},
+        "stdio",
+        {"args": ["echo $V ${V}"], "env": {"P": "pa$word"}},
+    ),
+    "anchors.yaml": (
+        "x-base: &base {command: sh, concurrency: 2}\nmcpServers:\n  s: {<<: *base, concurrency: 3}",
+        "stdio",
+        {"concurrency": 3},
+    ),
+    "numbers.yaml": (
+        "mcpServers:\n  s: {command: sh, args: [8080, 1.10, 007, no, 2025-06-18], env: {ON: true}}",
+        "stdio",
+        {"args": ["8080", "1.10", "007", "no", "2025-06-18"], "env": {"ON": "true"}},
+    ),
+    "numbers": (
+        '{"s": {"command": "sh", "args": [8080, 1.10], "concurrency": "4"}}',
+        "stdio",
+        {"args": ["8080", "1.10"], "concurrency": 4},
+    ),
+}
 
 
 @pytest.mark.parametrize("saved_as", [str.encode, lambda text: text.replace("\n", "\r\n").encode("utf-8-sig")])

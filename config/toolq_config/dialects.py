@@ -136,8 +136,9 @@ def translate(written: Entry, dialect: Dialect, warn: Callable[[str], None]) -> 
             _put(entry, key, value)
     if "httpUrl" in written:
         entry.setdefault("transport", "http")
-    if isinstance(transport := entry.get("transport"), str):
-        entry["transport"] = _TRANSPORTS.get(transport.lower(), transport.lower())
+    if isinstance(entry.get("transport"), str):
+        transport = entry["transport"].strip().lower()
+        entry["transport"] = _TRANSPORTS.get(transport, transport)
     if isinstance(entry.get("tools"), list):
         names = entry.pop("tools")
         entry["includeTools"] = None if "*" in names else names
