@@ -247,6 +247,13 @@ def test_with_no_worker_messages_get_records_and_can_be_revoked_or_expire(fleet)
     assert fleet.runs("never") == 0
 
 
+def test_messages_behind_a_busy_worker_meet_the_queues_limits(fleet, redis_server):
+    fleet.start({"p": puppet(concurrency=1, maxQueued=1500)}).hold("ahead")
+    redis_server.client.lpush(f"{fleet.namespace}toolq.p", *(envelope(id=f"m{n}") for n in range(3000)))
+    until(lambda: fleet.server("p")["queued"] == 1500)
+    assert (fleet.client.get("m1499").state(), fleet.client.get("m1500").info().code) == ("queued", "overloaded")
+
+
 def test_inspect_and_control(running, app):
     call = running.hold("inspected")
     inspect = app.control.inspect(timeout=PATIENCE, limit=1)

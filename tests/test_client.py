@@ -164,6 +164,19 @@ async def test_giving_up_on_call_cancels_it(running):
         assert [info.state for info in await fleet.calls(agent="impatient")] == ["cancelled"]
 
 
+async def test_a_cancellation_that_overtakes_its_submission_still_counts(running):
+    async with running.async_client(agent="hasty") as fleet:
+        await fleet.call("mcp__p__echo")
+        waits = []
+        for _ in range(200):
+            waits.append(asyncio.create_task(fleet.call("mcp__p__wait", {"tag": "hasty"})))
+            await asyncio.sleep(0)
+            waits[-1].cancel()
+        await asyncio.wait(waits)
+        await fleet.tools()  # behind the cancellations
+        assert {info.state for info in await fleet.calls(agent="hasty", limit=None)} <= {"completed", "cancelled"}
+
+
 def test_an_unknown_id(running):
     for ask in (toolq.Call.result, toolq.Call.state, toolq.Call.cancel):
         with pytest.raises(toolq.UnknownCall):

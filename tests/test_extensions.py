@@ -87,6 +87,7 @@ def test_arguments_that_a_hook_changed_are_validated_again(running):
     [
         ("deny", toolq.Denied, "Not for None", 0),
         ("raise", toolq.Denied, "ValueError: a bug", 0),
+        ("exit", toolq.Denied, "SystemExit", 0),
         ("raise-after", toolq.ServerError, "a later bug", 1),
         ("twice", toolq.ServerError, "a second time", 1),
     ],

@@ -129,6 +129,15 @@ async def test_a_thousand_racing_submissions_make_one_call(running):
         assert (await other.call("mcp__p__echo", {"tag": "raced", "n": 1}, key="race")).call_id != results[0].call_id
 
 
+def test_retrying_a_call_whose_key_was_used_again_runs_nothing_twice(fleet):
+    fleet.start({"p": puppet(concurrency=1)}).hold("ahead")
+    first = fleet.client.submit("mcp__p__echo", {"tag": "order"}, key="order")
+    first.cancel()
+    fleet.release("ahead")
+    second = fleet.client.call("mcp__p__echo", {"tag": "order"}, key="order")
+    assert (first.retry().result().call_id, fleet.runs("order")) == (second.call_id, 1)
+
+
 def test_a_key_is_released_only_if_its_call_was_never_sent(running):
     with pytest.raises(toolq.InvalidArguments):
         running.client.call("mcp__p__typed", {}, key="unsent")

@@ -52,6 +52,14 @@ def test_past_max_bytes_the_oldest_go_and_their_keys_still_hold(fleet, redis_ser
     assert (caught.value.may_have_run, fleet.runs(0)) == (True, 1)
 
 
+def test_a_new_result_outlasts_older_ones_that_would_be_kept_longer(fleet, redis_server):
+    client = start(fleet, redis_server, maxBytes=1_000_000)
+    for n in range(60):
+        client.call("mcp__p__act", {"size": 20_000}, key=str(n))
+    ids = [client.call("mcp__p__act", {"size": 20_000}).call_id for _ in range(20)]
+    assert all(is_kept(client.get(each)) for each in ids)
+
+
 def test_open_calls_cant_fill_redis(fleet, redis_server):
     client = start(fleet, redis_server, maxBytes=1_000_000)
     first = fleet.hold("first")

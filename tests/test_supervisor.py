@@ -155,6 +155,7 @@ def test_restart_lets_calls_finish_and_never_overlaps_two_copies(fleet):
     old = pid_of(fleet.start({"p": puppet(script={"stubborn": True})}))
     call = fleet.hold("busy")
     fleet.run("restart", "p")
+    fleet.wait_for_state("p", "draining")
     fleet.release("busy")
     assert call.result().text == "released busy"
     until(lambda: len(fleet.journal("start")) == 2)
@@ -216,7 +217,7 @@ def test_a_child_gets_only_its_own_environment_and_no_shell(fleet):
 
 
 def test_secrets_are_masked_everywhere_and_never_reach_redis(fleet, redis_server):
-    secret = "sk-live-0123456789"
+    secret = 'sk-live  "0123456789'
     fleet.env["TOKEN"] = secret
     fleet.start({"p": puppet(env={"API_TOKEN": "${TOKEN}"}, reconnect={"enabled": False})})
     with pytest.raises(toolq.ServerError, match=r"bad \*\*\*"):

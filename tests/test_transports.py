@@ -110,6 +110,8 @@ def test_headers_are_sent_and_results_are_verbatim(fleet, http_puppet):
     }
     [(_, headers)] = http_puppet.calls
     assert (headers["X-Key"], headers["MCP-Protocol-Version"]) == ("open-sesame", "2025-11-25")
+    raw = r'{"content": [{"type": "text", "text": "\ud83d \ud83d\ude80 \\ud83d"}]}'
+    assert fleet.client.call("mcp__p__act", {"raw": raw}).text == "? 🚀 \\ud83d"
     with pytest.raises(toolq.TooLarge):
         fleet.client.call("mcp__p__act", {"size": 3_000_000})
 
@@ -130,6 +132,7 @@ def test_what_each_http_refusal_means(fleet, http_puppet):
     for refusals, error, words, may_have_run in [
         ([(429, {"Retry-After": "0"})] * 4, toolq.RateLimited, "429", False),
         ([(401, {})], toolq.ServerError, "401", False),
+        ([(408, {})], toolq.ServerError, "408", True),
         ([(503, {})], toolq.Interrupted, "503", True),
         ([None], toolq.Interrupted, "broke", True),
         ([(429, {"Retry-After": "3600"})], toolq.RateLimited, "429", False),

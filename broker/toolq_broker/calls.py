@@ -13,7 +13,15 @@ import msgspec
 from toolq_broker.link import Link, Unanswered
 from toolq_core.arguments import Arguments
 from toolq_core.calls import CallInfo, State, ToolFacts
-from toolq_core.errors import BrokerUnavailable, Expired, InvalidArguments, Overloaded, ToolqError, error_class
+from toolq_core.errors import (
+    BrokerUnavailable,
+    Expired,
+    InvalidArguments,
+    Overloaded,
+    ServerError,
+    ToolqError,
+    error_class,
+)
 from toolq_core.limits import QueueTerms
 from toolq_core.results import Result
 from toolq_core.tools import Tool
@@ -163,7 +171,7 @@ class _Outcome(msgspec.Struct):
     result: dict[str, Any]
 
 
-_decode_outcome = msgspec.json.Decoder(_Outcome, float_hook=float).decode
+_decode_outcome = msgspec.json.Decoder(_Outcome).decode
 
 
 async def read_result(
@@ -173,7 +181,11 @@ async def read_result(
     outcome = outcome or await link.command("GET", link.keys.outcome + call_id)
     if not outcome:
         return None
-    return Result(_decode_outcome(outcome).result, facts or await _read_facts(link, call_id), call_id)
+    try:
+        raw = _decode_outcome(outcome).result
+    except msgspec.ValidationError as error:
+        raise ServerError(f"The result can't be read: {error}.", call_id=call_id, may_have_run=True) from None
+    return Result(raw, facts or await _read_facts(link, call_id), call_id)
 
 
 async def read_late_result(link: Link, call_id: str) -> Result | None:

@@ -38,6 +38,8 @@ class Keys:
         self.open = own + "open"
         # Sorted set of `SIZE ID` for every final call, by when it expires. Bounded by maxBytes.
         self.finished = own + "finished"
+        # Sorted set of the same entries, by when they ended, which is the order of eviction.
+        self.ended = own + "ended"
         # Hash: the bytes held by `open` and by `finished` calls. Permanent.
         self.bytes = own + "bytes"
         # + digest of agent and key. String: `ID FINGERPRINT`. Expires keysMs after the call's final state.

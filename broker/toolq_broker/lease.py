@@ -18,6 +18,8 @@ class Lease:
         self.inbox = secrets.token_hex(8)
         self.id = ""
         self._link = link
+        # On the worker's own link, a heartbeat could wait behind large results for longer than it may.
+        self._heart = Link(link.address)
         self._opened = 0
         self._good_until = 0.0
 
@@ -48,9 +50,12 @@ class Lease:
         while self.id and await self._link.run("resign", lease=self.id):
             pass
 
+    async def aclose(self) -> None:
+        await self._heart.aclose()
+
     async def _beat(self, lease_id: str, *, opening: bool) -> bool:
         asked_at = time.monotonic()
-        renewed = await self._link.run(
+        renewed = await self._heart.run(
             "heartbeat", lease=lease_id, life_ms=int(LIFE * 1000), opening=1 if opening else None
         )
         if renewed:

@@ -154,7 +154,12 @@ class Link:
                 words += (len(request.values) + 1, "resent_after_ms", age_ms, *request.values[1:])
             else:
                 words += request.values
-        return _pack_command(tuple(words))
+        try:
+            return _pack_command(tuple(words))
+        except UnicodeEncodeError:  # half a surrogate pair in one request mustn't fail its batch
+            return _pack_command(
+                tuple(word.encode(errors="replace") if isinstance(word, str) else word for word in words)
+            )
 
     async def _read_reply(self, connection: AbstractConnection, group: list[_Request]) -> bool:
         """Hands a reply to its requests. False if Redis doesn't have their script."""

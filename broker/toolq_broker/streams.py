@@ -1,6 +1,6 @@
 """Reading the fleet's streams: events, the audit trail, servers' logs, and malformed messages."""
 
-from collections.abc import AsyncGenerator
+from collections.abc import AsyncGenerator, Awaitable, Callable
 from contextlib import aclosing
 from typing import Any, NamedTuple
 
@@ -32,8 +32,13 @@ async def end_of(link: Link, stream: str) -> str:
     return next((entry.id for entry in await latest(link, stream, 1)), "0")
 
 
-async def read(link: Link, stream: str, after: str, *, follow: bool) -> AsyncGenerator[Entry, None]:
-    """The entries after an id. Following blocks a connection, so it opens one of its own."""
+async def read(
+    link: Link, stream: str, after: str, *, follow: bool, check: Callable[[], Awaitable[object]] | None = None
+) -> AsyncGenerator[Entry, None]:
+    """The entries after an id. Following blocks a connection, so it opens one of its own.
+
+    `check` is awaited after each page or pause, and may end the reading by raising.
+    """
     async with aclosing(Link(link.address, patience=link.patience)) as own:
         while True:
             block = ("BLOCK", _BLOCK_MS) if follow else ()
@@ -43,6 +48,8 @@ async def read(link: Link, stream: str, after: str, *, follow: bool) -> AsyncGen
             for entry_id, values in reply[0][1] if reply else ():
                 after = entry_id.decode()
                 yield _entry(entry_id, values)
+            if check:
+                await check()
 
 
 def as_event(entry: Entry) -> Event:

@@ -258,7 +258,9 @@ class AsyncCall:
         """This call's events, from its start to its `tool_result`."""
         info = await self.info()
         stream, after = self._link.keys.events, f"{info.created - 1}-{2**64 - 1}"
-        async with aclosing(streams.read(self._link, stream, after, follow=not info.state.final)) as entries:
+        async with aclosing(
+            streams.read(self._link, stream, after, follow=not info.state.final, check=self.info)
+        ) as entries:
             async for entry in entries:
                 if entry.fields.get("callId") == self.id:
                     yield streams.as_event(entry)

@@ -53,16 +53,17 @@ def normalize(document: bytes) -> bytes:
     """A result that has a `content` array. One that came with it is returned byte for byte."""
     try:
         outline = _decode_outline(document) or _Outline()
-    except msgspec.ValidationError:
-        raise ServerError("The server's result is not a JSON object. See `toolq logs`.") from None
+        has_content = bytes(memoryview(outline.content)[:1]) == b"["
+        result = {} if has_content else msgspec.json.decode(document) or {}
+    except msgspec.ValidationError as error:
+        raise ServerError(f"The server's result can't be read: {error}.") from None
     if outline.result_type not in (None, "complete"):
         raise ServerError(
             f"The server answered with a result of type {str(outline.result_type)[:40]!r}, which needs "
             "a capability that toolq didn't declare."
         )
-    if bytes(memoryview(outline.content)[:1]) == b"[":
+    if has_content:
         return document
-    result = msgspec.json.decode(document) or {}
     text = msgspec.json.encode(result["toolResult"]).decode() if "toolResult" in result else "(no output)"
     return msgspec.json.encode(result | {"content": [text_block(text)]})
 

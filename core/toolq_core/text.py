@@ -1,5 +1,6 @@
 """Making untrusted text safe to show."""
 
+import json
 import re
 from collections.abc import Iterable
 
@@ -23,7 +24,8 @@ class Masker:
     def __init__(self, secrets: Iterable[str]) -> None:
         # Logs are masked a line at a time, so each line of a secret is a secret.
         lines = {line.strip() for secret in secrets for line in secret.splitlines()} - {""}
-        longest_first = sorted(lines, key=len, reverse=True)
+        as_in_json = {json.dumps(line, ensure_ascii=only_ascii)[1:-1] for line in lines for only_ascii in (True, False)}
+        longest_first = sorted(lines | as_in_json, key=len, reverse=True)
         self._pattern = re.compile("|".join(map(re.escape, longest_first))) if lines else None
 
     def __call__(self, text: str) -> str:

@@ -12,7 +12,7 @@ from toolq_broker.link import Link
 from toolq_broker.wakeup import Wakeup
 from toolq_config.loading import Config
 from toolq_core.errors import BrokerUnavailable
-from toolq_core.fleet import Manifest, Replica
+from toolq_core.fleet import Manifest
 from toolq_core.limits import Retention
 from toolq_registry.fold import fold
 
@@ -30,7 +30,6 @@ class Publisher:
         self.config = config
         self.wakeup = Wakeup()
         self.is_leading = False
-        self.replicas: list[Replica] = []
         self._link = link
         self._id = secrets.token_hex(8)
         self._cache = catalog.CatalogCache(link)
@@ -59,16 +58,14 @@ class Publisher:
     async def _publish(self) -> None:
         cache = self._cache
         await cache.refresh()
-        now, self.replicas = await catalog.read_reports(self._link)
+        now, replicas = await catalog.read_reports(self._link)
         previous = cache.manifest
         if not cache.stamp:
             # Redis is new, or came back empty. The numbers go on from the last that readers may have seen.
             previous = Manifest(previous.generation + bool(previous.listed))
-        if not await self._learn_names(
-            {*previous.digests.values(), *filter(None, (each.digest for each in self.replicas))}
-        ):
+        if not await self._learn_names({*previous.digests.values(), *filter(None, (each.digest for each in replicas))}):
             return
-        manifest = fold(previous, self.replicas, self._names, self.config.enabled, self.config.limits, now)
+        manifest = fold(previous, replicas, self._names, self.config.enabled, self.config.limits, now)
         if manifest != previous or not cache.stamp:
             published = await catalog.publish(self._link, self._id, manifest, replaces=cache.stamp)
             if published and manifest.generation != previous.generation:

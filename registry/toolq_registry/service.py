@@ -13,9 +13,9 @@ from toolq_broker.link import Link
 from toolq_broker.subscriber import Subscriber
 from toolq_config.loading import Config
 from toolq_config.watching import ConfigWatcher
+from toolq_registry.backlogs import Backlogs
 from toolq_registry.publisher import Publisher
 from toolq_registry.revocations import Revocations
-from toolq_registry.unserved import UnservedQueues
 
 _SWEEP_SECONDS = 0.25
 
@@ -42,5 +42,5 @@ async def run_registry(config: Config, address: Address) -> None:
         tasks.start_soon(watcher.run, apply)
         tasks.start_soon(publisher.run)
         tasks.start_soon(revocations.run)
-        tasks.start_soon(UnservedQueues(link, publisher).run)
+        tasks.start_soon(Backlogs(link, publisher).run)
         tasks.start_soon(Janitor(link, _SWEEP_SECONDS).run)

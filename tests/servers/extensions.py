@@ -59,6 +59,8 @@ def hooks(scope, config):
                 raise toolq.Denied(f"Not for {call.agent}.")
             case "raise":
                 raise ValueError("a bug")
+            case "exit":
+                raise SystemExit(2)
             case "rewrite":
                 call.arguments["count"] = call.arguments.pop("to")
 

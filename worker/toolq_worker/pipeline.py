@@ -175,7 +175,7 @@ class Run:
             return await value if inspect.isawaitable(value) else value
         except (ToolqError, Unsent, Lost):
             raise
-        except Exception as error:
+        except (Exception, SystemExit) as error:
             name = getattr(hook, "__qualname__", type(hook).__name__)
             message = f"The hook {name} raised {type(error).__name__}: {self._pool.clean(describe(error))}."
             log.warning("Call %s: %s", self._job.delivery.id, message)
@@ -209,7 +209,7 @@ class Run:
 
     def _on_progress(self, progress: float, total: float | None, message: str | None) -> None:
         self._progress = self._progress or _Progress(self._job.delivery)
-        self._progress.report(progress, total, message and self._pool.mask(message))
+        self._progress.report(progress, total, message and self._pool.clean(message))
 
 
 class _Progress:

@@ -2,7 +2,7 @@
 
 import inspect
 import logging
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NamedTuple, NoReturn
@@ -113,6 +113,7 @@ class Plugins:
         self._hosts = hosts
         self._on_settled = on_settled
         self._wanted: list[Wanted] = []
+        self._reserved: Collection[str] = ()
         self._open: list[_Plugin] = []
         self._lock = anyio.Lock()
 
@@ -120,8 +121,8 @@ class Plugins:
     def servers(self) -> set[str]:
         return {plugin.wanted.name for plugin in self._open if plugin.stop_serving}
 
-    async def apply(self, configured: Sequence[PluginSettings], folder: Path) -> None:
-        """Raises `UsageError` if one can't be opened, and then the plugins are as they were."""
+    async def apply(self, configured: Sequence[PluginSettings], folder: Path, servers: Collection[str]) -> None:
+        """Raises `UsageError` if one can't be opened or takes a server's name. Then the plugins are as they were."""
         try:
             wanted = [
                 Wanted(settings, await anyio.to_thread.run_sync(import_named, settings.use, folder), folder)
@@ -130,11 +131,12 @@ class Plugins:
         except LaunchError as error:
             raise UsageError(f"A plugin is missing: {error}") from None
         async with self._lock:
-            before, self._wanted = self._wanted, wanted
+            before = self._wanted, self._reserved
+            self._wanted, self._reserved = wanted, servers
             try:
                 await self._converge()
             except UsageError:
-                self._wanted = before
+                self._wanted, self._reserved = before
                 await self._converge()
                 raise
             finally:
@@ -186,8 +188,14 @@ class Plugins:
             self.swapping = True
             await self._open_one(wanted)
         for plugin in self._open:
-            if plugin.toolbox.tools and not plugin.stop_serving and self._hosts(plugin.wanted.name):
-                self._serve(plugin)
+            name = plugin.wanted.name
+            if plugin.toolbox.tools and self._hosts(name):
+                if name in self._reserved or (not plugin.stop_serving and name in self.servers):
+                    raise UsageError(
+                        f"There is a server named {name!r} already. Give {plugin.wanted.settings.use} a `name`."
+                    )
+                if not plugin.stop_serving:
+                    self._serve(plugin)
 
     def _stale(self) -> list[_Plugin]:
         stale: list[_Plugin] = []
@@ -207,7 +215,7 @@ class Plugins:
         try:
             if inspect.isawaitable(opening := wanted.setup(plugin, wanted.settings.config)):
                 await opening
-        except Exception as error:
+        except (Exception, SystemExit) as error:
             await plugin.aclose()
             raise UsageError(
                 f"The plugin {wanted.settings.use} failed to open: {type(error).__name__}: {describe(error)}"
@@ -216,8 +224,6 @@ class Plugins:
 
     def _serve(self, plugin: _Plugin) -> None:
         wanted = plugin.wanted
-        if (taken := self._servers.pools.get(wanted.name)) and not taken.is_retiring:
-            raise UsageError(f"There is a server named {wanted.name!r} already. Give {wanted.settings.use} a `name`.")
         settings = ServerSettings(python=wanted.settings.use)
         launch = Launch(wanted.name, "python", wanted.folder, settings, wanted.settings.use, frozenset())
         plugin.stop_serving = self._servers.register(plugin, launch, plugin.toolbox)

@@ -6,13 +6,13 @@ import json
 import re
 import time
 from collections.abc import Callable, Mapping
+from contextlib import suppress
 from typing import Any, Protocol
 
 import msgspec
 
 from toolq_core.errors import ServerError
 from toolq_core.limits import Limits
-from toolq_core.text import one_line
 from toolq_worker.connection import Lost, OnProgress, Unsent
 
 METHOD_NOT_FOUND = -32601
@@ -36,7 +36,7 @@ class ErrorReply(ServerError):
     def __init__(self, error: object) -> None:
         fields = error if isinstance(error, dict) else {"message": error}
         self.number = fields.get("code")
-        text = one_line(str(fields.get("message")))
+        text = fields.get("message")  # whole, until it has been masked
         super().__init__(f"The server answered with error {self.number}: {text}", may_have_run=True)
 
 
@@ -118,7 +118,8 @@ class Peer:
         except ValueError:
             message = _salvage(data)
         if message.method:
-            self._handle(message.method, message)
+            with suppress(OverflowError):  # progress that no float can hold
+                self._handle(message.method, message)
         elif message.id is None:
             self.log(data[:ENVELOPE_BYTES].decode(errors="replace"))
             return
@@ -168,7 +169,7 @@ class Peer:
                     on_progress(
                         float(message.params["progress"]),
                         float(total) if isinstance(total, int | float) else None,
-                        one_line(text, 500) if isinstance(text, str) else None,
+                        text if isinstance(text, str) else None,
                     )
             case "notifications/message", {"data": data}:
                 self.log(data if isinstance(data, str) else _encode(data).decode())

@@ -70,7 +70,7 @@ class Runtime:
         self._grace = anyio.CancelScope()
 
     async def run(self, ready: Callable[[], object]) -> None:
-        async with aclosing(self._link), anyio.create_task_group() as self._tasks:
+        async with aclosing(self._link), aclosing(self._lease), anyio.create_task_group() as self._tasks:
             await self._lease.renew()
             self._servers = Servers(self, self._reporter, self._tasks)
             self._plugins = Plugins(self._servers, self._hosts, self._on_plugins_settled)
@@ -221,16 +221,13 @@ class Runtime:
         return not self._only or server in self._only
 
     async def _apply(self, config: Config) -> None:
-        await self._plugins.apply(config.fleet.plugins, config.plugin_folder)
+        await self._plugins.apply(config.fleet.plugins, config.plugin_folder, config.enabled)
         for problem in config.problems:
             is_new = config is self._config or problem not in self._config.problems
             if is_new and problem.level == "warning" and (problem.server is None or self._hosts(problem.server)):
                 log.warning("%s", problem)
         self._config, self.limits = config, config.limits
-        hosted = {name: entry for name, entry in config.enabled.items() if self._hosts(name)}
-        for name in hosted.keys() & self._plugins.servers:
-            raise UsageError(f"A plugin's tools and a server are both named {name!r}. Give the plugin a `name`.")
-        await self._servers.apply(hosted)
+        await self._servers.apply({name: entry for name, entry in config.enabled.items() if self._hosts(name)})
         self._on_plugins_settled()
 
     async def _reload(self, config: Config) -> None:

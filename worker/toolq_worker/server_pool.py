@@ -62,11 +62,8 @@ class ServerPool:
         self._lines: list[Line] = []
         self._latest: Line | None = None  # the one that listed its tools last
         self._paused_until = 0.0
+        self._restarting = 0
         self._retiring = asyncio.Event()
-
-    @property
-    def is_retiring(self) -> bool:
-        return self._retiring.is_set()
 
     @property
     def slots(self) -> int:
@@ -100,7 +97,10 @@ class ServerPool:
         self._worker.pool_changed(self.launch.name)
 
     async def restart(self) -> None:
+        self._restarting += 1
+        self._worker.pool_changed(self.launch.name)
         await self._retire_lines()
+        self._restarting -= 1
         for supervisor in self._supervisors:
             supervisor.restart()
 
@@ -126,7 +126,7 @@ class ServerPool:
         return Replica(
             self.launch.name,
             self._worker.name,
-            ServerState.DRAINING if self._retiring.is_set() else best.state,
+            ServerState.DRAINING if self._retiring.is_set() or self._restarting else best.state,
             transport=self._transport,
             identity=self.launch.identity,
             digest=offers.published.digest if offers else None,

@@ -2,12 +2,20 @@
 -- Gives a Celery message its record, and puts a reference in its place on the queue. Until this moment the
 -- message has stayed where its producer put it, so no crash can lose it.
 
+-- Since it was shown, a message may have moved towards the front, as far as the one before it or further.
+local drift, searches_left = 0, 4 * NEAR_AN_END
 local function find(request)
-  if redis.call('LINDEX', request.list, request.index) == request.message then
-    return tonumber(request.index)
+  local index = request.index + drift
+  while index < 0 and searches_left > 0 do
+    local entry = redis.call('LINDEX', request.list, index)
+    if entry == request.message then
+      drift = index - request.index
+      return index
+    elseif entry == REFERENCE .. (request.id or '') and request.id then
+      return
+    end
+    index, searches_left = index + 1, searches_left - 1
   end
-  local from_head = redis.call('LPOS', request.list, request.message, 'RANK', -1, 'MAXLEN', NEAR_AN_END)
-  return from_head and from_head - redis.call('LLEN', request.list)
 end
 
 local function refusal(request, ahead)

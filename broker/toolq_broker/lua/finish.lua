@@ -10,9 +10,9 @@ local function keep_late_result(call, result)
   local expiry = redis.call('ZSCORE', key.finished, entry)
   store(call, 'size', call.size + #result)
   count_bytes(expiry and 'finished' or 'open', #result)
-  if expiry then
-    redis.call('ZREM', key.finished, entry)
-    redis.call('ZADD', key.finished, expiry, (call.size + #result) .. ' ' .. call.id)
+  for index, score in pairs(expiry and {[key.finished] = expiry, [key.ended] = now} or {}) do
+    redis.call('ZREM', index, entry)
+    redis.call('ZADD', index, score, (call.size + #result) .. ' ' .. call.id)
   end
 end
 

@@ -28,8 +28,17 @@ end
 local function run(request)
   if request.code then
     return refuse(request, request.code, request.message)
-  elseif redis.call('EXISTS', key.call .. request.id) == 1 then
-    return {'existing', request.id}
+  elseif redis.call('EXISTS', key.call .. request.id, key.revoked .. request.id) > 0 then
+    if redis.call('EXISTS', key.call .. request.id) == 1 then
+      return {'existing', request.id}
+    end
+    -- Its cancellation shared its round trip, and came first.
+    return refuse(request, 'cancelled', 'The call was cancelled.')
+  end
+  if request.retry_of then
+    -- A key that was released may have been used again since, and then the work is done.
+    local original = load(request.retry_of)
+    request.key = original and original.attempt == 0 and original.key or nil
   end
   local holder, code, message = key_holder(request)
   holder = holder or request.retry_of and redis.call('HGET', key.call .. request.retry_of, 'retried_as')

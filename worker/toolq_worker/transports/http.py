@@ -5,6 +5,7 @@ so the HTTP client beneath the SDK judges each request itself.
 """
 
 import logging
+import re
 import time
 from collections.abc import AsyncIterator, Callable, Mapping
 from contextlib import AbstractAsyncContextManager, asynccontextmanager, suppress
@@ -22,7 +23,7 @@ from mcp.client.sse import sse_client
 from mcp.client.streamable_http import MCP_SESSION_ID, streamable_http_client
 from mcp.shared import inbound
 from mcp.shared.message import ClientMessageMetadata, SessionMessage
-from mcp_types import CONNECTION_CLOSED, JSONRPCError, jsonrpc_message_adapter
+from mcp_types import CONNECTION_CLOSED, INTERNAL_ERROR, JSONRPCError, jsonrpc_message_adapter
 from pydantic import ValidationError
 
 from toolq_config.launch import Launch
@@ -39,6 +40,9 @@ for _name in ("mcp.client", "httpx2", "httpcore2"):
     logging.getLogger(_name).setLevel(logging.CRITICAL + 1)
 
 _NEVER_LEFT = (httpx2.ConnectError, httpx2.ConnectTimeout, httpx2.PoolTimeout, httpx2.ProxyError)
+_REFUSED_UNREAD = (400, 404, 405, 406, 413, 415)
+# An escaped backslash, a whole surrogate pair, or half of one, which the SDK's parser rejects.
+_ESCAPES = re.compile(rb"\\\\|\\ud[89ab]..\\ud[c-f]..|(\\ud[89a-f]..)", re.IGNORECASE)
 _TIMEOUT = httpx2.Timeout(None, connect=10)
 # Under the 5 s after which uvicorn and Node close an idle connection, so that no request races that close.
 _POOL = httpx2.Limits(max_connections=None, max_keepalive_connections=256, keepalive_expiry=3)
@@ -74,7 +78,8 @@ class _JudgingClient(httpx2.AsyncClient):
                 http_client_factory=partial(httpx2.AsyncClient, **network),
             )
         )
-        super().__init__(headers=settings.headers, auth=auth, timeout=_TIMEOUT, limits=_POOL, **network)
+        headers = settings.headers | {"Accept-Encoding": "identity"}  # so that a reply's size is plain to see
+        super().__init__(headers=headers, auth=auth, timeout=_TIMEOUT, limits=_POOL, **network)
         self._peer = peer
 
     async def send(self, request: httpx2.Request, **options: Any) -> httpx2.Response:
@@ -105,18 +110,21 @@ class _JudgingClient(httpx2.AsyncClient):
             self._peer.end(Renew("its session expired"))
             return Unsent(said, ServerError(f"{sentence} to each new session."))
         if status == 429 or (status == 503 and wait is not None):
-            kind = RateLimited if status == 429 else ServerUnavailable
-            return Unsent(said, kind(f"{sentence}. Try again later.", retry_after=1 if wait is None else wait))
+            refusal = RateLimited if status == 429 else ServerUnavailable
+            return Unsent(said, refusal(f"{sentence}. Try again later.", retry_after=1 if wait is None else wait))
         if status in (401, 403):
             return ServerError(f"{sentence}. Check its `headers` or `oauth`.")
+        is_refusal = status in _REFUSED_UNREAD
         with suppress(ValidationError, httpx2.HTTPError):
             if isinstance(reply := jsonrpc_message_adapter.validate_json(await response.aread()), JSONRPCError):
                 if reply.id is not None:
                     return None
-                sentence += f" ({reply.error.message[:500]})"
+                sentence += f" ({reply.error.message})"
+                is_refusal &= reply.error.code != INTERNAL_ERROR
         if status >= 500:
             return Lost(said)  # a proxy says this too when the server dies in mid-call
-        return (WrongEndpoint if status in (400, 404, 405) else ServerError)(f"{sentence}. Check its `url`.")
+        kind = WrongEndpoint if status in (400, 404, 405) else ServerError
+        return kind(f"{sentence}. Check its `url`.", may_have_run=not is_refusal)
 
     def _settle(self, request: httpx2.Request, request_id: int | None, error: Exception) -> httpx2.Response:
         """Fails the request at the peer, and gives the SDK a reply that leaves it nothing to do."""
@@ -130,17 +138,27 @@ class _Bounded(httpx2.AsyncByteStream):
         self._stream, self._peer, self._request_id = stream, peer, request_id
 
     async def __aiter__(self) -> AsyncIterator[bytes]:
-        size = 0
+        size, unended = 0, bytearray()
         async for chunk in self._stream:
-            # A line is one message of an event stream, and the whole of most JSON bodies.
+            # A blank line ends each message of an event stream.
             size = len(chunk) if b"\n\n" in chunk or b"\r\n\r\n" in chunk else size + len(chunk)
             if size > self._peer.longest_message:
                 self._peer.receive_oversized(b'{"id":%d,' % (self._request_id or 0), b"")
                 raise httpx2.ReadError("the reply is too large")
-            yield chunk
+            lines, newline, rest = chunk.rpartition(b"\n")
+            if newline:
+                yield _without_half_pairs(bytes(unended) + lines + newline)
+                unended.clear()
+            unended += rest
+        yield _without_half_pairs(bytes(unended))
 
     async def aclose(self) -> None:
         await self._stream.aclose()
+
+
+def _without_half_pairs(text: bytes) -> bytes:
+    has_surrogates = b"\\ud" in text or b"\\uD" in text
+    return _ESCAPES.sub(lambda found: b"?" if found[1] else found[0], text) if has_surrogates else text
 
 
 class _SdkStreams:

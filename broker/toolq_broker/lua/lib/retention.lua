@@ -21,6 +21,7 @@ end
 local function forget(entry)
   local size, id = entry:match('^(%d+) (.*)$')
   redis.call('ZREM', key.finished, entry)
+  redis.call('ZREM', key.ended, entry)
   redis.call('UNLINK', key.call .. id, key.outcome .. id)
   return count_bytes('finished', -size)
 end
@@ -28,7 +29,7 @@ end
 local function make_room(finished_bytes)
   local allowed = retention('max_bytes') - unevictable_bytes()
   while finished_bytes > allowed do
-    local oldest = redis.call('ZRANGE', key.finished, 0, 0)[1]
+    local oldest = redis.call('ZRANGE', key.ended, 0, 0)[1]
     if not oldest then
       return
     end
@@ -49,6 +50,7 @@ local function retire(call, size)
   count_bytes('open', -call.size)
   make_room(count_bytes('finished', size))
   redis.call('ZADD', key.finished, now + keep, size .. ' ' .. call.id)
+  redis.call('ZADD', key.ended, now, size .. ' ' .. call.id)
   redis.call('PEXPIRE', key.call .. call.id, keep)
   redis.call('PEXPIRE', key.outcome .. call.id, keep)
 end

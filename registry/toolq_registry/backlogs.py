@@ -1,4 +1,4 @@
-"""Looks after the queues that no worker is taking from, so that their calls still get records and still end."""
+"""Looks after what waits on the queues, so that calls which no worker gets to still have records and still end."""
 
 from typing import NoReturn
 
@@ -6,7 +6,6 @@ import anyio
 
 from toolq_broker import messages
 from toolq_broker.link import Link
-from toolq_core.fleet import ServerState
 from toolq_core.limits import QueueTerms
 from toolq_core.tools import server_unavailable
 from toolq_registry.publisher import Publisher
@@ -15,7 +14,7 @@ _INTERVAL = 0.25
 _KEYS_PER_SCAN = 2000
 
 
-class UnservedQueues:
+class Backlogs:
     def __init__(self, link: Link, publisher: Publisher) -> None:
         self._link = link
         self._publisher = publisher
@@ -36,9 +35,10 @@ class UnservedQueues:
         )
         manifest = publisher.manifest
         known = {*manifest.listed, *manifest.unavailable, *manifest.closed}
-        served = {replica.server for replica in publisher.replicas if replica.state is ServerState.CONNECTED}
-        candidates = (known | self._strays | set(map(link.keys.server_of_list, found))) - served
+        candidates = known | self._strays | set(map(link.keys.server_of_list, found))
         lists = [(server, name) for server in candidates for name in link.keys.queue_lists(server)]
+        if not lists or not await link.command("EXISTS", *(name for _, name in lists)):
+            lists = []
         lengths = [link.command("LLEN", name) for _, name in lists]
         occupied = [entry for entry, length in zip(lists, lengths, strict=True) if await length]
         self._strays = {server for server, _ in occupied} - known
