@@ -105,7 +105,7 @@ DIALECTS = {
     ),
     "codex.toml": (
         f'[agents]\nmax_threads = 6\n[mcp_servers.s]\nurl = "{URL}"\ntool_timeout_sec = 1.5\n'
-        'bearer_token_env_var = "V"\nhttp_headers = {{a = "b"}}\nenv_http_headers = {{c = "V"}}',
+        'bearer_token_env_var = "V"\nhttp_headers = {a = "b"}\nenv_http_headers = {c = "V"}',
         "streamable-http",
         {"tool_call_timeout_ms": 1500, "headers": {"Authorization": "Bearer v", "a": "b", "c": "v"}},
     ),

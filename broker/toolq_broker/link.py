@@ -164,7 +164,7 @@ class Link:
     async def _read_reply(self, connection: AbstractConnection, group: list[_Request]) -> bool:
         """Hands a reply to its requests. False if Redis doesn't have their script."""
         try:
-            reply = await connection.read_response()
+            reply = await connection.read_response(disconnect_on_error=False)
         except exceptions.NoScriptError:
             return False
         except (exceptions.ReadOnlyError, exceptions.MasterDownError) as error:

@@ -75,7 +75,7 @@ class Subscriber:
 
     async def _listen(self, connection: AbstractConnection) -> NoReturn:
         while True:
-            reply = await connection.read_response()
+            reply = await connection.read_response(disconnect_on_error=False)
             self._heard_at = time.monotonic()
             if reply[0] != b"message":
                 continue

@@ -46,6 +46,14 @@ local function admit(request, ahead)
   settle(create(request), {state = code == 'cancelled' and code or 'failed', code = code, message = message})
 end
 
+-- The places of messages that aren't to wait. Closing them takes one pass over a list, for the whole batch.
+local gaps = {}
+after_batch = function()
+  for list, count in pairs(gaps) do
+    redis.call('LREM', list, -count, REFERENCE)
+  end
+end
+
 local function run(request)
   local index = find(request)
   if not index then
@@ -58,11 +66,11 @@ local function run(request)
     )
   end
   local is_new = request.id and redis.call('EXISTS', key.call .. request.id) == 0
-  if is_new and admit(request, -index - 1) then
+  if is_new and admit(request, -index - 1 - (gaps[request.list] or 0)) then
     redis.call('LSET', request.list, index, REFERENCE .. request.id)
   else
     redis.call('LSET', request.list, index, REFERENCE)
-    remove_entry(request.list, REFERENCE)
+    gaps[request.list] = (gaps[request.list] or 0) + 1
   end
   return 1
 end

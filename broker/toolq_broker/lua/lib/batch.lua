@@ -8,4 +8,5 @@ while at <= #ARGV do
   replies[#replies + 1] = run(request) or false
   at = last + 1
 end
+after_batch()
 return replies

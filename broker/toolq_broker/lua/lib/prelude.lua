@@ -4,6 +4,8 @@
 local clock = redis.call('TIME')
 local now = clock[1] * 1000 + math.floor(clock[2] / 1000)
 
+local after_batch = function() end
+
 local function read_hash(name, fields)
   local values, hash = redis.call('HMGET', name, unpack(fields)), {}
   for index, field in ipairs(fields) do
