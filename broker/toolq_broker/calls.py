@@ -1,10 +1,11 @@
 """What a caller does with calls: submit, read, find and cancel them."""
 
+import asyncio
 import hashlib
 import heapq
 import math
 import os
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from functools import lru_cache
 from typing import Any, NamedTuple
 
@@ -12,7 +13,7 @@ import msgspec
 
 from toolq_broker.link import Link, Unanswered
 from toolq_core.arguments import Arguments
-from toolq_core.calls import CallInfo, State, ToolFacts
+from toolq_core.calls import CallContext, CallInfo, State, ToolFacts
 from toolq_core.errors import (
     BrokerUnavailable,
     Expired,
@@ -22,7 +23,7 @@ from toolq_core.errors import (
     ToolqError,
     error_class,
 )
-from toolq_core.limits import QueueTerms
+from toolq_core.limits import QueueTerms, Retention
 from toolq_core.results import Result
 from toolq_core.tools import Tool
 
@@ -43,6 +44,9 @@ class Submission(NamedTuple):
     queue_timeout: float | None = None
     priority: int = 0
     retry_of: str | None = None
+    method: str = TOOLS_CALL
+    context: CallContext | None = None
+    owner: str | None = None  # the session that alone may answer its questions
 
 
 def new_id() -> str:
@@ -89,7 +93,9 @@ async def submit(link: Link, call: Submission, notify: str | None) -> tuple[str,
             server=call.tool.server,
             tool=call.tool.name,
             facts=encode_facts(call.tool.facts),
-            method=TOOLS_CALL,
+            method=call.method,
+            context=msgspec.json.encode(call.context) if call.context else None,
+            owner=call.owner,
             arguments=call.arguments.json,
             digest=call.arguments.digest,
             agent=call.agent,
@@ -149,7 +155,8 @@ _INFO_FIELDS = msgspec.structs.fields(CallInfo)[1:]
 
 
 async def read_info(link: Link, call_id: str) -> CallInfo | None:
-    values = await link.command("HMGET", link.keys.call + call_id, *(field.name for field in _INFO_FIELDS))
+    names = (field.name for field in _INFO_FIELDS)
+    asking, *values = await link.command("HMGET", link.keys.call + call_id, "asking", *names)
     if values[0] is None:
         return None
     stored = {
@@ -157,7 +164,31 @@ async def read_info(link: Link, call_id: str) -> CallInfo | None:
         for field, value in zip(_INFO_FIELDS, values, strict=True)
         if value is not None
     }
+    # To the transitions, a call that waits for an answer is one that is running.
+    stored |= {"state": State.INPUT_REQUIRED} if int(asking or 0) else {}
     return msgspec.convert(stored | {"id": call_id}, CallInfo, strict=False)
+
+
+async def read_questions(link: Link, call_id: str) -> dict[str, Any]:
+    stored = await link.command("HGETALL", link.keys.questions + call_id)
+    return {
+        name.decode(): msgspec.json.decode(text) for name, text in sorted(zip(stored[::2], stored[1::2], strict=True))
+    }
+
+
+async def answer(
+    link: Link, call_id: str, answers: Mapping[str, object], *, agent: str | None, owner: str | None = None
+) -> bool:
+    """Each answer has a `result` or an `error`. False if one of their questions isn't open to this caller."""
+    taken = [
+        link.run("answer", id=call_id, name=name, answer=msgspec.json.encode(given), agent=agent, owner=owner)
+        for name, given in answers.items()
+    ]
+    return all(await asyncio.gather(*taken))
+
+
+async def read_results_ms(link: Link) -> int:
+    return int(await link.command("HGET", link.keys.retention, "results_ms") or Retention().results_ms)
 
 
 async def read_arguments(link: Link, call_id: str) -> tuple[bytes | None, float | None, int]:

@@ -2,13 +2,18 @@
 
 import asyncio
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, NamedTuple
+
+import msgspec
 
 from toolq_broker.calls import encode_facts
-from toolq_broker.link import Link
-from toolq_core.calls import State
+from toolq_broker.link import Link, Value
+from toolq_core.calls import CallContext, State
 from toolq_core.errors import ToolqError
 from toolq_core.tools import Tool
+
+_decode_context = msgspec.json.Decoder(CallContext).decode
+_NO_CONTEXT = CallContext(log_level="info")
 
 
 @dataclass(slots=True)
@@ -28,6 +33,8 @@ class Delivery:
     timeout_ms: int | None
     lineage: bytes | None  # its place in a Celery workflow
     has_sequel: bool
+    method: str
+    context: CallContext
 
     async def claim(self, tool: Tool) -> bool:
         claimed = await self.link.run(
@@ -42,9 +49,24 @@ class Delivery:
         return bool(claimed)
 
     def report_progress(self, progress: float, total: float | None, message: str | None) -> asyncio.Future[object]:
-        return self.link.run(
-            "progress", id=self.id, lease=self.lease, turn=self.turn, progress=progress, total=total, message=message
+        fields = {"progress": progress, "total": total, "message": message}
+        news = {"type": "progress"} | {name: value for name, value in fields.items() if value is not None}
+        return self._step("progress", news=msgspec.json.encode(news), **fields)
+
+    def report_log(self, params: dict[str, Any], message: str) -> None:
+        self._step(
+            "progress", news=msgspec.json.encode({"type": "log", **params}), level=params["level"], message=message
         )
+
+    def ask(self, name: str, question: dict[str, Any]) -> None:
+        self._step("ask", name=name, question=msgspec.json.encode(question))
+
+    async def read_answers(self, names: list[str]) -> dict[str, Any]:
+        answers = await self.link.command("HMGET", self.link.keys.answers + self.id, *names) if names else ()
+        return {name: msgspec.json.decode(answer) for name, answer in zip(names, answers, strict=True) if answer}
+
+    def _step(self, script: str, **fields: Value | None) -> asyncio.Future[Any]:
+        return self.link.run(script, id=self.id, lease=self.lease, turn=self.turn, **fields)
 
     async def complete(self, result: bytes) -> State | None:
         return _state(await self.link.run("finish", id=self.id, lease=self.lease, turn=self.turn, result=result))
@@ -61,6 +83,7 @@ class Delivery:
                 code=error.code,
                 message=error.message.encode(errors="replace"),
                 retry_after=error.retry_after,
+                upstream=msgspec.json.encode(error.upstream) if error.upstream else None,
                 unsent=None if error.may_have_run else 1,
             )
         )
@@ -93,12 +116,14 @@ async def take(link: Link, lease: str, worker: str, server: str, count: int) -> 
             attempts,
             tool.decode(),
             arguments,
-            agent and agent.decode(),
-            timeout_ms,
-            lineage,
-            bool(has_sequel),
+            agent=agent and agent.decode(),
+            timeout_ms=timeout_ms,
+            lineage=lineage,
+            has_sequel=bool(has_sequel),
+            method=method.decode(),
+            context=_decode_context(context) if context else _NO_CONTEXT,
         )
-        for call_id, turn, attempts, tool, arguments, agent, timeout_ms, lineage, has_sequel in calls
+        for call_id, turn, attempts, tool, arguments, agent, timeout_ms, lineage, has_sequel, method, context in calls
     ]
     return Take(bool(more), deliveries, messages)
 

@@ -48,6 +48,15 @@ class Keys:
         self.keys = own + "keys"
         # + id. String: a cancellation that came before its Celery message was adopted. Expires in a day.
         self.revoked = own + "revoked:"
+        # + id. Hashes: a running call's open questions, and their answers. Deleted when its attempt ends.
+        self.questions = own + "questions:"
+        self.answers = own + "answers:"
+        # + id. Hash: a 2025 client's terms, log level, subscriptions and open requests. Expires after an idle day.
+        self.session = own + "session:"
+        # Sorted set of those sessions, by expiry. Keeps at most 100,000.
+        self.sessions = own + "sessions"
+        # + server. Sorted set of the URIs whose updates someone wants, by expiry. Expires in a minute unless renewed.
+        self.watched = own + "watched:"
         # Sorted set of final calls whose chain, chord or callbacks haven't been sent on. Emptied as they are.
         self.sequels = own + "sequels"
 
@@ -88,6 +97,8 @@ class Keys:
         self.inbox_channel = own + "to-worker:"
         # Channel: a report changed.
         self.reports_channel = own + "to-registry"
+        # Channel: a server's prompts or resources changed, or a session did.
+        self.changes_channel = own + "to-gateways"
         # Channel: the manifest changed.
         self.catalog_channel = own + "to-readers"
 

@@ -14,6 +14,7 @@ class State(StrEnum):
     SCHEDULED = "scheduled"
     QUEUED = "queued"
     RUNNING = "running"
+    INPUT_REQUIRED = "input_required"
     COMPLETED = "completed"
     FAILED = "failed"
     CANCELLED = "cancelled"
@@ -36,6 +37,17 @@ class ToolFacts(msgspec.Struct, frozen=True, rename="camel", omit_defaults=True)
     max_output_bytes: int | None = None
 
 
+class CallContext(msgspec.Struct, frozen=True, rename="camel", omit_defaults=True):
+    """What a caller declared. The server is told this much, and no more."""
+
+    capabilities: dict[str, Any] = {}
+    log_level: str | None = None
+    is_legacy: bool = False  # an MCP client of a 2025 revision
+    takes_rounds: bool = False  # it comes back by itself after a result of type `input_required`
+    round_params: dict[str, Any] = {}
+    meta: dict[str, str] = {}  # trace context
+
+
 class CallInfo(msgspec.Struct, frozen=True, rename="camel"):
     """A call's record, without its payloads. Times are milliseconds since the epoch, on Redis's clock."""
 
@@ -55,6 +67,7 @@ class CallInfo(msgspec.Struct, frozen=True, rename="camel"):
     retry_of: str | None = None
     retried_as: str | None = None
     same_as: str | None = None
+    upstream: str | None = None  # the server's own JSON-RPC error, as JSON
 
     @property
     def may_have_run(self) -> bool:
@@ -67,6 +80,8 @@ class CallInfo(msgspec.Struct, frozen=True, rename="camel"):
     def error(self) -> ToolqError | None:
         if self.code is None:
             return None
-        return error_class(self.code)(
+        error = error_class(self.code)(
             self.message or self.code, call_id=self.id, may_have_run=self.may_have_run, retry_after=self.retry_after
         )
+        error.upstream = msgspec.json.decode(self.upstream) if self.upstream else None
+        return error

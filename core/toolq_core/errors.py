@@ -1,12 +1,13 @@
 """One tree of errors. Each code that a caller can meet has its own class."""
 
-from typing import ClassVar
+from typing import Any, ClassVar
 
 
 class ToolqError(Exception):
     """A call has no result. A tool's own failure is not one of these: it is a result with `is_error`."""
 
     code: ClassVar[str] = "error"
+    upstream: dict[str, Any] | None = None  # the server's own JSON-RPC error, if that is the cause
 
     def __init__(
         self, message: str, *, call_id: str | None = None, may_have_run: bool = False, retry_after: float | None = None

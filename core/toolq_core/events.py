@@ -6,7 +6,7 @@ import msgspec
 
 
 class Event(msgspec.Struct, frozen=True, rename="camel", omit_defaults=True):
-    """`type` is `tool_start`, `tool_progress`, `tool_result`, `server_state` or `tools_changed`."""
+    """`type` is `tool_start`, `tool_progress`, `tool_log`, `tool_result`, `server_state` or `tools_changed`."""
 
     id: str
     type: str
@@ -18,6 +18,7 @@ class Event(msgspec.Struct, frozen=True, rename="camel", omit_defaults=True):
     worker: str | None = None
     state: str | None = None
     code: str | None = None
+    level: str | None = None
     message: str | None = None
     attempt: int | None = None
     run_ms: int | None = None

@@ -41,6 +41,8 @@ class Replica(msgspec.Struct, frozen=True, rename="camel"):
     next_retry: float | None = None  # seconds since the epoch
     last_error: str | None = None
     problems: tuple[str, ...] = ()
+    capabilities: tuple[str, ...] = ()
+    instructions: str | None = None
     terms: QueueTerms = QueueTerms()
 
 
@@ -50,6 +52,16 @@ class Listing(msgspec.Struct, frozen=True, rename="camel"):
     digest: str
     terms: QueueTerms
     unserved_since: int | None = None
+    capabilities: tuple[str, ...] = ()
+    instructions: str | None = None
+
+
+class AgentView(msgspec.Struct, frozen=True, rename="camel"):
+    """How the gateway shows the fleet to one agent."""
+
+    discovery: str = "list"
+    short_names: bool = False
+    max_output_bytes: int | None = None
 
 
 class Closure(msgspec.Struct, frozen=True, rename="camel"):
@@ -68,6 +80,10 @@ class Manifest(msgspec.Struct, frozen=True, rename="camel"):
     closed: dict[str, Closure] = {}
     configured: tuple[str, ...] = ()
     limits: Limits = Limits()
+    agents: dict[str, AgentView] = {}
+
+    def view_for(self, agent: str | None) -> AgentView:
+        return self.agents.get(agent or "") or self.agents.get("default") or AgentView()
 
     @property
     def digests(self) -> dict[str, str]:

@@ -31,11 +31,11 @@ class Result:
 
     @cached_property
     def text(self) -> str:
-        text = "\n".join(filter(None, map(_render_block, self.content)))
+        text = "\n".join(filter(None, map(render_block, self.content)))
         if not text and self.structured is not None:
             text = msgspec.json.encode(self.structured).decode()
         text = text or f"({self._facts.remote_tool_name} returned no text content)"
-        return _cut(text, self._facts.max_output_bytes)
+        return cut(text, self._facts.max_output_bytes)
 
     def __repr__(self) -> str:
         return f"<Result {'error ' if self.is_error else ''}{self.text[:60]!r}>"
@@ -47,6 +47,12 @@ class _Outline(msgspec.Struct, rename="camel"):
 
 
 _decode_outline = msgspec.json.Decoder(_Outline | None).decode
+
+
+def is_input_required(document: bytes) -> bool:
+    if b'"input_required"' not in document or not document.lstrip().startswith(b"{"):
+        return False
+    return bool((_decode_outline(document) or _Outline()).result_type == "input_required")
 
 
 def normalize(document: bytes) -> bytes:
@@ -72,7 +78,7 @@ def text_block(text: str) -> dict[str, str]:
     return {"type": "text", "text": text}
 
 
-def _render_block(block: object) -> str | None:
+def render_block(block: object) -> str | None:
     match block:
         case {"type": "text", "text": str(text)}:
             return text
@@ -90,7 +96,7 @@ def _render_block(block: object) -> str | None:
             return "[unsupported content type: unknown]"
 
 
-def _cut(text: str, max_bytes: int | None) -> str:
+def cut(text: str, max_bytes: int | None) -> str:
     if max_bytes is None or len(encoded := text.encode()) <= max_bytes:
         return text
     kept = encoded[:max_bytes].decode(errors="ignore")

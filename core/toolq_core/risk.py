@@ -1,8 +1,9 @@
 """How much harm a tool can do, and whether a call to it may be sent twice."""
 
-import re
 from collections.abc import Mapping
 from typing import Any, Literal
+
+from toolq_core.text import words
 
 Risk = Literal["read", "write", "execute", "network"]
 RiskSource = Literal["config", "annotations", "guess"]
@@ -17,7 +18,6 @@ _WORDS: dict[Risk, str] = {
     ),
     "network": "browse browser crawl download downloads fetch fetches http https navigate scrape url web",
 }
-_WORD = re.compile(r"[A-Z]+(?![a-z])|[A-Z]?[a-z]+")
 
 
 def classify(definition: Mapping[str, Any], configured: Risk | None) -> tuple[Risk, RiskSource]:
@@ -42,5 +42,5 @@ def _hint(definition: Mapping[str, Any], name: str) -> object:
 
 
 def _guess(text: str) -> Risk:
-    words = {word.lower() for word in _WORD.findall(text)}
-    return next((risk for risk, signs in _WORDS.items() if not words.isdisjoint(signs.split())), "read")
+    found = set(words(text))
+    return next((risk for risk, signs in _WORDS.items() if not found.isdisjoint(signs.split())), "read")

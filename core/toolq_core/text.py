@@ -1,11 +1,17 @@
-"""Making untrusted text safe to show."""
+"""Untrusted text: finding its words, and making it safe to show."""
 
 import json
 import re
 from collections.abc import Iterable
 
 MASK = "***"
+_WORD = re.compile(r"[\u3040-\u9fff]|[A-Z]+(?![^\W\d_A-Z])|[A-Z]?[^\W\d_A-Z\u3040-\u9fff]+|\d+")
 _CONTROL = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069]")
+
+
+def words(text: str) -> list[str]:
+    """In lower case, with `getHTTPStatus` and `git_log` taken apart. Chinese and Japanese go by the character."""
+    return [word.lower() for word in _WORD.findall(text)]
 
 
 def printable(text: str) -> str:

@@ -2,13 +2,14 @@
 
 from collections.abc import Iterable, Iterator, Mapping
 from functools import cached_property
-from typing import Any, Literal
+from typing import Any, Literal, Self
 
 import msgspec
 
 from toolq_core.calls import ToolFacts
 from toolq_core.errors import ServerUnavailable, ToolqError, UnknownTool
 from toolq_core.names import could_belong_to, suggest
+from toolq_core.ranking import Index
 from toolq_core.risk import Risk, RiskSource
 
 
@@ -21,6 +22,11 @@ class Tool(msgspec.Struct, frozen=True, dict=True, rename="camel"):
     repeatable: bool
     definition: dict[str, Any]  # exactly as the server listed it
     max_output_bytes: int | None = None
+
+    @classmethod
+    def for_method(cls, server: str, method: str) -> Self:
+        """Reading resources and prompts goes the way of tools, each method as one that is safe to repeat."""
+        return cls(method, server, "", "read", "config", True, {"name": method})
 
     @property
     def remote_name(self) -> str:
@@ -37,6 +43,10 @@ class Tool(msgspec.Struct, frozen=True, dict=True, rename="camel"):
     @cached_property
     def facts(self) -> ToolFacts:
         return ToolFacts(self.remote_name, self.transport, self.risk, self.max_output_bytes)
+
+    @cached_property
+    def has_header_params(self) -> bool:
+        return b"x-mcp-header" in msgspec.json.encode(self.input_schema)
 
     def to_json(self) -> dict[str, Any]:
         return self.definition | {
@@ -78,6 +88,14 @@ class Catalog:
     def __repr__(self) -> str:
         return f"<Catalog generation {self.generation}, {len(self)} tools>"
 
+    def search(self, query: str, limit: int | None = 10) -> list[Tool]:
+        """The tools that fit a few words, the best first: by their names, descriptions and parameters."""
+        return self._index.search(query, limit)
+
+    @cached_property
+    def _index(self) -> Index[Tool]:
+        return Index((tool, _searched_texts(tool)) for tool in self)
+
     def for_openai(self, api: Literal["chat", "responses"] = "chat") -> list[dict[str, Any]]:
         """The `tools` argument of OpenAI's Chat Completions API, or of its Responses API."""
         functions = [
@@ -99,6 +117,15 @@ class Catalog:
             if could_belong_to(server, name):
                 return server_unavailable(server, reason)
         return unknown_tool(name, self._tools)
+
+
+def _searched_texts(tool: Tool) -> Iterator[tuple[str, float]]:
+    yield f"{tool.remote_name} {tool.definition.get('title') or ''}", 4
+    yield tool.server, 2
+    yield tool.definition.get("description") or "", 1
+    properties = tool.input_schema.get("properties")
+    for name, schema in properties.items() if isinstance(properties, dict) else ():
+        yield f"{name} {schema.get('description', '') if isinstance(schema, dict) else ''}", 0.5
 
 
 def unknown_tool(name: str, known: Iterable[str]) -> UnknownTool:

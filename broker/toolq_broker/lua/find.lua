@@ -5,7 +5,8 @@ local function run(request)
   local page, found = redis.call('ZSCAN', index, request.cursor, 'COUNT', 1000), {}
   for at = 1, #page[2], 2 do
     local id = request.final and page[2][at]:match(' (.*)$') or page[2][at]
-    local call = read_hash(key.call .. id, {'state', 'server', 'agent', 'created'})
+    local call = read_hash(key.call .. id, {'state', 'server', 'agent', 'created', 'asking'})
+    call.state = tonumber(call.asking or 0) > 0 and 'input_required' or call.state
     local matches = call.state and tonumber(call.created) >= tonumber(request.since or 0)
     for _, name in ipairs({'state', 'server', 'agent'}) do
       matches = matches and (not request[name] or request[name] == call[name])

@@ -6,6 +6,7 @@
 local BYTES_AT_ONCE, ENTRIES_AT_ONCE = 4000000, 2048
 local DELIVERED_FIELDS = {
   'state', 'lease', 'deadline', 'turn', 'attempt', 'tool', 'arguments', 'agent', 'timeout', 'lineage', 'has_sequel',
+  'method', 'context',
 }
 
 local function hold(id, lease)
@@ -21,6 +22,7 @@ local function hold(id, lease)
   return {
     id, turn, tonumber(call.attempt or 0), call.tool, call.arguments,
     call.agent or false, tonumber(call.timeout) or false, call.lineage or false, call.has_sequel or false,
+    call.method, call.context or false,
   }
 end
 

@@ -3,7 +3,7 @@
 
 local GIVEN_FIELDS = {
   'server', 'tool', 'facts', 'method', 'arguments', 'digest', 'agent', 'key', 'priority', 'timeout',
-  'queue_timeout', 'notify', 'sequel', 'lineage', 'retry_of', 'same_as',
+  'queue_timeout', 'notify', 'sequel', 'lineage', 'retry_of', 'same_as', 'context', 'owner',
 }
 -- The rest of maxBytes is for results, so that running calls can finish and be read.
 local SHARE_FOR_OPEN_CALLS = 0.75
@@ -30,7 +30,7 @@ local function key_holder(request)
 end
 
 local function size_of(request)
-  return RECORD_BYTES + #(request.arguments or '') + #(request.sequel or '')
+  return RECORD_BYTES + #(request.arguments or '') + #(request.sequel or '') + #(request.context or '')
 end
 
 local function overload(request, ahead)

@@ -3,7 +3,7 @@ local FINAL = {completed = true, failed = true, cancelled = true, interrupted = 
 -- All but the payloads, which may be large.
 local RECORD_FIELDS = {
   'state', 'server', 'tool', 'facts', 'agent', 'digest', 'key', 'priority', 'size', 'notify', 'has_sequel',
-  'created', 'deadline', 'queue_timeout', 'started', 'note', 'same_as',
+  'created', 'deadline', 'queue_timeout', 'started', 'note', 'same_as', 'asking',
   'lease', 'turn', 'attempt', 'repeatable', 'worker',
 }
 
@@ -36,6 +36,31 @@ end
 -- A lease's id is its worker's inbox, a dot, and a count.
 local function tell_worker(lease, command, subject)
   redis.call('PUBLISH', key.inbox_channel .. lease:match('^%x+'), command .. '\n' .. subject)
+end
+
+local function tell_hosts(server, command)
+  local told = 0
+  for _, lease in ipairs(redis.call('ZRANGE', key.leases, now, '+inf', 'BYSCORE')) do
+    if redis.call('HEXISTS', key.reports .. lease, server) == 1 then
+      tell_worker(lease, command, server)
+      told = told + 1
+    end
+  end
+  return told
+end
+
+-- After the id comes the outcome; or nothing, if it has to be read; or `!` and news of a call that goes on.
+local function tell_waiters(call, message)
+  for channel in (call.notify or ''):gmatch('%S+') do
+    redis.call('PUBLISH', key.client_channel .. channel, call.id .. '\n' .. message)
+  end
+end
+
+local function drop_questions(call)
+  if call.asking then
+    redis.call('DEL', key.questions .. call.id, key.answers .. call.id)
+    redis.call('HDEL', key.call .. call.id, 'asking')
+  end
 end
 
 local function add_waiter(call, channel)

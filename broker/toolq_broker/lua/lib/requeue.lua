@@ -6,6 +6,7 @@ local MAX_ATTEMPTS = 3
 local function requeue(call, list)
   redis.call('SREM', key.held .. call.lease, call.id)
   redis.call('HDEL', key.call .. call.id, 'lease')
+  drop_questions(call)
   store(call, 'state', 'queued', 'attempt', call.attempt, 'deadline', call.deadline)
   redis.call('ZADD', key.open, call.deadline, call.id)
   redis.call('RPUSH', list or queue_list(call.server, call.priority), REFERENCE .. call.id)

@@ -50,6 +50,7 @@ local function settle(call, ending)
     remove_entry(queue_list(call.server, call.priority), REFERENCE .. call.id)
   end
   redis.call('ZREM', key.open, call.id)
+  drop_questions(call)
   call.state = ending.state
 
   local value, size = ending.result, call.size
@@ -61,8 +62,10 @@ local function settle(call, ending)
   else
     local message = ending.message .. (call.attempt > 0 and ' The tool may have run.' or '')
     store(call, 'state', call.state, 'finished', now, 'code', ending.code, 'message', message)
-    if ending.retry_after then
-      store(call, 'retry_after', ending.retry_after)
+    for _, detail in ipairs({'retry_after', 'upstream'}) do
+      if ending[detail] then
+        store(call, detail, ending[detail])
+      end
     end
     value = celery_exception(call.state, ending.code, message)
   end
@@ -85,10 +88,7 @@ local function settle(call, ending)
   -- Celery's waiters read the message itself. toolq's get a large outcome by its id, because a large
   -- message makes Redis drop the subscriber.
   redis.call('PUBLISH', key.outcome .. call.id, outcome)
-  local inline = ending.result and #outcome <= LARGEST_INLINE_OUTCOME and outcome or ''
-  for channel in (call.notify or ''):gmatch('%S+') do
-    redis.call('PUBLISH', key.client_channel .. channel, call.id .. '\n' .. inline)
-  end
+  tell_waiters(call, ending.result and #outcome <= LARGEST_INLINE_OUTCOME and outcome or '')
 end
 
 local function fail(call, code, message)

@@ -1,0 +1,32 @@
+-- A 2025 client's session. Opens it if `terms` are given, changes one field if asked, and keeps it alive.
+-- Replies with its terms, its log level and the field; or with nothing if it has ended.
+
+local A_DAY, MOST_SESSIONS, MOST_FIELDS = 86400000, 100000, 20000
+
+local function run(request)
+  local name = key.session .. request.id
+  if request.terms then
+    redis.call('ZREMRANGEBYSCORE', key.sessions, '-inf', now)
+    if redis.call('ZCARD', key.sessions) >= MOST_SESSIONS then
+      -- The one that has been idle longest makes room, and its client will initialize again.
+      redis.call('DEL', key.session .. redis.call('ZPOPMIN', key.sessions)[1])
+    end
+    redis.call('HSET', name, 'terms', request.terms)
+  end
+  local session = redis.call('HMGET', name, 'terms', 'level', request.field or 'level')
+  if not session[1] then
+    return
+  elseif request.close then
+    redis.call('DEL', name)
+    redis.call('ZREM', key.sessions, request.id)
+  elseif request.value == '' then
+    redis.call('HDEL', name, request.field)
+  elseif request.value and redis.call('HLEN', name) < MOST_FIELDS then
+    redis.call('HSET', name, request.field, request.value)
+  elseif redis.call('PTTL', name) < A_DAY - 60000 then
+    redis.call('PEXPIRE', name, A_DAY)
+    redis.call('ZADD', key.sessions, now + A_DAY, request.id)
+    redis.call('PEXPIRE', key.sessions, A_DAY)
+  end
+  return session
+end
