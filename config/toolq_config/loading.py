@@ -15,12 +15,13 @@ from toolq_config.documents import ConfigError, read_document
 from toolq_config.models import FleetSettings, ServerSettings
 from toolq_config.urls import check_url, transport_of_url
 from toolq_config.variables import has_placeholder
+from toolq_core.fleet import AgentView
 from toolq_core.limits import Limits, Retention
 
 _LONGEST_NAME = 128
 _IDENTITY = ("command", "url", "python")
 # Reading past these would leave a fleet without a guard that its operator believes it has.
-_UNSUPPORTED_FLEET_KEYS = ("agents", "skills")
+_UNSUPPORTED_FLEET_KEYS = ("skills",)
 _UNSUPPORTED_SERVER_KEYS = ("rate", "sessions", "pin")
 _OTHER_CLIENTS_KEYS = {"inputs", "mcp", "globalShortcut", "preferences"}
 _CLIENT_FOLDERS = {".claude", ".codex", ".cursor", ".gemini", ".kiro", ".roo", ".vscode", ".windsurf", ".zed"}
@@ -60,6 +61,15 @@ class Config:
     @property
     def retention(self) -> Retention:
         return Retention(**dict(self.fleet.retention))
+
+    @property
+    def agent_views(self) -> dict[str, AgentView]:
+        agents = self.fleet.agents.items()
+        return {name: AgentView(agent.discovery, agent.short_names, agent.max_output_bytes) for name, agent in agents}
+
+    def admits(self, agent: str | None) -> bool:
+        agents = self.fleet.agents
+        return not agents or agent in agents or "default" in agents
 
     @property
     def enabled(self) -> dict[str, ServerEntry]:

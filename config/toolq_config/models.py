@@ -114,7 +114,11 @@ class ServerSettings(Block):
     """While running."""
     queue_timeout_ms: Milliseconds = limits.QueueTerms().queue_timeout_ms
     """While waiting for a worker."""
+    answer_timeout_ms: Milliseconds = 600_000
+    """While waiting for a caller's answer."""
     startup_timeout_ms: Milliseconds = 60_000
+    questions: bool = True
+    """Whether a 2025 server is told that it may ask for elicitation and sampling."""
     fail_on_startup_error: bool = False
     reconnect: Reconnect = Field(default_factory=Reconnect)
     health_check: HealthCheck = Field(default_factory=HealthCheck)
@@ -184,7 +188,21 @@ class LimitSettings(Block):
     """For the files that come after this one."""
 
 
+class AgentSettings(Block):
+    allow: list[Literal["*", "mcp__*"]] = Field(min_length=1)
+    """This version has no narrower permissions, so it takes only a grant of everything."""
+    token: Text | None = None
+    """Its bearer token at the gateway."""
+    discovery: Literal["list", "search"] = "list"
+    """With `search`, the gateway shows a model three tools that find, describe and call the others."""
+    short_names: bool = False
+    """SERVER__TOOL at the gateway, for clients that add their own prefix."""
+    max_output_bytes: Count | None = None
+    """Where the gateway cuts the text of this agent's results."""
+
+
 class FleetSettings(Block):
+    agents: dict[str, AgentSettings] = {}
     plugins: list[PluginSettings] = []
     retention: RetentionSettings = Field(default_factory=RetentionSettings)
     limits: LimitSettings = Field(default_factory=LimitSettings)

@@ -82,7 +82,7 @@ def _listing(before: Listing | None, live: list[Replica], now: int) -> Listing |
     if with_tools := [replica for replica in live if replica.digest]:
         # The newest list wins, but not from a worker that is leaving while another stays.
         newest = max(with_tools, key=lambda each: (each.state is not ServerState.DRAINING, each.listed_at, each.digest))
-        return Listing(newest.digest or "", newest.terms)
+        return Listing(newest.digest or "", newest.terms, None, newest.capabilities, newest.instructions)
     if before is None or live:
         return before and replace(before, unserved_since=None)
     # As in a deploy: the tools stay listed, and their calls wait.

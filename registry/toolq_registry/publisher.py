@@ -66,6 +66,7 @@ class Publisher:
         if not await self._learn_names({*previous.digests.values(), *filter(None, (each.digest for each in replicas))}):
             return
         manifest = fold(previous, replicas, self._names, self.config.enabled, self.config.limits, now)
+        manifest = replace(manifest, agents=self.config.agent_views)
         if manifest != previous or not cache.stamp:
             published = await catalog.publish(self._link, self._id, manifest, replaces=cache.stamp)
             if published and manifest.generation != previous.generation:

@@ -2,14 +2,22 @@
 
 import asyncio
 from collections.abc import Awaitable, Callable, Mapping
-from typing import Any, Protocol
+from typing import Any, NamedTuple, Protocol
 
 from toolq_broker.wakeup import Wakeup
 from toolq_config.models import ToolSettings
+from toolq_core.calls import CallContext
 from toolq_core.errors import ToolqError
 from toolq_core.tools import Tool
+from toolq_worker.conversation import Conversation
 
-OnProgress = Callable[[float, float | None, str | None], None]
+
+class Request(NamedTuple):
+    method: str
+    tool: Tool
+    arguments: bytes  # for a method other than tools/call, its params
+    context: CallContext
+    conversation: Conversation
 
 
 class Unsent(Exception):
@@ -32,7 +40,10 @@ class Connection(Protocol):
     protocol: str | None
     pid: int | None
     declared: Mapping[str, ToolSettings]  # what a native tool's decorator says about it
+    capabilities: dict[str, Any]
+    instructions: str | None
     tools_changed: Wakeup
+    on_change: Callable[[str, str | None], None]  # a notification's method, and the URI that it names
     ended: asyncio.Future[Exception]
 
     @property
@@ -42,7 +53,10 @@ class Connection(Protocol):
     async def list_tools(self) -> list[Any]:
         """Every page, or an error."""
 
-    async def call(self, tool: Tool, arguments: bytes, on_progress: OnProgress) -> bytes:
+    async def watch(self, uris: frozenset[str]) -> None:
+        """Has the server report the updates of these resources, and of no others."""
+
+    async def call(self, request: Request) -> bytes:
         """The result, as JSON. Cancelling it tells the server. Raises `Unsent`, `Lost` or a `ToolqError`."""
 
     async def probe(self) -> None:

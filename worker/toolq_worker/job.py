@@ -8,17 +8,17 @@ from toolq_broker.deliveries import Delivery
 from toolq_core.calls import State
 from toolq_core.errors import ToolqError
 from toolq_core.tools import Tool
+from toolq_worker.conversation import Conversation
 
 
 class Job:
     """Written on the pool's loop. Celery's thread reads it to send events, and `ended_at` is set last."""
 
-    __slots__ = ("abandoned", "delivery", "ended_at", "error", "received_at", "scope", "started_at", "state", "tool")
-
     def __init__(self, delivery: Delivery) -> None:
         self.delivery = delivery
         self.scope = anyio.CancelScope()
         self.received_at = time.time()
+        self.conversation: Conversation | None = None
         self.tool: Tool | None = None
         self.started_at: float | None = None
         self.abandoned: str | None = None

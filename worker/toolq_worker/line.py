@@ -14,13 +14,19 @@ from toolq_worker.connection import Connection, Lost
 from toolq_worker.offers import Offers, make_offers
 
 _RELIST_SECONDS = 5.0
+_TOOLS_CHANGED = "notifications/tools/list_changed"
 
 
 class Line:
     offers: Offers
 
     def __init__(
-        self, connection: Connection, launch: Launch, transport: str, on_change: Callable[["Line"], None]
+        self,
+        connection: Connection,
+        launch: Launch,
+        transport: str,
+        on_change: Callable[["Line"], None],
+        relay: Callable[[str, str | None], None],
     ) -> None:
         self.connection = connection
         self.busy = 0
@@ -28,6 +34,9 @@ class Line:
         self._launch = launch
         self._transport = transport
         self._on_change = on_change
+        self._relay = relay
+        self._has_announced_tools = False
+        connection.on_change = self._on_notification
         self._retired = False
         self._silent = False
         self._idle = asyncio.Event()
@@ -71,6 +80,7 @@ class Line:
         """One sync at a time, and a burst of notifications costs one more."""
         while True:
             await self.connection.tools_changed.wait(_RELIST_SECONDS if self.list_error else None)
+            before, is_announced, self._has_announced_tools = self.offers.published, self._has_announced_tools, False
             try:
                 with anyio.fail_after(self._launch.settings.startup_timeout_ms / 1000):
                     await self.sync_tools()
@@ -78,6 +88,15 @@ class Line:
             except Exception as error:
                 self.list_error = f"its last good tool list is kept, because a new one failed: {describe(error)}"
             self._on_change(self)
+            # A new list is announced with its generation. A notification that changed nothing is just passed on.
+            if is_announced and self.offers.published.digest == before.digest:
+                self._relay(_TOOLS_CHANGED, None)
+
+    def _on_notification(self, method: str, uri: str | None) -> None:
+        if method == _TOOLS_CHANGED:
+            self._has_announced_tools = True
+        else:
+            self._relay(method, uri)
 
     async def _watch_health(self) -> NoReturn:
         check = self._launch.settings.health_check

@@ -4,21 +4,25 @@ The SDK's session isn't used for this. It waits 10 s on a server that ignores `s
 whole tool list for one odd schema, and rewrites results through its models.
 """
 
+import asyncio
 from collections.abc import Awaitable, Callable, Mapping
 from contextlib import suppress
+from functools import partial
 from importlib.metadata import version
 from typing import Any
 
 import anyio
 import msgspec
+from anyio.abc import TaskGroup
 
 from toolq_broker.wakeup import Wakeup
 from toolq_config.launch import Launch
 from toolq_config.models import ToolSettings
 from toolq_core.errors import ServerError, TooLarge, ToolqError, root_cause
 from toolq_core.limits import Limits
-from toolq_core.tools import Tool
-from toolq_worker.connection import Connection, Lost, OnProgress, Unsent
+from toolq_core.results import is_input_required
+from toolq_worker.connection import Connection, Dial, Lost, Request, Unsent
+from toolq_worker.conversation import Conversation
 from toolq_worker.rpc import METHOD_NOT_FOUND, ErrorReply, Peer
 from toolq_worker.transports import WrongEndpoint, load_transport
 from toolq_worker.warden import Warden
@@ -27,12 +31,21 @@ MODERN = "2026-07-28"
 HANDSHAKE_REVISIONS = ("2024-11-05", "2025-03-26", "2025-06-18", "2025-11-25")
 
 _CLIENT = {"name": "toolq", "version": version("toolq")}
+_CAPABILITIES_KEY = "io.modelcontextprotocol/clientCapabilities"
 _MODERN_META = {
     "io.modelcontextprotocol/protocolVersion": MODERN,
     "io.modelcontextprotocol/clientInfo": _CLIENT,
-    "io.modelcontextprotocol/clientCapabilities": {},
+    _CAPABILITIES_KEY: {},
 }
+_LOG_LEVEL_KEY = "io.modelcontextprotocol/logLevel"
 _DISCOVER_PATIENCE = 2.0
+_TWIN_PARTING_SECONDS = 5.0
+_MOST_ROUNDS = 32
+_LONGEST_INSTRUCTIONS = 16_384
+_RELAYED = {
+    *(f"notifications/{kind}/list_changed" for kind in ("tools", "prompts", "resources")),
+    "notifications/resources/updated",
+}
 _LIST_CHANGES = ("notifications/tools/list_changed", "notifications/subscriptions/acknowledged")
 
 
@@ -73,13 +86,19 @@ class Dialer:
                 self.transport = self._launch.transport
             raise
 
-    async def _dial(self, use: Callable[[Connection], Awaitable[None]]) -> None:
+    async def _dial(self, use: Callable[[Connection], Awaitable[None]], *, is_twin: bool = False) -> None:
         peer = Peer(self._limits, self._log)
         open_transport = await load_transport(self.transport)
         async with open_transport(self._launch, peer, self._warden), anyio.create_task_group() as tasks:
-            connection = McpConnection(peer, over_http=self.transport == "streamable-http")
+            connection = McpConnection(
+                peer, over_http=self.transport == "streamable-http", questions=self._launch.settings.questions
+            )
+            if self.transport == "streamable-http" and not is_twin:
+                connection.twin = _Twin(partial(self._dial, is_twin=True), tasks)
             try:
-                await connection.shake_hands(initialize_first=self._initialize_first or self.transport == "sse")
+                await connection.shake_hands(
+                    initialize_first=is_twin or self._initialize_first or self.transport == "sse"
+                )
                 tasks.start_soon(connection.listen)
                 await use(connection)
             finally:
@@ -87,17 +106,58 @@ class Dialer:
             tasks.cancel_scope.cancel()
 
 
+class _Twin:
+    """A second connection, of the 2025 kind, to an HTTP server that speaks both.
+
+    A tool written for 2025 can ask its questions on no other kind, so 2025 callers who take questions get this one.
+    """
+
+    def __init__(self, dial: Dial, tasks: TaskGroup) -> None:
+        self._dial = dial
+        self._tasks = tasks
+        self._opening: asyncio.Future[Connection | None] | None = None
+
+    async def get(self) -> Connection | None:
+        """None if the server has only the 2026 revision, or can't be reached just now."""
+        if self._opening is None:
+            self._opening = asyncio.get_running_loop().create_future()
+            self._tasks.start_soon(self._hold, self._opening)
+        return await asyncio.shield(self._opening)
+
+    async def _hold(self, opening: asyncio.Future[Connection | None]) -> None:
+        async def use(connection: Connection) -> None:
+            opening.set_result(None if connection.protocol == MODERN else connection)
+            if connection.protocol != MODERN:
+                await asyncio.shield(connection.ended)
+                self._opening = None
+                await anyio.sleep(_TWIN_PARTING_SECONDS)  # for the requests that are still under way
+
+        try:
+            with suppress(Exception):
+                await self._dial(use)
+        finally:
+            if not opening.done():
+                self._opening = None
+                opening.set_result(None)
+
+
 class McpConnection:
     declared: Mapping[str, ToolSettings] = {}
 
-    def __init__(self, peer: Peer, *, over_http: bool) -> None:
+    def __init__(self, peer: Peer, *, over_http: bool, questions: bool) -> None:
+        self.twin: _Twin | None = None
+        self.capabilities: dict[str, Any] = {}
+        self.instructions: str | None = None
+        self.on_change: Callable[[str, str | None], None] = lambda method, uri: None
+        self._questions = questions
+        self._watched: frozenset[str] = frozenset()
+        self._listening = anyio.CancelScope()
         self.protocol: str | None = None
         self.pid = peer.transport.pid
         self.ended = peer.ended
         self.tools_changed = Wakeup()
         self._peer = peer
         self._over_http = over_http
-        self._capabilities: dict[str, Any] = {}
         peer.on_notification = self._on_notification
 
     @property
@@ -132,12 +192,33 @@ class McpConnection:
 
     async def listen(self) -> None:
         """The 2026 revision tells of changes only to those who ask, on each connection anew."""
-        match self.protocol, self._capabilities:
-            case (revision, {"tools": {"listChanged": True}}) if revision == MODERN:
-                while not self.ended.done():
-                    with suppress(ToolqError, Unsent, Lost):
-                        await self._request("subscriptions/listen", {"notifications": {"toolsListChanged": True}})
-                    await anyio.sleep(1)
+        while self.protocol == MODERN and not self.ended.done():
+            wanted: dict[str, Any] = {
+                f"{kind}ListChanged": True
+                for kind in ("tools", "prompts", "resources")
+                if self._offers(kind, "listChanged")
+            }
+            wanted |= {"resourceSubscriptions": sorted(self._watched)} if self._watched else {}
+            with anyio.CancelScope() as self._listening:
+                with suppress(ToolqError, Unsent, Lost):
+                    await (
+                        self._request("subscriptions/listen", {"notifications": wanted})
+                        if wanted
+                        else anyio.sleep_forever()
+                    )
+                await anyio.sleep(1)
+
+    async def watch(self, uris: frozenset[str]) -> None:
+        before, self._watched = self._watched, uris
+        if self.protocol != MODERN:
+            for uri in before ^ uris:
+                with suppress(ToolqError, Unsent, Lost):
+                    await self._request("resources/subscribe" if uri in uris else "resources/unsubscribe", {"uri": uri})
+        elif before != uris:
+            self._listening.cancel()
+
+    def _offers(self, kind: str, feature: str) -> bool:
+        return isinstance(offered := self.capabilities.get(kind), dict) and offered.get(feature) is True
 
     async def list_tools(self) -> list[Any]:
         most = self._peer.limits().tools
@@ -148,7 +229,7 @@ class McpConnection:
             try:
                 page = await self._request("tools/list", params)
             except ErrorReply as error:
-                if error.number == METHOD_NOT_FOUND and "tools" not in self._capabilities:
+                if error.number == METHOD_NOT_FOUND and "tools" not in self.capabilities:
                     return []
                 raise
             if not isinstance(page.get("tools"), list):
@@ -163,14 +244,44 @@ class McpConnection:
             cursors.add(cursor)
             params = {"cursor": cursor}
 
-    async def call(self, tool: Tool, arguments: bytes, on_progress: OnProgress) -> bytes:
-        headers = None
-        if self._over_http and self.protocol == MODERN:
+    async def call(self, request: Request) -> bytes:
+        context = request.context
+        if request.method == "tools/call":
+            params = {"name": request.tool.remote_name, "arguments": msgspec.Raw(request.arguments)}
+        else:
+            params = msgspec.json.decode(request.arguments)
+        if self.protocol != MODERN:
+            return await self._peer.request(
+                request.method, params | {"_meta": context.meta}, None, request.conversation
+            )
+        if self.twin and context.is_legacy and context.capabilities and (twin := await self.twin.get()):
+            return await twin.call(request)
+        return await self._call_in_rounds(request, params)
+
+    async def _call_in_rounds(self, request: Request, params: dict[str, Any]) -> bytes:
+        """A 2026 server ends a request with its questions. Unless the caller will, this sends it again, answered."""
+        context, headers = request.context, None
+        meta = {**context.meta, _CAPABILITIES_KEY: context.capabilities}
+        params["_meta"] = meta | {_LOG_LEVEL_KEY: context.log_level} if context.log_level else meta
+        if self._over_http:
             from toolq_worker.transports.http import routing_headers
 
-            headers = routing_headers(tool, arguments)
-        params = {"name": tool.remote_name, "arguments": msgspec.Raw(arguments)}
-        return await self._peer.request("tools/call", params, headers, on_progress)
+            headers = routing_headers(request, params)
+        result = await self._peer.request(request.method, params | context.round_params, headers, request.conversation)
+        for _ in range(_MOST_ROUNDS):
+            if context.takes_rounds or not is_input_required(result):
+                return result
+            asked = msgspec.json.decode(result)
+            again = {"inputResponses": await _gather_answers(asked.get("inputRequests") or {}, request.conversation)}
+            again |= {"requestState": asked["requestState"]} if "requestState" in asked else {}
+            try:
+                result = await self._peer.request(request.method, params | again, headers, request.conversation)
+            except Unsent as error:
+                raise Lost(str(error)) from None  # the earlier rounds did reach it
+            except ToolqError as error:
+                error.may_have_run = True
+                raise
+        raise ServerError(f"The server still had questions after {_MOST_ROUNDS} rounds.", may_have_run=True)
 
     async def probe(self) -> None:
         # Even a refusal is a sign of life.
@@ -186,7 +297,9 @@ class McpConnection:
         self._agree(MODERN, reply)
 
     async def _initialize(self) -> None:
-        params = {"protocolVersion": HANDSHAKE_REVISIONS[-1], "capabilities": {}, "clientInfo": _CLIENT}
+        params: dict[str, Any] = {"protocolVersion": HANDSHAKE_REVISIONS[-1], "clientInfo": _CLIENT}
+        # A 2025 connection declares once, for all its callers. A question for one who takes none is declined.
+        params["capabilities"] = {"elicitation": {}, "sampling": {}} if self._questions else {}
         reply = await self._request("initialize", params)
         if (revision := reply.get("protocolVersion")) not in HANDSHAKE_REVISIONS:
             raise ServerError(f"it speaks MCP revision {str(revision)[:40]!r}, which toolq doesn't")
@@ -198,7 +311,9 @@ class McpConnection:
         self.protocol = revision
         self._peer.headers = {"mcp-protocol-version": revision}
         if isinstance(capabilities := reply.get("capabilities"), dict):
-            self._capabilities = capabilities
+            self.capabilities = capabilities
+        if isinstance(instructions := reply.get("instructions"), str):
+            self.instructions = instructions[:_LONGEST_INSTRUCTIONS]
 
     async def _request(
         self, method: str, params: dict[str, Any], headers: dict[str, str] | None = None
@@ -209,7 +324,23 @@ class McpConnection:
         result = msgspec.json.decode(reply)
         return result if isinstance(result, dict) else {}
 
-    def _on_notification(self, method: str) -> None:
+    def _on_notification(self, method: str, params: dict[str, Any]) -> None:
+        if method in _RELAYED:
+            self.on_change(method, str(params.get("uri"))[:2048] if method.endswith("updated") else None)
         # A change between the first list and the subscription's start would otherwise go unseen.
         if method in _LIST_CHANGES:
             self.tools_changed.set()
+
+
+async def _gather_answers(questions: dict[str, Any], conversation: Conversation) -> dict[str, Any]:
+    asked = {name: conversation.ask(question) for name, question in questions.items()}
+    results = {}
+    for name, answer in asked.items():
+        given = await answer if answer else {}
+        if "result" not in given and questions[name].get("method") != "elicitation/create":
+            raise ServerError(
+                f"The server needs an answer to {questions[name].get('method')}, which the caller didn't give.",
+                may_have_run=True,
+            )
+        results[name] = given.get("result", {"action": "decline"})
+    return results

@@ -23,8 +23,7 @@ from toolq_config.launch import Launch, LaunchError
 from toolq_config.models import ToolSettings
 from toolq_core.errors import InvalidArguments, describe
 from toolq_core.results import text_block
-from toolq_core.tools import Tool
-from toolq_worker.connection import Connection, OnProgress
+from toolq_worker.connection import Connection, Request
 
 log = logging.getLogger("toolq.tools")
 
@@ -135,7 +134,10 @@ class NativeConnection:
     pid: int | None = None
 
     def __init__(self, toolbox: Toolbox, concurrency: int) -> None:
+        self.capabilities: dict[str, Any] = {}
+        self.instructions: str | None = None
         self.tools_changed = Wakeup()
+        self.on_change: Callable[[str, str | None], None] = lambda method, uri: None
         self.ended: asyncio.Future[Exception] = asyncio.get_running_loop().create_future()
         self.declared: Mapping[str, ToolSettings] = {}
         self._toolbox = toolbox
@@ -151,8 +153,13 @@ class NativeConnection:
         self.declared = {name: tool.declared for name, tool in self._tools.items()}
         return [tool.definition for tool in self._tools.values()]
 
-    async def call(self, tool: Tool, arguments: bytes, on_progress: OnProgress) -> bytes:
-        return msgspec.json.encode(await self._tools[tool.remote_name].run(arguments, self._threads))
+    async def watch(self, uris: frozenset[str]) -> None:
+        pass
+
+    async def call(self, request: Request) -> bytes:
+        if request.tool.remote_name not in self._tools:
+            raise InvalidArguments(f"Python tools have no {request.method}.")
+        return msgspec.json.encode(await self._tools[request.tool.remote_name].run(request.arguments, self._threads))
 
     async def probe(self) -> None:
         pass

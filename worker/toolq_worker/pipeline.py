@@ -17,16 +17,17 @@ import msgspec
 
 from toolq._plugins import RawResult, ToolCall
 from toolq_broker import catalog
-from toolq_broker.deliveries import Delivery
+from toolq_broker.calls import TOOLS_CALL
 from toolq_broker.lease import Lease
 from toolq_core.arguments import encode_arguments
 from toolq_core.calls import State
-from toolq_core.errors import Denied, ServerError, Timeout, ToolqError, describe, error_class
+from toolq_core.errors import Denied, InvalidArguments, ServerError, Timeout, ToolqError, describe, error_class
 from toolq_core.fleet import ServerState
 from toolq_core.limits import Limits
-from toolq_core.results import normalize
-from toolq_core.tools import unknown_tool
-from toolq_worker.connection import Lost, Unsent
+from toolq_core.results import is_input_required, normalize
+from toolq_core.tools import Tool, unknown_tool
+from toolq_worker.connection import Lost, Request, Unsent
+from toolq_worker.conversation import Conversation
 from toolq_worker.job import Job
 from toolq_worker.line import Line
 from toolq_worker.offers import Offer
@@ -37,7 +38,11 @@ log = logging.getLogger("toolq.calls")
 
 _MOST_REFUSALS = 4
 _LONGEST_PAUSE = 300.0
-_PROGRESS_PACE = 0.1
+_LONGEST_ERROR_DATA = 4096
+_READ_METHODS = {
+    *("resources/list", "resources/templates/list", "resources/read"),
+    *("prompts/list", "prompts/get", "completion/complete"),
+}
 
 Step = Callable[[], Awaitable[State | None]]
 
@@ -50,7 +55,7 @@ class _Elsewhere(Exception):
 class Run:
     """One job, on the line where it has a slot."""
 
-    __slots__ = ("_hooks", "_job", "_lease", "_limits", "_line", "_pool", "_progress", "_sent")
+    __slots__ = ("_hooks", "_job", "_lease", "_limits", "_line", "_pool", "_sent")
 
     def __init__(self, job: Job, pool: ServerPool, line: Line, hooks: Hooks, lease: Lease, limits: Limits) -> None:
         self._job = job
@@ -60,7 +65,6 @@ class Run:
         self._lease = lease
         self._limits = limits
         self._sent = False
-        self._progress: _Progress | None = None
 
     async def work(self) -> Step:
         """Does all that needs the slot. Returns the step that records how it went."""
@@ -86,12 +90,15 @@ class Run:
             log.exception("Call %s met an unexpected error", delivery.id)
             return self._failure(ServerError(f"The worker met an unexpected {type(error).__name__}. See its log."))
         finally:
-            if self._progress:
-                self._progress.close()
+            if job.conversation:
+                job.conversation.close()
+                job.conversation = None
 
     async def _result(self) -> bytes:
         job, hooks = self._job, self._hooks
         delivery = job.delivery
+        if delivery.method != TOOLS_CALL:
+            return await self._read()
         offer = self._line.offers.by_name.get(delivery.tool) or await self._seek_elsewhere()
         tool = job.tool = offer.tool
         if offer.needs_tasks:
@@ -111,12 +118,25 @@ class Run:
                 return await self._claim_and_execute(offer, call, arguments)
         return await self._claim_and_execute(offer, call, arguments)
 
-    async def _claim_and_execute(self, offer: Offer, call: ToolCall, arguments: bytes) -> bytes:
-        job, hooks = self._job, self._hooks
-        if not self._line.is_open or not await job.delivery.claim(offer.tool):
+    async def _read(self) -> bytes:
+        """A resource, a prompt or a list of them. Hooks are for tools, and there is no schema to check."""
+        job, delivery = self._job, self._job.delivery
+        if delivery.method not in _READ_METHODS:
+            raise InvalidArguments(f"toolq doesn't run {delivery.method[:80]!r}.")
+        job.tool = Tool.for_method(delivery.server, delivery.method)
+        offer = Offer(job.tool, self._pool.launch.settings.tool_call_timeout_ms)
+        await self._claim(offer)
+        return await self._execute(offer, delivery.arguments)
+
+    async def _claim(self, offer: Offer) -> None:
+        if not self._line.is_open or not await self._job.delivery.claim(offer.tool):
             raise Unsent("its worker let it go")
-        job.started_at = time.time()
+        self._job.started_at = time.time()
         self._start_clock(offer)
+
+    async def _claim_and_execute(self, offer: Offer, call: ToolCall, arguments: bytes) -> bytes:
+        hooks = self._hooks
+        await self._claim(offer)
         if not hooks.around and not hooks.after:
             return await self._execute(offer, arguments)
 
@@ -137,17 +157,28 @@ class Run:
         # A worker that was frozen since its claim may find the call interrupted, and run again on purpose.
         if not self._lease.covers(self._job.delivery.lease):
             raise Unsent("its worker's lease ran out")
+        job, pool = self._job, self._pool
+        delivery = job.delivery
+        job.conversation = Conversation(delivery, job.scope, pool.mask, pool.launch.settings.answer_timeout_ms / 1000)
         self._sent = True
         try:
-            result = await self._line.connection.call(offer.tool, arguments, self._on_progress)
+            result = await self._line.connection.call(
+                Request(delivery.method, offer.tool, arguments, delivery.context, job.conversation)
+            )
         except Unsent:
             self._sent = False
             raise
         except ToolqError as error:
             self._sent = error.may_have_run
             raise
+        return self._checked(result)
+
+    def _checked(self, result: bytes) -> bytes:
         self._limits.check_result(result)
-        return normalize(result)
+        delivery = self._job.delivery
+        if delivery.method != TOOLS_CALL:
+            return result if result.lstrip().startswith(b"{") else b"{}"
+        return result if delivery.context.takes_rounds and is_input_required(result) else normalize(result)
 
     async def _seek_elsewhere(self) -> Offer:
         """During a rolling upgrade, another replica may have a tool that this one lacks."""
@@ -186,8 +217,7 @@ class Run:
             document = msgspec.json.encode(result)
         except (TypeError, ValueError, RecursionError) as error:
             raise ServerError(f"A hook made a result that isn't JSON: {error}.") from None
-        self._limits.check_result(document)
-        return normalize(document)
+        return self._checked(document)
 
     def _start_clock(self, offer: Offer) -> None:
         self._job.scope.deadline = anyio.current_time() + (self._job.delivery.timeout_ms or offer.timeout_ms) / 1000
@@ -205,37 +235,12 @@ class Run:
         job = self._job
         message = self._pool.clean(error.message)
         job.error = error_class(error.code)(message, may_have_run=self._sent, retry_after=error.retry_after)
+        if error.upstream:
+            data = msgspec.json.encode(error.upstream.get("data")).decode()
+            is_fit = len(data) <= _LONGEST_ERROR_DATA and self._pool.mask(data) == data
+            job.error.upstream = {
+                "code": error.upstream.get("code"),
+                "message": self._pool.clean(str(error.upstream.get("message"))),
+                "data": error.upstream.get("data") if is_fit else None,
+            }
         return partial(job.delivery.fail, job.error, job.tool)
-
-    def _on_progress(self, progress: float, total: float | None, message: str | None) -> None:
-        self._progress = self._progress or _Progress(self._job.delivery)
-        self._progress.report(progress, total, message and self._pool.clean(message))
-
-
-class _Progress:
-    """Passes on the first report at once, and after that the latest at a steady pace."""
-
-    def __init__(self, delivery: Delivery) -> None:
-        self._delivery = delivery
-        self._latest: tuple[float, float | None, str | None] | None = None
-        self._timer: asyncio.TimerHandle | None = None
-        self._writing: asyncio.Future[object] | None = None
-
-    def report(self, progress: float, total: float | None, message: str | None) -> None:
-        self._latest = (progress, total, message)
-        if self._timer is None:
-            self._tick()
-
-    def close(self) -> None:
-        if self._timer:
-            self._timer.cancel()
-        self._write()
-
-    def _tick(self) -> None:
-        self._timer = asyncio.get_running_loop().call_later(_PROGRESS_PACE, self._tick) if self._latest else None
-        if self._writing is None or self._writing.done():
-            self._write()
-
-    def _write(self) -> None:
-        if self._latest:
-            self._writing, self._latest = self._delivery.report_progress(*self._latest), None

@@ -7,6 +7,7 @@ from collections.abc import Callable
 from typing import NoReturn
 
 import anyio
+import msgspec
 
 from toolq_broker import catalog
 from toolq_broker.catalog import ToolList
@@ -21,6 +22,7 @@ log = logging.getLogger("toolq.worker")
 Source = Callable[[], tuple[Replica, ToolList | None]]
 
 _LINES_KEPT = 200
+_ANNOUNCEMENTS_KEPT = 10_000
 _LONGEST_LINE = 2000
 # What changes in this time goes in one report, however fast a server flaps or logs.
 _PACE_SECONDS = 0.05
@@ -36,6 +38,7 @@ class Reporter:
         self._changed: set[str] = set()
         self._told: dict[str, Replica] = {}
         self._told_as_of = ("", 0)
+        self._announcements: set[bytes] = set()
         self._lines: dict[str, deque[str]] = {}
 
     def changed(self, server: str) -> None:
@@ -46,6 +49,11 @@ class Reporter:
         lines = self._lines.setdefault(server, deque(maxlen=_LINES_KEPT))
         lines.append(printable(text.rstrip()[:_LONGEST_LINE]))
         self._wakeup.set()
+
+    def announced(self, server: str, method: str, uri: str | None) -> None:
+        if len(self._announcements) < _ANNOUNCEMENTS_KEPT:
+            self._announcements.add(msgspec.json.encode({"server": server, "method": method, "uri": uri}))
+            self._wakeup.set()
 
     def check(self) -> None:
         """Under a new lease, or after a reconnect to a Redis that may have lost writes, all is said again."""
@@ -63,7 +71,9 @@ class Reporter:
         self._told_as_of = (self._lease.id, self._link.connects)
         changed, self._changed = self._changed | (self.sources.keys() if again else set()), set()
         lines, self._lines = self._lines, {}
+        announcements, self._announcements = self._announcements, set()
         await asyncio.gather(
+            *(self._link.command("PUBLISH", self._link.keys.changes_channel, each) for each in announcements),
             *(
                 self._link.run("log", server=name, worker=self._worker, lines="\n".join(said))
                 for name, said in lines.items()

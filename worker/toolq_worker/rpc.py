@@ -13,12 +13,16 @@ import msgspec
 
 from toolq_core.errors import ServerError
 from toolq_core.limits import Limits
-from toolq_worker.connection import Lost, OnProgress, Unsent
+from toolq_worker.connection import Lost, Unsent
+from toolq_worker.conversation import Answer, Conversation
 
 METHOD_NOT_FOUND = -32601
 ENVELOPE_BYTES = 4096
 
 _HANDSHAKES = ("initialize", "server/discover")
+_STOCK_ANSWERS: dict[str, Answer] = {"ping": {"result": {}}, "elicitation/create": {"result": {"action": "decline"}}}
+# A call that was given up may go on, and what it says must not be taken for the next call's.
+_DOUBT_SECONDS = 60.0
 _MESSAGE_START = re.compile(rb'\{\s*"(?:jsonrpc|id|result|error|method)"\s*:')
 _VERSION = rb'"jsonrpc"\s*:\s*"2\.0"'
 _ID_FIRST = re.compile(rb'\s*\{\s*(?:%b\s*,\s*)?"id"\s*:\s*(\d{1,18})\s*,\s*(?!"method")' % _VERSION)
@@ -38,6 +42,7 @@ class ErrorReply(ServerError):
         self.number = fields.get("code")
         text = fields.get("message")  # whole, until it has been masked
         super().__init__(f"The server answered with error {self.number}: {text}", may_have_run=True)
+        self.upstream = fields
 
 
 class _Message(msgspec.Struct):
@@ -59,7 +64,7 @@ class Peer:
         self._loop = asyncio.get_running_loop()
         self.limits = limits
         self.log = log
-        self.on_notification: Callable[[str], None] = lambda method: None
+        self.on_notification: Callable[[str, dict[str, Any]], None] = lambda method, params: None
         self.heard_at = time.monotonic()
         self.ended: asyncio.Future[Exception] = self._loop.create_future()
         # What every message carries, once the handshake has settled it.
@@ -67,7 +72,8 @@ class Peer:
         self.headers: dict[str, str] = {}
         self._ids = itertools.count(1)
         self._pending: dict[int, asyncio.Future[bytes]] = {}
-        self._progress: dict[int, OnProgress] = {}
+        self._conversations: dict[int, Conversation] = {}
+        self._in_doubt_until = 0.0
 
     @property
     def longest_message(self) -> int:
@@ -78,36 +84,39 @@ class Peer:
         method: str,
         params: Mapping[str, Any],
         headers: Mapping[str, str] | None = None,
-        on_progress: OnProgress | None = None,
+        conversation: Conversation | None = None,
     ) -> bytes:
         if self.ended.done():
             raise Unsent(str(self.ended.result()))
         number = next(self._ids)
         reply: asyncio.Future[bytes] = self._loop.create_future()
         self._pending[number] = reply
-        meta = self.meta
-        if on_progress:
-            self._progress[number] = on_progress
-            meta = meta | {"progressToken": number}
-        params = {"_meta": meta, **params} if meta else params
+        meta = self.meta | params.get("_meta", {})
+        if conversation:
+            self._conversations[number] = conversation
+            meta["progressToken"] = number
+        params = {**params, "_meta": meta} if meta else params
         try:
             message = _encode({"jsonrpc": "2.0", "id": number, "method": method, "params": params})
             self.transport.send(message, number, self.headers | dict(headers) if headers else self.headers)
             return await reply
         except asyncio.CancelledError:
+            if conversation:
+                self._in_doubt_until = time.monotonic() + _DOUBT_SECONDS
             if method not in _HANDSHAKES:
                 self.notify("notifications/cancelled", {"requestId": number})
             raise
         finally:
             del self._pending[number]
-            self._progress.pop(number, None)
+            self._conversations.pop(number, None)
 
     def notify(self, method: str, params: Mapping[str, Any]) -> None:
         self._send({"method": method, "params": params})
 
     # What follows is for transports.
 
-    def receive(self, data: bytes) -> None:
+    def receive(self, data: bytes, related: int | None = None) -> None:
+        """`related` is the request on whose HTTP response it came."""
         try:
             if not data.isascii():
                 data.decode()
@@ -119,7 +128,7 @@ class Peer:
             message = _salvage(data)
         if message.method:
             with suppress(OverflowError):  # progress that no float can hold
-                self._handle(message.method, message)
+                self._handle(message.method, message, related)
         elif message.id is None:
             self.log(data[:ENVELOPE_BYTES].decode(errors="replace"))
             return
@@ -157,24 +166,45 @@ class Peer:
         else:
             self.log(f"toolq skipped a message. {error}")
 
-    def _handle(self, method: str, message: _Message) -> None:
+    def _handle(self, method: str, message: _Message, related: int | None) -> None:
+        params = message.params if isinstance(message.params, dict) else {}
         if message.id is not None:
-            refusal = {"error": {"code": METHOD_NOT_FOUND, "message": f"toolq doesn't offer {method}"}}
-            self._send({"id": message.id, **({"result": {}} if method == "ping" else refusal)})
+            self._answer(message.id, method, params, self._conversation_of(related))
             return
-        match method, message.params:
+        match method, params:
             case "notifications/progress", {"progressToken": int() | str() as token, "progress": int() | float()}:
-                if on_progress := self._progress.get(_as_number(token)):
-                    total, text = message.params.get("total"), message.params.get("message")
-                    on_progress(
-                        float(message.params["progress"]),
+                if conversation := self._conversations.get(_as_number(token)):
+                    total, text = params.get("total"), params.get("message")
+                    conversation.progress(
+                        float(params["progress"]),
                         float(total) if isinstance(total, int | float) else None,
                         text if isinstance(text, str) else None,
                     )
             case "notifications/message", {"data": data}:
-                self.log(data if isinstance(data, str) else _encode(data).decode())
+                if conversation := self._conversation_of(related):
+                    conversation.log(params)
+                else:
+                    self.log(data if isinstance(data, str) else _encode(data).decode())
             case _:
-                self.on_notification(method)
+                self.on_notification(method, params)
+
+    def _conversation_of(self, related: int | None) -> Conversation | None:
+        """Only HTTP says which request a message belongs to. Otherwise it is clear only if there is just one."""
+        if related:
+            return self._conversations.get(related)
+        if len(self._conversations) != 1 or time.monotonic() < self._in_doubt_until:
+            return None
+        return next(iter(self._conversations.values()))
+
+    def _answer(self, request_id: int | str, method: str, params: Any, conversation: Conversation | None) -> None:
+        declined: Answer = {"error": {"code": METHOD_NOT_FOUND, "message": f"No caller takes {method} for this call"}}
+        declined = _STOCK_ANSWERS.get(method, declined)
+        if conversation and (answer := conversation.ask({"method": method, "params": params})):
+            answer.add_done_callback(
+                lambda done: self._send({"id": request_id, **(declined if done.cancelled() else done.result())})
+            )
+        else:
+            self._send({"id": request_id, **declined})
 
     def _send(self, message: dict[str, Any]) -> None:
         if not self.ended.done():

@@ -6,6 +6,7 @@ import logging
 from collections import deque
 from collections.abc import Callable, Collection
 from contextlib import aclosing
+from functools import partial
 from typing import NoReturn
 
 import anyio
@@ -21,7 +22,7 @@ from toolq_broker.link import Link
 from toolq_broker.subscriber import Subscriber
 from toolq_config.loading import Config
 from toolq_config.watching import ConfigWatcher
-from toolq_core.errors import BrokerUnavailable, UsageError
+from toolq_core.errors import BrokerUnavailable, Denied, UsageError
 from toolq_core.limits import QueueTerms
 from toolq_core.names import suggest
 from toolq_worker.job import Job
@@ -99,7 +100,10 @@ class Runtime:
         self.unseen_jobs.append(job)
         pool = self._servers.pools.get(delivery.server)
         line = pool.pick(delivery.tool) if pool and not self._plugins.swapping else None
-        if pool and line:
+        if not self._config.admits(delivery.agent):
+            refusal = Denied(f"The agent {delivery.agent!r} isn't in the config's `agents`, which has no `default`.")
+            self._tasks.start_soon(self._record, job, partial(delivery.fail, refusal, None), name="call")
+        elif pool and line:
             line.occupy()
             run = Run(job, pool, line, self._plugins.hooks, self._lease, self.limits)
             self._tasks.start_soon(self._work, job, run, line, name="call")
@@ -132,6 +136,12 @@ class Runtime:
 
     def server_said(self, server: str, line: str) -> None:
         self._reporter.said(server, line)
+
+    def server_announced(self, server: str, method: str, uri: str | None) -> None:
+        self._reporter.announced(server, method, uri)
+
+    async def watched_resources(self, server: str) -> frozenset[str]:
+        return frozenset(map(bytes.decode, await self._link.command("ZRANGE", self._link.keys.watched + server, 0, -1)))
 
     async def _serve(self, ready: Callable[[], object]) -> None:
         inbox = {self._link.keys.inbox_channel + self._lease.inbox: self._on_inbox}
@@ -203,6 +213,8 @@ class Runtime:
             await anyio.sleep(RENEW_EVERY)
             await self._lease.renew()
             self._reporter.check()
+            for call_id in self._jobs_by_id if beat % _BEATS_PER_RECONCILIATION == 0 else ():
+                self._fetch_answers(call_id)  # in case word of an answer was lost
             self.intake.recheck(reconcile=beat % _BEATS_PER_RECONCILIATION == 0)
 
     async def _poll_while_untracked(self, subscriber: Subscriber) -> NoReturn:
@@ -214,8 +226,13 @@ class Runtime:
     def _on_inbox(self, message: bytes) -> None:
         command, _, subject = message.decode(errors="replace").partition("\n")
         handlers = {"cancel": self.abort, "take": self.intake.notice, "restart": self._servers.restart}
+        handlers |= {"answer": self._fetch_answers, "watch": self._servers.recheck_watched}
         if handler := handlers.get(command):
             handler(subject)
+
+    def _fetch_answers(self, call_id: str) -> None:
+        if (job := self._jobs_by_id.get(call_id)) and job.conversation and job.conversation.is_asking:
+            self._tasks.start_soon(job.conversation.fetch_answers)
 
     def _hosts(self, server: str) -> bool:
         return not self._only or server in self._only

@@ -5,11 +5,12 @@ import math
 import time
 from collections.abc import Callable
 from functools import partial
-from typing import Protocol
+from typing import NoReturn, Protocol
 
 import anyio
 
 from toolq_broker.catalog import ToolList
+from toolq_broker.wakeup import Wakeup
 from toolq_config.launch import Launch
 from toolq_core.errors import ServerUnavailable
 from toolq_core.fleet import Replica, ServerState
@@ -21,6 +22,9 @@ from toolq_worker.mcp_connection import Dialer
 from toolq_worker.native import Toolbox, dial_native
 from toolq_worker.supervisor import Supervisor
 from toolq_worker.warden import Warden
+
+_FORWARDED = ("resources", "prompts", "completions")
+_WATCHED_RECHECK_SECONDS = 10.0
 
 
 class StartupFailure(ServerUnavailable):
@@ -38,6 +42,10 @@ class Surroundings(Protocol):
 
     def server_said(self, server: str, line: str) -> None: ...
 
+    def server_announced(self, server: str, method: str, uri: str | None) -> None: ...
+
+    async def watched_resources(self, server: str) -> frozenset[str]: ...
+
 
 class ServerPool:
     def __init__(self, launch: Launch, worker: Surroundings, toolbox: Toolbox | None, *, at_startup: bool) -> None:
@@ -45,6 +53,7 @@ class ServerPool:
         self.launch = launch
         self.mask = Masker(launch.secrets)
         self.closed = asyncio.Event()
+        self.watched_changed = Wakeup()
         # Calls that were in flight when a connection died go again one at a time, so that the one which
         # kills the server doesn't use up the attempts of the others.
         self.suspects = asyncio.Lock()
@@ -111,6 +120,7 @@ class ServerPool:
             async with anyio.create_task_group() as tasks:
                 for supervisor in self._supervisors if not self._retiring.is_set() else ():
                     tasks.start_soon(supervisor.run)
+                tasks.start_soon(self._follow_watched)
                 await self._retiring.wait()
                 await self._retire_lines()
                 tasks.cancel_scope.cancel()
@@ -139,6 +149,8 @@ class ServerPool:
             next_retry=best.next_retry,
             last_error=error and self.clean(error),
             problems=tuple(map(self.clean, problems)),
+            capabilities=tuple(kind for kind in _FORWARDED if latest and kind in latest.connection.capabilities),
+            instructions=latest.connection.instructions if latest else None,
             terms=self.launch.settings.terms,
         ), offers.published if offers else None
 
@@ -152,13 +164,15 @@ class ServerPool:
 
     async def _attempt(self, connected: Callable[[], None]) -> None:
         async def use(connection: Connection) -> None:
-            line = Line(connection, self.launch, self._transport, self._on_line_change)
+            relay = partial(self._worker.server_announced, self.launch.name)
+            line = Line(connection, self.launch, self._transport, self._on_line_change, relay)
             await line.sync_tools()
             starting.deadline = math.inf
             self._lines.append(line)
             self._latest, self._must_start = line, False
             try:
                 connected()
+                self.watched_changed.set()
                 await line.serve()
             finally:
                 self._lines.remove(line)
@@ -168,6 +182,14 @@ class ServerPool:
         with anyio.move_on_after(seconds) as starting:
             await self._dial(use)
         raise Lost(f"it didn't start and list its tools within {seconds:g} s; see startupTimeoutMs")
+
+    async def _follow_watched(self) -> NoReturn:
+        while True:
+            await self.watched_changed.wait(_WATCHED_RECHECK_SECONDS)
+            if lines := [line for line in self._lines if "resources" in line.connection.capabilities]:
+                uris = await self._worker.watched_resources(self.launch.name)
+                with anyio.move_on_after(_WATCHED_RECHECK_SECONDS):
+                    await asyncio.gather(*(line.connection.watch(uris) for line in lines))
 
     async def _retire_lines(self) -> None:
         await asyncio.gather(*(line.retire() for line in self._lines))

@@ -69,6 +69,10 @@ class Servers:
         if pool := self.pools.get(name):
             self._tasks.start_soon(pool.restart)
 
+    def recheck_watched(self, name: str) -> None:
+        if pool := self.pools.get(name):
+            pool.watched_changed.set()
+
     def retire_all(self) -> None:
         for pool in self._unclosed:
             pool.retire()

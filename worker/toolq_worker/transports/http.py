@@ -28,8 +28,7 @@ from pydantic import ValidationError
 
 from toolq_config.launch import Launch
 from toolq_core.errors import InvalidArguments, RateLimited, ServerError, ServerUnavailable, describe
-from toolq_core.tools import Tool
-from toolq_worker.connection import Lost, Renew, Unsent
+from toolq_worker.connection import Lost, Renew, Request, Unsent
 from toolq_worker.rpc import Peer
 from toolq_worker.transports import WrongEndpoint
 from toolq_worker.transports.tls import ssl_context
@@ -51,14 +50,14 @@ _POOL = httpx2.Limits(max_connections=None, max_keepalive_connections=256, keepa
 _request_id: ContextVar[int | None] = ContextVar("request_id", default=None)
 
 
-def routing_headers(tool: Tool, arguments: bytes) -> dict[str, str]:
+def routing_headers(request: Request, params: Mapping[str, Any]) -> dict[str, str]:
     """The 2026 revision repeats parts of a call in headers, for balancers."""
-    headers = {
-        inbound.MCP_METHOD_HEADER: "tools/call",
-        inbound.MCP_NAME_HEADER: inbound.encode_header_value(tool.remote_name),
-    }
-    if mirrored := inbound.x_mcp_header_map(tool.input_schema):
-        headers |= inbound.mcp_param_headers(mirrored, msgspec.json.decode(arguments))
+    headers = {inbound.MCP_METHOD_HEADER: request.method}
+    if name_param := inbound.NAME_BEARING_METHODS.get(request.method):
+        headers[inbound.MCP_NAME_HEADER] = inbound.encode_header_value(str(params.get(name_param)))
+    if request.tool.has_header_params:
+        mirrored = inbound.x_mcp_header_map(request.tool.input_schema)
+        headers |= inbound.mcp_param_headers(mirrored, msgspec.json.decode(request.arguments))
     return headers
 
 
@@ -188,7 +187,8 @@ class _SdkStreams:
             elif _is_broken_stream(item):
                 self._peer.fail(item.message.id, Lost("the HTTP stream broke before the answer"))
             else:
-                self._peer.receive(item.message.model_dump_json(by_alias=True, exclude_unset=True).encode())
+                related = read.last_context.get(_request_id) if read.last_context else None
+                self._peer.receive(item.message.model_dump_json(by_alias=True, exclude_unset=True).encode(), related)
         self._peer.drop("the server closed its event stream")
 
 

@@ -1,0 +1,105 @@
+"""What passes between a running call's server and its caller: progress, logs, questions and answers."""
+
+import asyncio
+import itertools
+from collections.abc import Callable
+from typing import Any
+
+import anyio
+import msgspec
+
+from toolq_broker.deliveries import Delivery
+from toolq_core.text import one_line
+
+_UNPACED_REPORTS = 20
+_PACE_SECONDS = 0.1
+_MOST_LOGS = 1000
+_LONGEST_LOG_BYTES = 8192
+_MOST_QUESTIONS = 100
+_CAPABILITY_FOR = {"elicitation/create": "elicitation", "sampling/createMessage": "sampling", "roots/list": "roots"}
+
+Answer = dict[str, Any]  # the `result` or the `error` of a JSON-RPC response
+
+
+class Conversation:
+    __slots__ = (
+        *("_answer_seconds", "_delivery", "_latest", "_logs", "_mask", "_numbers", "_open"),
+        *("_reports", "_scope", "_time_left", "_timer", "_writing"),
+    )
+
+    def __init__(
+        self, delivery: Delivery, scope: anyio.CancelScope, mask: Callable[[str], str], answer_seconds: float
+    ) -> None:
+        self._delivery = delivery
+        self._scope = scope
+        self._mask = mask
+        self._answer_seconds = answer_seconds
+        self._reports = self._logs = 0
+        self._latest: tuple[float, float | None, str | None] | None = None
+        self._timer: asyncio.TimerHandle | None = None
+        self._writing: asyncio.Future[object] | None = None
+        self._numbers = itertools.count(1)
+        self._open: dict[str, asyncio.Future[Answer]] = {}
+        self._time_left = 0.0
+
+    @property
+    def is_asking(self) -> bool:
+        return bool(self._open)
+
+    def progress(self, progress: float, total: float | None, message: str | None) -> None:
+        """The first reports are passed on as they come, and after that the latest, at a steady pace."""
+        self._latest = (progress, total, message and one_line(self._mask(message), 500))
+        self._reports += 1
+        if self._reports <= _UNPACED_REPORTS:
+            self._write_progress()
+        elif self._timer is None:
+            self._timer = asyncio.get_running_loop().call_later(_PACE_SECONDS, self._tick)
+
+    def log(self, params: dict[str, Any]) -> None:
+        self._logs += 1
+        if self._logs <= _MOST_LOGS:
+            data = params.get("data")
+            whole = data if isinstance(data, str) else msgspec.json.encode(data).decode()
+            text = self._mask(whole)[:_LONGEST_LOG_BYTES]
+            kept = {"level": str(params.get("level"))[:20], "data": data if text == whole else text}
+            logger = {"logger": params["logger"][:200]} if isinstance(params.get("logger"), str) else {}
+            self._delivery.report_log(kept | logger, one_line(text, 500))
+
+    def ask(self, request: dict[str, Any]) -> asyncio.Future[Answer] | None:
+        """None if the caller didn't declare that it takes such questions."""
+        number = next(self._numbers)
+        capability = _CAPABILITY_FOR.get(str(request.get("method")))
+        if capability not in self._delivery.context.capabilities or number > _MOST_QUESTIONS:
+            return None
+        if not self._open:
+            # A person's time isn't the tool's.
+            self._time_left = self._scope.deadline - anyio.current_time()
+            self._scope.deadline = anyio.current_time() + self._answer_seconds
+        # With the turn in its name, an answer to an earlier attempt fits no question of this one.
+        name = f"q{self._delivery.turn}-{number}"
+        answer = self._open[name] = asyncio.get_running_loop().create_future()
+        self._delivery.ask(name, request)
+        return answer
+
+    async def fetch_answers(self) -> None:
+        for name, answer in (await self._delivery.read_answers(list(self._open))).items():
+            if (waiting := self._open.pop(name, None)) and not waiting.done():
+                waiting.set_result(answer)
+                if not self._open:
+                    self._scope.deadline = anyio.current_time() + self._time_left
+
+    def close(self) -> None:
+        if self._timer:
+            self._timer.cancel()
+        self._write_progress()
+        while self._open:
+            self._open.popitem()[1].cancel()
+
+    def _tick(self) -> None:
+        self._timer = None
+        if self._writing is None or self._writing.done():
+            self._write_progress()
+
+    def _write_progress(self) -> None:
+        if self._latest:
+            self._writing, self._latest = self._delivery.report_progress(*self._latest), None
