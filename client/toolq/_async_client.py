@@ -2,22 +2,25 @@
 
 import asyncio
 import time
-from collections.abc import AsyncGenerator, Mapping
+from collections.abc import AsyncGenerator, Collection, Mapping
 from contextlib import aclosing, suppress
 from typing import Any, Self
 
-from toolq._listener import RECHECK_SECONDS, Listener, Waiter, lost_sight_of
+import anyio
+
+from toolq._library import Library
+from toolq._listener import RECHECK_SECONDS, Listener, OnNews, Waiter, lost_sight_of
 from toolq_broker import calls, streams
 from toolq_broker.calls import Submission
 from toolq_broker.catalog import CatalogCache
 from toolq_broker.link import Link
 from toolq_broker.local import locate
 from toolq_core.arguments import encode_arguments
-from toolq_core.calls import CallInfo, State, ToolFacts
+from toolq_core.calls import CallContext, CallInfo, State, ToolFacts
 from toolq_core.errors import BrokerUnavailable, Expired, InvalidArguments, ServerUnavailable, ToolqError, UnknownCall
 from toolq_core.events import Event
 from toolq_core.results import Result
-from toolq_core.tools import Catalog
+from toolq_core.tools import Catalog, Tool, server_unavailable
 
 Arguments = Mapping[str, Any] | str | None
 
@@ -41,6 +44,7 @@ class AsyncClient:
         self.agent = None if agent is None else calls.checked_name("agent", agent)
         self._link = Link(locate(redis_url, namespace, data_dir), patience=outage_timeout)
         self._cache = CatalogCache(self._link)
+        self._library = Library(self._cache, self._send_method)
         self._refreshing: asyncio.Task[None] | None = None
         self._fresh_as_of = (-1, 0.0)
         self._listening: Listener | None = None
@@ -88,17 +92,11 @@ class AsyncClient:
         priority: int = 0,
     ) -> Result:
         """Submits a call and waits for it. Cancelling the wait cancels the call, unless it has a `key`."""
-        listener = self._listener
-        submission = await self._prepare(name, arguments, key, timeout, queue_timeout, priority)
-        subscriptions = listener.subscriptions
+        submission = await self._prepare(
+            name, arguments, self.agent, key=key, timeout=timeout, queue_timeout=queue_timeout, priority=priority
+        )
         try:
-            with listener.expecting(submission.id) as waiter:
-                call_id, is_new = await calls.submit(self._link, submission, listener.channel)
-                call = AsyncCall(self, call_id, submission.tool.facts)
-                if is_new:
-                    listener.confirm(waiter, subscriptions=subscriptions)
-                    return await call._outcome(waiter)
-            return await call.result()
+            return await self._run(submission, None)
         except asyncio.CancelledError:
             if key is None and not self._closed:
                 self._link.run("cancel", id=submission.id).add_done_callback(_ignore_outcome)
@@ -113,19 +111,52 @@ class AsyncClient:
         timeout: float | None = None,
         queue_timeout: float | None = None,
         priority: int = 0,
+        answers: Collection[str] = (),
     ) -> "AsyncCall":
         """Once this returns, the call is accepted and will reach a final state.
 
         The same agent's calls with one `key` are one call. `timeout` is seconds of running, `queue_timeout`
-        seconds of waiting, and `priority` goes from 0, the first, to 9.
+        seconds of waiting, and `priority` goes from 0, the first, to 9. `answers` names the kinds of question
+        that the caller will take from the server: `elicitation`, `sampling` and `roots`.
         """
-        submission = await self._prepare(name, arguments, key, timeout, queue_timeout, priority)
+        submission = await self._prepare(
+            name, arguments, self.agent, key=key, timeout=timeout, queue_timeout=queue_timeout, priority=priority
+        )
+        if answers:
+            submission = submission._replace(context=CallContext({kind: {} for kind in answers}, log_level="info"))
         call_id, _ = await calls.submit(self._link, submission, None)
         return AsyncCall(self, call_id, submission.tool.facts)
 
     def get(self, call_id: str) -> "AsyncCall":
         """A handle on a call that any process submitted."""
         return AsyncCall(self, calls.checked_name("call's id", call_id))
+
+    async def resources(self, server: str | None = None) -> list[dict[str, Any]]:
+        """Every server's resources, or one's. In the fleet's lists, `_meta["toolq/server"]` has each item's."""
+        return await self._list("resources/list", server)
+
+    async def resource_templates(self, server: str | None = None) -> list[dict[str, Any]]:
+        return await self._list("resources/templates/list", server)
+
+    async def prompts(self, server: str | None = None) -> list[dict[str, Any]]:
+        """Under public names, made like those of tools; or one server's, under its own."""
+        return await self._list("prompts/list", server)
+
+    async def read_resource(self, uri: str, *, server: str | None = None) -> dict[str, Any]:
+        return await self._request("resources/read", {"uri": uri}, server)
+
+    async def get_prompt(
+        self, name: str, arguments: Mapping[str, str] | None = None, *, server: str | None = None
+    ) -> dict[str, Any]:
+        return await self._request("prompts/get", {"name": name, "arguments": dict(arguments or {})}, server)
+
+    async def complete(
+        self, ref: Mapping[str, str], argument: str, value: str, *, server: str | None = None
+    ) -> dict[str, Any]:
+        """`ref` is MCP's: `{"type": "ref/prompt", "name": …}` or `{"type": "ref/resource", "uri": …}`."""
+        return await self._request(
+            "completion/complete", {"ref": dict(ref), "argument": {"name": argument, "value": value}}, server
+        )
 
     async def calls(
         self,
@@ -171,18 +202,50 @@ class AsyncClient:
         finally:
             self._refreshing = None
 
-    async def _prepare(
-        self,
-        name: str,
-        arguments: object,
-        key: str | None,
-        timeout: float | None,
-        queue_timeout: float | None,
-        priority: int,
-    ) -> Submission:
-        cache, (changes, good_until) = self._cache, self._fresh_as_of
+    async def _freshen(self) -> None:
+        changes, good_until = self._fresh_as_of
         if changes != self._listener.catalog_changes or time.monotonic() > good_until:
             await self._refresh()
+
+    async def _run(self, submission: Submission, on_news: OnNews | None) -> Result:
+        listener = self._listener
+        subscriptions = listener.subscriptions
+        with listener.expecting(submission.id, on_news) as waiter:
+            call_id, is_new = await calls.submit(self._link, submission, listener.channel)
+            call = AsyncCall(self, call_id, submission.tool.facts)
+            if on_news:
+                on_news(call_id, {"type": "accepted"})
+            if is_new:
+                listener.confirm(waiter, subscriptions=subscriptions)
+                return await call._outcome(waiter)
+        return await call._wait(on_news)
+
+    async def _list(self, method: str, server: str | None) -> list[dict[str, Any]]:
+        await self._freshen()
+        return await self._library.list_all(method, server)
+
+    async def _request(self, method: str, params: dict[str, Any], server: str | None) -> dict[str, Any]:
+        await self._freshen()
+        if server is None:
+            server, params = await self._library.route(method, params)
+        return await self._send_method(server, method, params, None)
+
+    async def _send_method(
+        self, server: str, method: str, params: Mapping[str, Any], seconds: float | None
+    ) -> dict[str, Any]:
+        submission = self._prepare_method(server, method, params)._replace(timeout=seconds, queue_timeout=seconds)
+        return (await self._run(submission, None)).raw
+
+    def _prepare_method(self, server: str, method: str, params: Mapping[str, Any]) -> Submission:
+        manifest = self._cache.manifest
+        if server not in manifest.listed:
+            raise server_unavailable(server, manifest.unavailable.get(server, "the fleet has no such server"))
+        encoded, terms = encode_arguments(params, manifest.limits), manifest.listed[server].terms
+        return Submission(calls.new_id(), Tool.for_method(server, method), encoded, terms, self.agent, method=method)
+
+    async def _prepare(self, name: str, arguments: object, agent: str | None, **options: Any) -> Submission:
+        cache = self._cache
+        await self._freshen()
         if name not in cache.catalog:
             await self.tools()
         tool = None
@@ -195,10 +258,10 @@ class AsyncClient:
             encoded = encode_arguments(arguments, cache.manifest.limits)
         except ToolqError as refusal:
             with suppress(BrokerUnavailable):
-                await calls.audit_refusal(self._link, refusal, str(name), tool, self.agent)
+                await calls.audit_refusal(self._link, refusal, str(name), tool, agent)
             raise
         terms = cache.manifest.listed[tool.server].terms
-        return Submission(calls.new_id(), tool, encoded, terms, self.agent, key, timeout, queue_timeout, priority)
+        return Submission(calls.new_id(), tool, encoded, terms, agent, **options)
 
 
 class AsyncCall:
@@ -221,15 +284,27 @@ class AsyncCall:
 
     async def result(self) -> Result:
         """Waits for the call to end. Giving up on the wait leaves the call alone."""
-        listener = self._client._listener
-        with listener.expecting(self.id) as waiter:
-            subscriptions = listener.subscriptions
-            try:
-                await listener.ask(self.id)
-            except BrokerUnavailable as error:
-                raise lost_sight_of(self.id, error.message) from None
-            listener.confirm(waiter, subscriptions=subscriptions)
-            return await self._outcome(waiter)
+        return await self._wait(None)
+
+    async def questions(self) -> dict[str, dict[str, Any]]:
+        """Waits until the server asks something, and returns each open request by name. Empty once it has ended."""
+
+        def on_news(_: str, news: dict[str, Any]) -> None:
+            if news["type"] == "question":
+                waiting.cancel()
+
+        while not (questions := await calls.read_questions(self._link, self.id)):
+            with anyio.CancelScope() as waiting:
+                try:
+                    await self._wait(on_news)
+                except ToolqError:
+                    await self.info()  # raises unless the error was the call's own end
+                return {}
+        return questions
+
+    async def answer(self, name: str, result: Mapping[str, Any]) -> bool:
+        """Gives one question its MCP result, such as `{"action": "decline"}`. False if it isn't open."""
+        return await calls.answer(self._link, self.id, {name: {"result": result}}, agent=self._client.agent)
 
     async def late_result(self) -> Result | None:
         """What the server answered to an interrupted call, if its worker came back with that."""
@@ -250,8 +325,10 @@ class AsyncCall:
         if info.error is None or arguments is None:
             why = f"is {info.state}" if info.error is None else "was refused before its arguments were stored"
             raise InvalidArguments(f"Call {self.id} {why}, so it can't be retried.", call_id=self.id)
-        submission = await client._prepare(info.tool, arguments.decode(), None, timeout, None, priority)
-        call_id, _ = await calls.submit(self._link, submission._replace(agent=info.agent, retry_of=self.id), None)
+        submission = await client._prepare(
+            info.tool, arguments.decode(), info.agent, timeout=timeout, priority=priority
+        )
+        call_id, _ = await calls.submit(self._link, submission._replace(retry_of=self.id), None)
         return client.get(call_id)
 
     async def events(self) -> AsyncGenerator[Event, None]:
@@ -266,6 +343,17 @@ class AsyncCall:
                     yield streams.as_event(entry)
                     if entry.fields["type"] == "tool_result":
                         return
+
+    async def _wait(self, on_news: OnNews | None) -> Result:
+        listener = self._client._listener
+        with listener.expecting(self.id, on_news) as waiter:
+            subscriptions = listener.subscriptions
+            try:
+                await listener.ask(self.id)
+            except BrokerUnavailable as error:
+                raise lost_sight_of(self.id, error.message) from None
+            listener.confirm(waiter, subscriptions=subscriptions)
+            return await self._outcome(waiter)
 
     async def _outcome(self, waiter: Waiter) -> Result:
         outcome = await waiter.ended

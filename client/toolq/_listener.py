@@ -2,8 +2,11 @@
 
 import asyncio
 import secrets
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from typing import Any
+
+import msgspec
 
 from toolq_broker.link import Link
 from toolq_broker.subscriber import Subscriber
@@ -12,14 +15,18 @@ from toolq_core.errors import BrokerUnavailable
 
 RECHECK_SECONDS = 3.0
 
+# Gets a call's id, and news of it whose `type` is `accepted`, `progress`, `log` or `question`.
+OnNews = Callable[[str, dict[str, Any]], object]
+
 
 class Waiter:
     """`ended` gets the call's outcome if that came with the news, and otherwise empty bytes."""
 
-    __slots__ = ("ended", "is_known_to_redis")
+    __slots__ = ("ended", "is_known_to_redis", "on_news")
 
-    def __init__(self, ended: asyncio.Future[bytes]) -> None:
+    def __init__(self, ended: asyncio.Future[bytes], on_news: OnNews | None) -> None:
         self.ended = ended
+        self.on_news = on_news
         self.is_known_to_redis = False
 
 
@@ -40,8 +47,8 @@ class Listener:
         self._tasks = [asyncio.create_task(subscriber.run()), asyncio.create_task(self._recheck_waiters())]
 
     @contextmanager
-    def expecting(self, call_id: str) -> Iterator[Waiter]:
-        waiter = Waiter(asyncio.get_running_loop().create_future())
+    def expecting(self, call_id: str, on_news: OnNews | None) -> Iterator[Waiter]:
+        waiter = Waiter(asyncio.get_running_loop().create_future(), on_news)
         waiters = self._waiters.setdefault(call_id, [])
         waiters.append(waiter)
         try:
@@ -86,7 +93,10 @@ class Listener:
     def _on_call_ended(self, message: bytes) -> None:
         call_id, _, outcome = message.partition(b"\n")
         for waiter in self._waiters.get(call_id.decode(), ()):
-            if not waiter.ended.done():
+            if outcome.startswith(b"!"):
+                if waiter.on_news:
+                    waiter.on_news(call_id.decode(), msgspec.json.decode(outcome[1:]))
+            elif not waiter.ended.done():
                 waiter.ended.set_result(outcome)
 
     def _on_catalog_changed(self, _: bytes) -> None:

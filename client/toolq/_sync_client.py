@@ -3,7 +3,7 @@
 import asyncio
 import os
 import threading
-from collections.abc import AsyncGenerator, Coroutine, Iterator
+from collections.abc import AsyncGenerator, Collection, Coroutine, Iterator, Mapping
 from typing import Any, Self, TypeVar
 
 from toolq._async_client import Arguments, AsyncCall, AsyncClient
@@ -114,14 +114,37 @@ class Client:
         timeout: float | None = None,
         queue_timeout: float | None = None,
         priority: int = 0,
+        answers: Collection[str] = (),
     ) -> "Call":
         submitted = self._client.submit(
-            name, arguments, key=key, timeout=timeout, queue_timeout=queue_timeout, priority=priority
+            name, arguments, key=key, timeout=timeout, queue_timeout=queue_timeout, priority=priority, answers=answers
         )
         return Call(self._portal.run(submitted), self._portal)
 
     def get(self, call_id: str) -> "Call":
         return Call(self._client.get(call_id), self._portal)
+
+    def resources(self, server: str | None = None) -> list[dict[str, Any]]:
+        return self._portal.run(self._client.resources(server))
+
+    def resource_templates(self, server: str | None = None) -> list[dict[str, Any]]:
+        return self._portal.run(self._client.resource_templates(server))
+
+    def prompts(self, server: str | None = None) -> list[dict[str, Any]]:
+        return self._portal.run(self._client.prompts(server))
+
+    def read_resource(self, uri: str, *, server: str | None = None) -> dict[str, Any]:
+        return self._portal.run(self._client.read_resource(uri, server=server))
+
+    def get_prompt(
+        self, name: str, arguments: Mapping[str, str] | None = None, *, server: str | None = None
+    ) -> dict[str, Any]:
+        return self._portal.run(self._client.get_prompt(name, arguments, server=server))
+
+    def complete(
+        self, ref: Mapping[str, str], argument: str, value: str, *, server: str | None = None
+    ) -> dict[str, Any]:
+        return self._portal.run(self._client.complete(ref, argument, value, server=server))
 
     def calls(
         self,
@@ -157,6 +180,12 @@ class Call:
 
     def result(self) -> Result:
         return self._portal.run(self._call.result())
+
+    def questions(self) -> dict[str, dict[str, Any]]:
+        return self._portal.run(self._call.questions())
+
+    def answer(self, name: str, result: Mapping[str, Any]) -> bool:
+        return self._portal.run(self._call.answer(name, result))
 
     def late_result(self) -> Result | None:
         return self._portal.run(self._call.late_result())
