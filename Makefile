@@ -1,13 +1,13 @@
 PYTHON ?= python3
 BIN := .venv/bin
-PARTS := broker cli client config core dashboard registry worker
+PARTS := broker cli client config core dashboard gateway registry worker
 
 export PATH := $(CURDIR)/$(BIN):$(PATH)
 
 .PHONY: demo test lint format bench chaos lock schema
 
 demo: .venv/installed
-	$(BIN)/toolq up examples/mcp.json --data-dir .venv/demo --flower-port 0 -- python examples/demo.py
+	$(BIN)/toolq up examples/mcp.json --data-dir .venv/demo --port 0 --flower-port 0 -- python examples/demo.py
 
 test: lint .programs/installed
 	$(BIN)/pytest --numprocesses 2

@@ -1,6 +1,6 @@
 # A fleet for the example servers, each in containers of its own.
 #
-#   export REDIS_PASSWORD=$(openssl rand -hex 24) FLOWER_PASSWORD=$(openssl rand -hex 12)
+#   for name in REDIS_PASSWORD FLOWER_PASSWORD GATEWAY_TOKEN; do echo $name=$(openssl rand -hex 24); done > .env
 #   docker compose up --build --scale worker-git=3
 #   docker compose exec registry toolq call mcp__time__get_current_time timezone=UTC
 name: toolq
@@ -60,6 +60,18 @@ services:
   worker-git:
     <<: *worker
     command: [toolq, worker, examples/mcp.json, --server, git]
+
+  gateway:
+    <<: *toolq
+    command: [toolq, gateway, examples/agents.yaml, --host, 0.0.0.0, --port, "8720"]
+    environment:
+      <<: *environment
+      GATEWAY_TOKEN: ${GATEWAY_TOKEN:?set GATEWAY_TOKEN}
+    ports: ["127.0.0.1:8720:8720"]
+    stop_grace_period: 35s
+    healthcheck:
+      <<: *timing
+      test: [CMD, python, -c, "import urllib.request; urllib.request.urlopen('http://127.0.0.1:8720/healthz')"]
 
   flower:
     <<: *toolq

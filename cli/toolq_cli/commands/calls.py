@@ -2,6 +2,7 @@
 
 import asyncio
 import re
+import sys
 import time
 from collections.abc import Awaitable, Callable
 from contextlib import aclosing
@@ -17,6 +18,7 @@ from toolq_broker.local import locate
 from toolq_cli import options
 from toolq_cli.assignments import read_arguments
 from toolq_cli.output import clock, complain, print_json, print_table, print_text, say
+from toolq_cli.progress_bar import with_progress_bar
 from toolq_core.errors import UsageError
 from toolq_core.fleet import ServerState
 
@@ -191,7 +193,7 @@ async def _follow(
             try:
                 report["state"] = await one.state()
                 if wait or (is_own is None and report["state"].final):
-                    outcome = await one.result()
+                    outcome = await (with_progress_bar(one) if sys.stderr.isatty() else one.result())
                     report |= {"state": State.COMPLETED, "result": outcome.raw}
             except asyncio.CancelledError:
                 if is_own:

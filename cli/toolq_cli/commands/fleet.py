@@ -38,7 +38,7 @@ def _on_link(address: Address, work: Callable[[Link], Awaitable[T]]) -> T:
 
 @app.command()
 def tools(
-    query: Annotated[str, typer.Argument(help="Words that a tool's name or description must have.")] = "",
+    query: Annotated[str, typer.Argument(help="Words to rank the tools by.")] = "",
     agent: options.Agent = None,
     as_json: options.Json = False,
     redis: options.Redis = None,
@@ -51,8 +51,8 @@ def tools(
         async with AsyncClient(redis, agent=agent, namespace=namespace, data_dir=data_dir) as fleet:
             return await fleet.tools()
 
-    catalog, words = asyncio.run(main()), query.lower().split()
-    found = [tool for tool in catalog if all(word in f"{tool.name} {tool.description}".lower() for word in words)]
+    catalog = asyncio.run(main())
+    found = catalog.search(query, limit=None) if query else list(catalog)
     if as_json:
         listed = [tool.to_json() for tool in found]
         print_json({"generation": catalog.generation, "tools": listed, "unavailable": catalog.unavailable})

@@ -1,5 +1,6 @@
 """Commands that run until they are stopped."""
 
+from pathlib import Path
 from typing import Annotated
 
 import typer
@@ -7,6 +8,7 @@ from typer.core import TyperCommand
 
 from toolq_cli import options
 from toolq_cli.output import start_logging
+from toolq_core.errors import UsageError
 
 app = typer.Typer()
 
@@ -22,16 +24,17 @@ class _WithTrailingCommand(TyperCommand):
 def up(
     context: typer.Context,
     configs: options.Configs,
+    port: Annotated[int, typer.Option(min=0, max=65535, help="The gateway's; 0 picks a free one.")] = 8720,
     flower_port: Annotated[int, typer.Option(min=0, max=65535, help="0 picks a free one.")] = 5555,
     workers: Annotated[int, typer.Option(min=1, max=64, help="Each hosts every server.")] = 1,
     redis: options.Redis = None,
     namespace: options.Namespace = None,
     data_dir: options.DataDir = None,
 ) -> None:
-    """Run a whole stack on this machine: Redis (unless one is given), the registry, workers and Flower.
+    """Run a whole stack on this machine: Redis (unless one is given), the registry, workers, a gateway and Flower.
 
     With `-- COMMAND...`: wait until every server has connected or failed once, run the command with
-    TOOLQ_REDIS_URL set, stop everything, and exit with its status.
+    TOOLQ_REDIS_URL and TOOLQ_GATEWAY_URL set, stop everything, and exit with its status.
     """
     import anyio
 
@@ -39,7 +42,7 @@ def up(
     from toolq_config.loading import load
 
     start_logging("error")
-    plan = Plan(load(configs), redis, namespace, data_dir, flower_port, workers, context.meta["command"])
+    plan = Plan(load(configs), redis, namespace, data_dir, port, flower_port, workers, context.meta["command"])
     raise typer.Exit(anyio.run(run_stack, plan))
 
 
@@ -79,6 +82,41 @@ def registry(
 
     start_logging(log_level)
     anyio.run(run_registry, load(configs), locate(redis, namespace, data_dir), backend_options={"use_uvloop": True})
+
+
+@app.command()
+def gateway(
+    configs: Annotated[list[Path] | None, typer.Argument(metavar="[CONFIG]...", help="For the agents' tokens.")] = None,
+    host: Annotated[str, typer.Option(help="Beyond loopback, every request needs a token.")] = "127.0.0.1",
+    port: Annotated[int, typer.Option(min=1, max=65535)] = 8720,
+    allow_host: Annotated[list[str] | None, typer.Option(metavar="NAME", help="Beside loopback; repeatable.")] = None,
+    allow_origin: Annotated[list[str] | None, typer.Option(metavar="URL", help="Beside loopback; repeatable.")] = None,
+    stdio: Annotated[bool, typer.Option("--stdio", help="Serve one client, on stdin and stdout.")] = False,
+    agent: Annotated[str | None, typer.Option(metavar="NAME", help="With --stdio.")] = None,
+    server: Annotated[str | None, typer.Option(metavar="NAME", help="With --stdio: stand in for one server.")] = None,
+    redis: options.Redis = None,
+    namespace: options.Namespace = None,
+    data_dir: options.DataDir = None,
+    log_level: options.LogLevel = "info",
+) -> None:
+    """Serve the fleet as one MCP endpoint: /mcp is all of it, and /mcp/SERVER one server."""
+    import anyio
+
+    from toolq_config.loading import load
+    from toolq_gateway import service
+    from toolq_gateway.access import Access
+    from toolq_gateway.fleet import Fleet
+
+    start_logging(log_level)
+    if (agent or server) and not stdio:
+        raise UsageError("--agent and --server go with --stdio. Over HTTP, the token and the path name them.")
+    config = load(configs) if configs else None
+    fleet = Fleet(redis, agent=agent, namespace=namespace, data_dir=data_dir, outage_timeout=service.OUTAGE_SECONDS)
+    if stdio:
+        anyio.run(service.serve_stdio, fleet, server)
+    else:
+        access = Access(host, allow_host or (), allow_origin or ())
+        anyio.run(service.serve_http, fleet, config, access, host, port, backend_options={"use_uvloop": True})
 
 
 @app.command()

@@ -34,6 +34,7 @@ class Plan(NamedTuple):
     redis_url: str | None
     namespace: str | None
     data_dir: str | None
+    port: int
     flower_port: int
     workers: int
     command: Sequence[str]
@@ -58,6 +59,12 @@ async def run_stack(plan: Plan) -> int:
     return stack.status
 
 
+def _free(wanted: int, flag: str) -> int:
+    if port := free_port(wanted):
+        return port
+    raise UsageError(f"Port {wanted} is in use. Stop what has it, or choose another {flag}.")
+
+
 class _Stack:
     tasks: TaskGroup
 
@@ -80,8 +87,8 @@ class _Stack:
         self._folder.occupy()
         note = replace(self._folder.read(), redis_url="")
         self._folder.write(note)
-        if not (flower_port := free_port(plan.flower_port)):
-            raise UsageError(f"Port {plan.flower_port} is in use. Stop what has it, or choose another --flower-port.")
+        port, flower_port = _free(plan.port, "--port"), _free(plan.flower_port, "--flower-port")
+        gateway_url = f"http://{LOOPBACK}:{port}/mcp"
         for problem in plan.config.problems:
             if problem.level == "warning":
                 say(f"warning: {problem}")
@@ -89,15 +96,18 @@ class _Stack:
         note.redis_url = plan.redis_url or os.environ.get("TOOLQ_REDIS_URL") or await self._start_redis(note)
         address = Address.parse(note.redis_url, note.namespace)
         environment = os.environ | {"TOOLQ_REDIS_URL": note.redis_url, "TOOLQ_NAMESPACE": note.namespace}
+        environment["TOOLQ_GATEWAY_URL"] = gateway_url
 
         async with aclosing(Link(address)) as link, anyio.create_task_group() as tasks:
             await link.command("PING")
             self._folder.write(note)
             say(f"Redis   {address}" + (f", with its data in {self._folder.path}" if self._redis else ""))
+            say(f"Gateway {gateway_url}")
             say(f"Flower  http://{LOOPBACK}:{flower_port}")
-            progress = Progress(link, self._start_parts(environment, flower_port), plan.config.enabled)
+            progress = Progress(link, self._start_parts(environment, port, flower_port), plan.config.enabled)
             tasks.start_soon(progress.run)
             await progress.ready.wait()
+            await wait_for_listener(port)
             await wait_for_listener(flower_port)
             self._is_up = True
             for child in (*self._redis, *self._services, *self._workers):
@@ -127,7 +137,7 @@ class _Stack:
         asked = 0
         async for kind in signals:
             if kind is signal.SIGHUP:
-                for child in (*self._workers, *self._services[:1]) if self._is_up else ():
+                for child in (*self._workers, *self._services[:2]) if self._is_up else ():
                     child.signal(kind)
                 continue
             asked += 1
@@ -162,7 +172,7 @@ class _Stack:
         self.advice = ""
         return f"redis://:{password}@{LOOPBACK}:{port}/0"
 
-    def _start_parts(self, environment: dict[str, str], flower_port: int) -> list[str]:
+    def _start_parts(self, environment: dict[str, str], port: int, flower_port: int) -> list[str]:
         """Returns the workers' names."""
 
         def part(name: str, *arguments: str) -> Child:
@@ -174,6 +184,7 @@ class _Stack:
         for name in names:
             self._start(self._workers, part(f"worker {name}", "worker", "--name", name, *configs))
         self._start(self._services, part("registry", "registry", *configs))
+        self._start(self._services, part("gateway", "gateway", "--port", str(port), *configs))
         self._start(self._services, part("Flower server", "flower", "--port", str(flower_port)))
         return names
 

@@ -1,0 +1,107 @@
+"""What the HTTP and stdio sides share: from a parsed message to its response."""
+
+import logging
+from collections.abc import AsyncIterator, Callable, Mapping
+from contextlib import asynccontextmanager, suppress
+
+import anyio
+from mcp.shared.inbound import InboundLadderRejection, classify_inbound_request
+from mcp_types import INTERNAL_ERROR, LOG_LEVEL_META_KEY
+
+from toolq_broker import calls
+from toolq_core.errors import BrokerUnavailable
+from toolq_gateway.changes import LIST_CHANGES, Audience, Changes
+from toolq_gateway.exchange import Caller, Exchange, Json, RpcError
+from toolq_gateway.fleet import Fleet
+from toolq_gateway.methods import Methods
+from toolq_gateway.relay import LOG_LEVELS, QUESTION_SEPARATOR
+from toolq_gateway.sessions import Session, Sessions
+
+log = logging.getLogger("toolq.gateway")
+
+Send = Callable[[Json], None]
+
+
+class Endpoint:
+    def __init__(self, fleet: Fleet) -> None:
+        self.fleet = fleet
+        self.sessions = Sessions(fleet.link)
+        self.changes = Changes(fleet, self.sessions)
+        self._methods = Methods(fleet, self.sessions, self.changes)
+
+    def modern(self, message: Json, caller: Caller, send: Send, headers: Mapping[str, str] | None) -> Exchange:
+        name_param = "taskId" if message["method"] in ("tasks/get", "tasks/update", "tasks/cancel") else None
+        route = classify_inbound_request(message, headers=headers, name_param=name_param)
+        if isinstance(route, InboundLadderRejection):
+            raise RpcError(route.code, route.message, route.data, status=400)
+        params = message["params"]
+        level = params["_meta"].get(LOG_LEVEL_META_KEY)
+        return Exchange(
+            message["id"],
+            message["method"],
+            params,
+            caller,
+            is_modern=True,
+            capabilities=route.client_capabilities if isinstance(route.client_capabilities, dict) else {},
+            log_level=level if level in LOG_LEVELS else None,
+            send=send,
+            headers=headers,
+            meta=params["_meta"],
+        )
+
+    def legacy(
+        self, message: Json, caller: Caller, send: Send, headers: Mapping[str, str] | None, session: Session | None
+    ) -> Exchange:
+        params = message.get("params", {})
+        return Exchange(
+            message["id"],
+            message["method"],
+            params,
+            caller,
+            is_modern=False,
+            capabilities=session.capabilities if session else {},
+            log_level=(session and session.log_level) or "info",
+            send=send,
+            session=session.id if session else None,
+            headers=headers,
+            meta=params.get("_meta", {}),
+        )
+
+    async def respond(self, exchange: Exchange) -> tuple[int, Json]:
+        """The response, and the HTTP status that goes with it."""
+        try:
+            return 200, {"jsonrpc": "2.0", "id": exchange.id, "result": await self._methods.handle(exchange)}
+        except RpcError as error:
+            return error.status, error.response(exchange.id)
+        except Exception:
+            log.exception("A %s request met an unexpected error", exchange.method)
+            return 500, RpcError(INTERNAL_ERROR, "The gateway met an unexpected error.").response(exchange.id)
+
+    async def take_note(self, message: Json, caller: Caller, session: Session) -> None:
+        """A 2025 client's notification, or its answer to a question."""
+        match message:
+            case {"method": "notifications/cancelled", "params": {"requestId": request_id}}:
+                if call_id := await self.sessions.call_of(session.id, request_id):
+                    await self.fleet.cancel(call_id)
+            case {"id": str(question_id)} if "method" not in message:
+                call_id, _, name = question_id.rpartition(QUESTION_SEPARATOR)
+                answer = {part: message[part] for part in ("result", "error") if part in message}
+                await calls.answer(self.fleet.link, call_id, {name: answer}, agent=caller.agent, owner=session.id)
+
+    async def give_up(self, exchange: Exchange) -> None:
+        if exchange.call_id:
+            with suppress(BrokerUnavailable):
+                await self.fleet.cancel(exchange.call_id)
+
+    async def stream_changes(self, caller: Caller, session_id: str, send: Send) -> None:
+        await self.changes.serve(Audience(caller.server, LIST_CHANGES.values(), send, session=session_id))
+
+
+@asynccontextmanager
+async def open_endpoint(fleet: Fleet) -> AsyncIterator[Endpoint]:
+    async with fleet, anyio.create_task_group() as tasks:
+        await fleet.tools()
+        endpoint = Endpoint(fleet)
+        tasks.start_soon(endpoint.changes.run)
+        yield endpoint
+        tasks.cancel_scope.cancel()

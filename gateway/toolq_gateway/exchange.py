@@ -1,0 +1,83 @@
+"""One MCP request, whichever revision and transport it came by."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+import msgspec
+from mcp_types import INVALID_REQUEST, PARSE_ERROR
+
+from toolq_core.errors import TooLarge
+from toolq_core.limits import Limits
+
+Json = dict[str, Any]
+
+TASKS = "io.modelcontextprotocol/tasks"
+# A request wraps its arguments in an envelope, `_meta` and two levels.
+ENVELOPE_BYTES = 65_536
+_ENVELOPE_LEVELS = 2
+
+
+class RpcError(Exception):
+    def __init__(self, code: int, message: str, data: object = None, *, status: int = 200) -> None:
+        super().__init__(message)
+        self.status = status
+        self.body = {"code": code, "message": message} | ({} if data is None else {"data": data})
+
+    def response(self, request_id: object) -> Json:
+        return {"jsonrpc": "2.0", "id": request_id, "error": self.body}
+
+
+class Caller(NamedTuple):
+    agent: str | None
+    server: str | None  # set for an endpoint that stands in for one server
+
+
+@dataclass(slots=True)
+class Exchange:
+    id: str | int
+    method: str
+    params: Json
+    caller: Caller
+    is_modern: bool
+    capabilities: Json
+    log_level: str | None
+    send: Callable[[Json], None]  # a message to this caller, ahead of the response
+    session: str | None = None
+    headers: Mapping[str, str] | None = None
+    meta: Json = field(default_factory=dict)
+    call_id: str | None = None  # the call to cancel if the caller gives up
+
+    @property
+    def takes_tasks(self) -> bool:
+        extensions = self.capabilities.get("extensions")
+        return self.is_modern and isinstance(extensions, dict) and TASKS in extensions
+
+
+def notification(method: str, params: Json) -> Json:
+    return {"jsonrpc": "2.0", "method": method, "params": params}
+
+
+def too_large(limits: Limits) -> RpcError:
+    return RpcError(INVALID_REQUEST, f"too_large: a request may take {limits.arguments_bytes:,} bytes.", status=413)
+
+
+def parse_message(body: bytes, limits: Limits) -> Json:
+    if len(body) > limits.arguments_bytes + ENVELOPE_BYTES:
+        raise too_large(limits)
+    try:
+        Limits(len(body), nesting=limits.nesting + _ENVELOPE_LEVELS).check_arguments(body)
+        message = msgspec.json.decode(body)
+    except TooLarge:
+        raise RpcError(INVALID_REQUEST, f"too_large: a request may nest {limits.nesting} levels.", status=400) from None
+    except ValueError as error:
+        raise RpcError(PARSE_ERROR, f"Parse error: {error}", status=400) from None
+    match message:
+        case {"jsonrpc": "2.0"} if (
+            type(message.get("id", 0)) in (str, int)
+            and (isinstance(message.get("method"), str) or ("id" in message and message.keys() & {"result", "error"}))
+            and isinstance(params := message.get("params", {}), dict)
+            and isinstance(params.get("_meta", {}), dict)
+        ):
+            return dict(message)
+    raise RpcError(INVALID_REQUEST, "The body must be one JSON-RPC 2.0 message.", status=400)

@@ -1,0 +1,254 @@
+"""What each MCP method does."""
+
+from collections.abc import Awaitable, Callable
+from importlib.metadata import version
+
+from mcp.shared.inbound import validate_mcp_param_headers
+from mcp_types import INTERNAL_ERROR, INVALID_PARAMS, METHOD_NOT_FOUND, MISSING_REQUIRED_CLIENT_CAPABILITY
+from mcp_types.version import HANDSHAKE_PROTOCOL_VERSIONS, MODERN_PROTOCOL_VERSIONS
+
+from toolq._library import LISTS
+from toolq_broker.calls import Submission
+from toolq_core.errors import InvalidArguments, ToolqError, UnknownTool
+from toolq_core.names import could_belong_to
+from toolq_core.results import Result
+from toolq_core.tools import Tool, server_unavailable, unknown_tool
+from toolq_gateway import results, views
+from toolq_gateway.changes import LIST_CHANGES, Audience, Changes
+from toolq_gateway.exchange import TASKS, Exchange, Json, RpcError, notification
+from toolq_gateway.fleet import Fleet
+from toolq_gateway.relay import LOG_LEVELS, Relay
+from toolq_gateway.sessions import Sessions
+from toolq_gateway.tasks import Tasks
+
+Handler = Callable[[Exchange], Awaitable[Json]]
+
+_INFO = {"name": "toolq", "version": version("toolq")}
+_SUBSCRIPTION_ID = "io.modelcontextprotocol/subscriptionId"
+_CACHEABLE = {"server/discover", "tools/list", "resources/read", *LISTS}
+_LEGACY_NOT_FOUND = -32002
+_URL_ELICITATION_REQUIRED = -32042
+_MOST_WATCHED = 100
+_LONGEST_URI = 2048
+# Servers come and go during a client's session, so all that one of them might offer is declared.
+_CAPABILITIES = {
+    "tools": {"listChanged": True},
+    "prompts": {"listChanged": True},
+    "resources": {"listChanged": True, "subscribe": True},
+    "completions": {},
+    "logging": {},
+}
+
+
+class Methods:
+    def __init__(self, fleet: Fleet, sessions: Sessions, changes: Changes) -> None:
+        self._fleet = fleet
+        self._sessions = sessions
+        self._changes = changes
+        self._tasks = Tasks(fleet)
+        shared: dict[str, Handler] = {
+            "tools/list": self._list_tools,
+            "tools/call": self._call_tool,
+            **dict.fromkeys(LISTS, self._list),
+            **dict.fromkeys(("resources/read", "prompts/get", "completion/complete"), self._forward),
+        }
+        self._legacy = shared | {
+            "initialize": self._initialize,
+            "ping": self._ping,
+            "logging/setLevel": self._set_log_level,
+            "resources/subscribe": self._subscribe,
+            "resources/unsubscribe": self._subscribe,
+        }
+        self._modern = shared | {
+            "server/discover": self._discover,
+            "subscriptions/listen": self._listen,
+            "tasks/get": self._tasks.get,
+            "tasks/update": self._tasks.update,
+            "tasks/cancel": self._tasks.cancel,
+        }
+
+    async def handle(self, exchange: Exchange) -> Json:
+        """The result. Raises `RpcError`."""
+        handler = (self._modern if exchange.is_modern else self._legacy).get(exchange.method)
+        if handler is None:
+            raise RpcError(
+                METHOD_NOT_FOUND, "Method not found", exchange.method[:200], status=404 if exchange.is_modern else 200
+            )
+        try:
+            result = await handler(exchange)
+        except ToolqError as error:
+            result = self._explain(exchange, error)
+        if not exchange.is_modern:
+            return result
+        freshness = (
+            {"ttlMs": 0, "cacheScope": "private"}
+            if exchange.method in _CACHEABLE and "resultType" not in result
+            else {}
+        )
+        return {"resultType": "complete", **freshness, **result}
+
+    def _explain(self, exchange: Exchange, error: ToolqError) -> Json:
+        upstream = error.upstream or {}
+        code, is_tool_call = upstream.get("code"), exchange.method == "tools/call"
+        # These are the server's word to the client itself, which has to act on them.
+        is_for_client = code in (MISSING_REQUIRED_CLIENT_CAPABILITY, _URL_ELICITATION_REQUIRED) or (
+            exchange.params.keys() & {"inputResponses", "requestState"}
+        )
+        if isinstance(code, int) and (is_for_client or not is_tool_call):
+            code = INVALID_PARAMS if code == _LEGACY_NOT_FOUND and exchange.is_modern else code
+            status = 400 if code == MISSING_REQUIRED_CLIENT_CAPABILITY and exchange.is_modern else 200
+            raise RpcError(code, str(upstream.get("message")), upstream.get("data"), status=status)
+        if is_tool_call and not isinstance(error, UnknownTool):
+            return results.error_result(error)
+        data = (
+            {"toolq/error": results.error_fields(error)} | {"uri": exchange.params["uri"]}
+            if "uri" in exchange.params
+            else None
+        )
+        is_callers_fault = isinstance(error, UnknownTool | InvalidArguments)
+        raise RpcError(INVALID_PARAMS if is_callers_fault else INTERNAL_ERROR, f"{error.code}: {error.message}", data)
+
+    async def _initialize(self, exchange: Exchange) -> Json:
+        wanted, capabilities = exchange.params.get("protocolVersion"), exchange.params.get("capabilities", {})
+        if not isinstance(wanted, str) or not isinstance(capabilities, dict):
+            raise RpcError(INVALID_PARAMS, "`initialize` needs a `protocolVersion` and `capabilities`.")
+        kept = {name: capabilities[name] for name in ("elicitation", "sampling", "roots") if name in capabilities}
+        if len(repr(kept)) > 2048:
+            raise RpcError(INVALID_PARAMS, "The `capabilities` are too large.")
+        exchange.session = await self._sessions.open(exchange.caller, kept)
+        revision = wanted if wanted in HANDSHAKE_PROTOCOL_VERSIONS else HANDSHAKE_PROTOCOL_VERSIONS[-1]
+        return {
+            "protocolVersion": revision,
+            "capabilities": _CAPABILITIES,
+            "serverInfo": _INFO,
+            **self._instructions(exchange),
+        }
+
+    async def _discover(self, exchange: Exchange) -> Json:
+        return {
+            "supportedVersions": MODERN_PROTOCOL_VERSIONS,
+            "capabilities": _CAPABILITIES | {"extensions": {TASKS: {}}},
+            "_meta": {"io.modelcontextprotocol/serverInfo": _INFO},
+            **self._instructions(exchange),
+        }
+
+    def _instructions(self, exchange: Exchange) -> Json:
+        listing = self._fleet.manifest.listed.get(exchange.caller.server or "")
+        return {"instructions": listing.instructions} if listing and listing.instructions else {}
+
+    async def _ping(self, exchange: Exchange) -> Json:
+        return {}
+
+    async def _set_log_level(self, exchange: Exchange) -> Json:
+        if (level := exchange.params.get("level")) not in LOG_LEVELS:
+            raise RpcError(INVALID_PARAMS, f"The `level` must be one of {', '.join(LOG_LEVELS)}.")
+        await self._sessions.set_log_level(exchange.session or "", str(level))
+        return {}
+
+    async def _view(self, exchange: Exchange, *, recheck: bool = False) -> views.View:
+        catalog = await (self._fleet.tools() if recheck else self._fleet.catalog())
+        return views.view_of(catalog, exchange.caller.server, self._fleet.manifest.view_for(exchange.caller.agent))
+
+    async def _list_tools(self, exchange: Exchange) -> Json:
+        return {"tools": (await self._view(exchange, recheck=True)).definitions(is_modern=exchange.is_modern)}
+
+    async def _call_tool(self, exchange: Exchange) -> Json:
+        name, arguments = exchange.params.get("name"), exchange.params.get("arguments")
+        view = await self._view(exchange)
+        given = arguments if isinstance(arguments, dict) else {}
+        is_direct = not view.is_behind_search or name not in (views.SEARCH, views.DESCRIBE, views.CALL)
+        if is_direct:
+            tool = await self._find_tool(exchange, view, name)
+            mirrors = exchange.is_modern and exchange.headers and tool.has_header_params
+            if mirrors and (rejection := validate_mcp_param_headers(tool.input_schema, given, exchange.headers or {})):
+                raise RpcError(rejection.code, rejection.message, status=400)
+        elif name == views.SEARCH:
+            return view.search(str(given.get("query", "")), given.get("limit"))
+        else:
+            try:
+                tool = await self._find_tool(exchange, view, given.get("name"))
+            except UnknownTool as error:
+                return results.error_result(error)  # here the name is the model's argument
+            if name == views.DESCRIBE:
+                return view.describe(tool)
+            arguments = given.get("arguments")
+        key = exchange.meta.get("toolq/key") or (exchange.headers or {}).get("idempotency-key")
+        outcome = await self._relay(
+            exchange, await self._fleet.prepare(tool.name, arguments, exchange.caller.agent, key)
+        )
+        if not isinstance(outcome, Result):
+            return outcome
+        return results.tool_result(
+            outcome, is_modern=exchange.is_modern, max_output_bytes=view.settings.max_output_bytes
+        )
+
+    async def _find_tool(self, exchange: Exchange, view: views.View, name: object) -> Tool:
+        name = str(name)
+        if tool := view.tools.get(name) or (view := await self._view(exchange, recheck=True)).tools.get(name):
+            return tool
+        public = f"mcp__{name}" if view.settings.short_names else name
+        for server, reason in self._fleet.manifest.unavailable.items():
+            if server == exchange.caller.server or (not exchange.caller.server and could_belong_to(server, public)):
+                raise server_unavailable(server, reason)
+        raise unknown_tool(name, view.tools)
+
+    async def _list(self, exchange: Exchange) -> Json:
+        await self._fleet.catalog()
+        return {LISTS[exchange.method][1]: await self._fleet.library.list_all(exchange.method, exchange.caller.server)}
+
+    async def _forward(self, exchange: Exchange) -> Json:
+        await self._fleet.catalog()
+        method, server = exchange.method, exchange.caller.server
+        params = {
+            name: value
+            for name, value in exchange.params.items()
+            if name not in ("_meta", "inputResponses", "requestState")
+        }
+        if server is None:
+            server, params = await self._fleet.library.route(method, params)
+        if method == "completion/complete" and server not in self._fleet.library.servers_with("completions"):
+            return {"completion": {"values": []}}
+        outcome = await self._relay(exchange, self._fleet.prepare_method(server, method, params, exchange.caller.agent))
+        return results.without_upstream_marks(outcome.raw) if isinstance(outcome, Result) else outcome
+
+    async def _relay(self, exchange: Exchange, submission: Submission) -> Result | Json:
+        return await Relay(exchange, self._fleet, self._sessions, self._tasks).run(submission)
+
+    async def _subscribe(self, exchange: Exchange) -> Json:
+        if not exchange.session:
+            raise RpcError(INVALID_PARAMS, "A subscription needs a session. Send `initialize` first.")
+        uri = exchange.params.get("uri")
+        if exchange.method == "resources/unsubscribe":
+            await self._sessions.watch(exchange.session, str(uri)[:_LONGEST_URI], "")
+        else:
+            [(server, uri)] = resources = await self._locate(exchange, [uri])
+            await self._sessions.watch(exchange.session, uri, server)
+            await self._changes.watch(resources)
+        return {}
+
+    async def _listen(self, exchange: Exchange) -> Json:
+        wanted = exchange.params.get("notifications")
+        if not isinstance(wanted, dict):
+            raise RpcError(INVALID_PARAMS, "`subscriptions/listen` needs `notifications`.")
+        honoured: Json = {name: True for name in LIST_CHANGES if wanted.get(name) is True}
+        meta = {_SUBSCRIPTION_ID: exchange.id}
+        audience = Audience(exchange.caller.server, [LIST_CHANGES[name] for name in honoured], exchange.send, meta)
+        if uris := wanted.get("resourceSubscriptions"):
+            audience.resources = await self._locate(exchange, uris)
+            await self._changes.watch(audience.resources)
+            honoured["resourceSubscriptions"] = uris
+        exchange.send(
+            notification("notifications/subscriptions/acknowledged", {"notifications": honoured, "_meta": meta})
+        )
+        await self._changes.serve(audience)
+        return {"_meta": meta}
+
+    async def _locate(self, exchange: Exchange, uris: object) -> set[tuple[str, str]]:
+        if (
+            not isinstance(uris, list)
+            or len(uris) > _MOST_WATCHED
+            or not all(isinstance(uri, str) and len(uri) <= _LONGEST_URI for uri in uris)
+        ):
+            raise RpcError(INVALID_PARAMS, f"Give up to {_MOST_WATCHED} URIs, each of up to {_LONGEST_URI} characters.")
+        await self._fleet.catalog()
+        return {(exchange.caller.server or await self._fleet.library.server_of(uri), uri) for uri in uris}

@@ -1,0 +1,140 @@
+"""Runs one request as a queued call, and carries its progress, its logs and its questions to the caller."""
+
+import asyncio
+import hashlib
+from typing import Any
+
+import anyio
+import msgspec
+from mcp_types import INVALID_PARAMS
+
+from toolq_broker import calls
+from toolq_broker.calls import Submission
+from toolq_broker.wakeup import Wakeup
+from toolq_core.calls import CallContext
+from toolq_core.results import Result
+from toolq_gateway.exchange import Exchange, Json, RpcError, notification
+from toolq_gateway.fleet import Fleet
+from toolq_gateway.sessions import Sessions
+from toolq_gateway.tasks import Tasks
+
+LOG_LEVELS = ("debug", "info", "notice", "warning", "error", "critical", "alert", "emergency")
+QUESTION_SEPARATOR = "/"
+
+_TASK_AFTER_SECONDS = 0.5
+_OWN_STATE = "toolq:"
+_QUESTION_CAPABILITIES = ("elicitation", "sampling", "roots")
+_ROUND_PARAMS = ("inputResponses", "requestState")
+_TRACE_KEYS = ("traceparent", "tracestate", "baggage")
+
+
+class Relay:
+    def __init__(self, exchange: Exchange, fleet: Fleet, sessions: Sessions, tasks: Tasks) -> None:
+        self._exchange = exchange
+        self._fleet = fleet
+        self._sessions = sessions
+        self._tasks = tasks
+        self._call_id = ""
+        self._may_become_task = exchange.takes_tasks and exchange.method == "tools/call"
+        self._waiting = anyio.CancelScope()
+        self._asked = Wakeup()
+
+    async def run(self, submission: Submission) -> Result | Json:
+        """The call's result; or, for a 2026 caller, a task or the questions that it has to come back with."""
+        exchange = self._exchange
+        resumed = await self._resume(submission)
+        submission = self._with_context(submission)
+        exchange.call_id = None if submission.key else resumed or submission.id
+        try:
+            if submission.context and submission.context.capabilities and not exchange.is_modern:
+                return await self._run_while_asking(submission)
+            while True:
+                with self._waiting:
+                    if not self._call_id:
+                        return await self._fleet.run(submission, self._on_news)
+                    self._start_task_clock()
+                    return await self._fleet.follow(self._call_id, self._on_news)
+                if self._waiting.deadline <= anyio.current_time():
+                    return await self._tasks.created(self._call_id)
+                if questions := await calls.read_questions(self._fleet.link, self._call_id):
+                    return {
+                        "resultType": "input_required",
+                        "inputRequests": questions,
+                        "requestState": _OWN_STATE + self._call_id,
+                    }
+                self._waiting = anyio.CancelScope()
+        finally:
+            # After a broken stream the note stays, so that the client can still cancel.
+            if exchange.session and self._call_id and not _is_being_cancelled():
+                self._sessions.note_call(exchange.session, exchange.id, "")
+
+    async def _resume(self, submission: Submission) -> str | None:
+        state = self._exchange.params.get("requestState")
+        if not isinstance(state, str) or not state.startswith(_OWN_STATE):
+            return None
+        info = await self._tasks.find(state.removeprefix(_OWN_STATE), self._exchange)
+        if info is None or (info.server, info.tool) != (submission.tool.server, submission.tool.name):
+            raise RpcError(INVALID_PARAMS, "The `requestState` belongs to no such call.")
+        await self._tasks.answer(info, self._exchange)
+        self._call_id = info.id
+        return info.id
+
+    def _with_context(self, submission: Submission) -> Submission:
+        exchange = self._exchange
+        round_params = {name: exchange.params[name] for name in _ROUND_PARAMS if name in exchange.params}
+        context = CallContext(
+            capabilities={
+                name: exchange.capabilities[name] for name in _QUESTION_CAPABILITIES if name in exchange.capabilities
+            },
+            log_level=exchange.log_level,
+            is_legacy=not exchange.is_modern,
+            # A task can't come back with answers, so its worker keeps the call while it waits for them.
+            takes_rounds=exchange.is_modern and not self._may_become_task,
+            round_params=round_params,
+            meta={name: exchange.meta[name] for name in _TRACE_KEYS if isinstance(exchange.meta.get(name), str)},
+        )
+        key = submission.key
+        if isinstance(key, str) and round_params:
+            # Each round is a call of its own.
+            key += "\0" + hashlib.sha256(msgspec.json.encode(round_params, order="sorted")).hexdigest()
+        return submission._replace(context=context, owner=exchange.session, key=key)
+
+    async def _run_while_asking(self, submission: Submission) -> Result:
+        asking = asyncio.create_task(self._send_questions())
+        try:
+            return await self._fleet.run(submission, self._on_news)
+        finally:
+            asking.cancel()
+
+    async def _send_questions(self) -> None:
+        """A 2025 client gets each as a request. Its id names the call, so any gateway can take the answer."""
+        sent: set[str] = set()
+        while True:
+            await self._asked.wait()
+            for name, question in (await calls.read_questions(self._fleet.link, self._call_id)).items():
+                if name not in sent:
+                    sent.add(name)
+                    self._exchange.send({**question, "jsonrpc": "2.0", "id": self._call_id + QUESTION_SEPARATOR + name})
+
+    def _on_news(self, call_id: str, news: dict[str, Any]) -> None:
+        exchange, self._call_id = self._exchange, call_id
+        match news.pop("type"):
+            case "accepted":
+                self._start_task_clock()
+                if exchange.session:
+                    self._sessions.note_call(exchange.session, exchange.id, call_id)
+            case "progress" if (token := exchange.meta.get("progressToken")) is not None:
+                exchange.send(notification("notifications/progress", {"progressToken": token, **news}))
+            case "log" if exchange.log_level and news["level"] in LOG_LEVELS[LOG_LEVELS.index(exchange.log_level) :]:
+                exchange.send(notification("notifications/message", news))
+            case "question":
+                self._waiting.cancel() if exchange.is_modern else self._asked.set()
+
+    def _start_task_clock(self) -> None:
+        if self._may_become_task:
+            self._waiting.deadline = anyio.current_time() + _TASK_AFTER_SECONDS
+
+
+def _is_being_cancelled() -> bool:
+    task = asyncio.current_task()
+    return bool(task and task.cancelling())

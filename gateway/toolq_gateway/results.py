@@ -1,0 +1,61 @@
+"""Results and errors, in the form that the caller's revision can read."""
+
+from toolq_core.errors import ToolqError
+from toolq_core.results import Result, cut, render_block, text_block
+from toolq_gateway.exchange import Json
+
+_SERVER_INFO = "io.modelcontextprotocol/serverInfo"
+_CONTENT_TYPES = ("text", "image", "audio", "resource", "resource_link")
+
+
+def without_upstream_marks(raw: Json) -> Json:
+    """The server's name and the tag of its revision are between it and the worker."""
+    result = dict(raw)
+    if result.get("resultType") == "complete":
+        del result["resultType"]
+    if isinstance(meta := result.pop("_meta", None), dict) and meta.keys() - {_SERVER_INFO}:
+        result["_meta"] = {name: value for name, value in meta.items() if name != _SERVER_INFO}
+    return result
+
+
+def tool_result(outcome: Result, *, is_modern: bool, max_output_bytes: int | None) -> Json:
+    result = without_upstream_marks(outcome.raw)
+    if "resultType" in result:
+        return result
+    # A client rejects a whole result for one block of a type that it doesn't know.
+    result["content"] = [
+        block
+        if isinstance(block, dict) and block.get("type") in _CONTENT_TYPES
+        else text_block(render_block(block) or "")
+        for block in outcome.content
+    ]
+    if not is_modern and not isinstance(outcome.structured, dict | None):
+        result["structuredContent"] = {"result": outcome.structured}
+    if max_output_bytes is not None:
+        texts = "\n".join(str(block.get("text", "")) for block in result["content"] if block["type"] == "text")
+        if (shorter := cut(texts, max_output_bytes)) != texts:
+            result["content"] = [
+                text_block(shorter),
+                *(block for block in result["content"] if block["type"] != "text"),
+            ]
+    return result
+
+
+def error_fields(error: ToolqError) -> Json:
+    return {
+        "code": error.code,
+        "message": error.message,
+        "callId": error.call_id,
+        "mayHaveRun": error.may_have_run,
+        "retryAfter": error.retry_after,
+    }
+
+
+def error_result(error: ToolqError) -> Json:
+    """A result, and not a protocol error, so that the model gets to read it."""
+    warning = " It may have run: check its effects before you call it again." if error.may_have_run else ""
+    return {
+        "content": [text_block(f"{error.code}: {error.message.removesuffix(' The tool may have run.')}{warning}")],
+        "isError": True,
+        "_meta": {"toolq/error": error_fields(error)},
+    }

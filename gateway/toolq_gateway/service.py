@@ -1,0 +1,85 @@
+"""The gateway's process."""
+
+import asyncio
+import gc
+import logging
+import signal
+import socket
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+import anyio
+import uvicorn
+
+from toolq_config.loading import Config
+from toolq_config.watching import ConfigWatcher
+from toolq_core.errors import UsageError
+from toolq_gateway.access import Access
+from toolq_gateway.endpoint import open_endpoint
+from toolq_gateway.exchange import Caller
+from toolq_gateway.fleet import Fleet
+from toolq_gateway.http import HttpApp
+from toolq_gateway.stdio import StdioServer
+
+log = logging.getLogger("toolq.gateway")
+
+# Long enough to ride out a restart of Redis, and short enough that a caller hears of an outage.
+OUTAGE_SECONDS = 5.0
+_DRAIN_SECONDS = 30
+# Longer than a balancer's own, so that it never sends a request down a connection that is closing.
+_KEEP_ALIVE_SECONDS = 75
+
+
+class _Server(uvicorn.Server):
+    @contextmanager
+    def capture_signals(self) -> Iterator[None]:
+        """The streams have to end before uvicorn waits for them, so the gateway takes the signals itself."""
+        yield
+
+
+async def serve_http(fleet: Fleet, config: Config | None, access: Access, host: str, port: int) -> None:
+    """Returns once it has drained after SIGTERM or SIGINT."""
+
+    async def apply(changed: Config) -> None:
+        try:
+            access.configure(changed)
+        except UsageError as error:
+            log.error("The config was not reloaded, and the running one stays: %s", error)
+
+    def stop() -> None:
+        server.force_exit, server.should_exit = server.should_exit, True
+        endpoint.changes.close()
+
+    access.configure(config)
+    async with open_endpoint(fleet) as endpoint, anyio.create_task_group() as tasks:
+        try:
+            listener = socket.create_server((host, port), family=socket.AF_INET6 if ":" in host else socket.AF_INET)
+        except OSError as error:
+            raise UsageError(f"Can't listen on {host}:{port}: {error.strerror}. Choose another --port.") from None
+        settings = uvicorn.Config(
+            HttpApp(endpoint, access),
+            interface="asgi3",
+            lifespan="off",
+            ws="none",
+            log_config=None,
+            access_log=False,
+            proxy_headers=False,
+            server_header=False,
+            timeout_keep_alive=_KEEP_ALIVE_SECONDS,
+            timeout_graceful_shutdown=_DRAIN_SECONDS,
+        )
+        server, loop = _Server(settings), asyncio.get_running_loop()
+        for kind in (signal.SIGTERM, signal.SIGINT):
+            loop.add_signal_handler(kind, stop)
+        if config:
+            loop.add_signal_handler(signal.SIGHUP, (watcher := ConfigWatcher(config)).reload)
+            tasks.start_soon(watcher.run, apply)
+        log.info("The gateway is at http://%s:%d/mcp", host, port)
+        gc.freeze()
+        await server.serve([listener])
+        tasks.cancel_scope.cancel()
+
+
+async def serve_stdio(fleet: Fleet, server: str | None) -> None:
+    async with open_endpoint(fleet) as endpoint:
+        await StdioServer(endpoint, Caller(fleet.agent, server)).run()

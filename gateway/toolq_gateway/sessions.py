@@ -1,0 +1,78 @@
+"""A 2025 client's session. It lives in Redis, so any gateway can serve any of its requests."""
+
+import asyncio
+import secrets
+from typing import Any, NamedTuple
+
+import msgspec
+
+from toolq_broker.link import Link
+from toolq_gateway.exchange import Caller, Json
+
+_WATCHING = "watching "
+
+
+class _Terms(msgspec.Struct):
+    agent: str | None
+    server: str | None
+    capabilities: dict[str, Any]
+
+
+class Session(NamedTuple):
+    id: str
+    capabilities: Json
+    log_level: str | None
+
+
+class Sessions:
+    def __init__(self, link: Link) -> None:
+        self._link = link
+
+    async def open(self, caller: Caller, capabilities: Json) -> str:
+        session_id = secrets.token_hex(16)
+        await self._link.run("session", id=session_id, terms=msgspec.json.encode(_Terms(*caller, capabilities)))
+        return session_id
+
+    async def read(self, session_id: str, caller: Caller) -> Session | None:
+        """None if it has ended, or is another agent's or another endpoint's."""
+        stored = await self._link.run("session", id=session_id[:64])
+        if not stored or Caller((terms := msgspec.json.decode(stored[0], type=_Terms)).agent, terms.server) != caller:
+            return None
+        return Session(session_id, terms.capabilities, stored[1] and stored[1].decode())
+
+    async def close(self, session_id: str) -> None:
+        await self._link.run("session", id=session_id, close=1)
+        await self._announce(session_id)
+
+    async def set_log_level(self, session_id: str, level: str) -> None:
+        await self._link.run("session", id=session_id, field="level", value=level)
+
+    def note_call(self, session_id: str, request_id: object, call_id: str) -> None:
+        """So that a cancellation finds its call through any gateway. An empty id forgets it."""
+        noted = self._link.run("session", id=session_id, field=_request_field(request_id), value=call_id)
+        noted.add_done_callback(asyncio.Future.exception)
+
+    async def call_of(self, session_id: str, request_id: object) -> str | None:
+        stored = await self._link.run("session", id=session_id, field=_request_field(request_id))
+        return stored[2].decode() if stored and stored[2] else None
+
+    async def watch(self, session_id: str, uri: str, server: str) -> None:
+        """An empty server stops watching."""
+        await self._link.run("session", id=session_id, field=_WATCHING + uri, value=server)
+        await self._announce(session_id)
+
+    async def watched(self, session_id: str) -> set[tuple[str, str]] | None:
+        """Each server and URI. None if the session has ended."""
+        if not await self._link.run("session", id=session_id):
+            return None
+        stored = list(map(bytes.decode, await self._link.command("HGETALL", self._link.keys.session + session_id)))
+        fields = zip(stored[::2], stored[1::2], strict=True)
+        return {(server, name.removeprefix(_WATCHING)) for name, server in fields if name.startswith(_WATCHING)}
+
+    async def _announce(self, session_id: str) -> None:
+        change = msgspec.json.encode({"session": session_id})
+        await self._link.command("PUBLISH", self._link.keys.changes_channel, change)
+
+
+def _request_field(request_id: object) -> str:
+    return f"request {request_id!r:.200}"

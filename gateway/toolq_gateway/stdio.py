@@ -1,0 +1,94 @@
+"""The endpoint on stdin and stdout, for desktop clients."""
+
+import sys
+from contextlib import suppress
+
+import anyio
+import msgspec
+from anyio.abc import TaskGroup
+from mcp_types import INTERNAL_ERROR, PROTOCOL_VERSION_META_KEY
+
+from toolq_core.errors import BrokerUnavailable
+from toolq_gateway.endpoint import Endpoint
+from toolq_gateway.exchange import ENVELOPE_BYTES, Caller, Exchange, Json, RpcError, parse_message
+from toolq_gateway.sessions import Session
+
+# A client that pipes in its requests and closes stdin still gets the answers to the quick ones.
+_PARTING_SECONDS = 2.0
+
+
+class StdioServer:
+    _tasks: TaskGroup
+
+    def __init__(self, endpoint: Endpoint, caller: Caller) -> None:
+        self._endpoint = endpoint
+        self._caller = caller
+        self._session: Session | None = None
+        self._open: dict[str | int, tuple[Exchange, anyio.CancelScope]] = {}
+
+    async def run(self) -> None:
+        """Returns when stdin ends."""
+        async with anyio.create_task_group() as self._tasks:
+            while line := await anyio.to_thread.run_sync(self._read_line, abandon_on_cancel=True):
+                message: Json = {}
+                try:
+                    if line.strip():
+                        message = parse_message(line, self._endpoint.fleet.manifest.limits)
+                        await self._dispatch(message)
+                except RpcError as error:
+                    _write(error.response(message.get("id")))
+                except BrokerUnavailable as error:
+                    _write(RpcError(INTERNAL_ERROR, f"{error.code}: {error}").response(message.get("id")))
+            with anyio.move_on_after(_PARTING_SECONDS):
+                while self._open:  # noqa: ASYNC110
+                    await anyio.sleep(0.02)
+            self._tasks.cancel_scope.cancel()
+        if self._session:
+            with suppress(BrokerUnavailable):
+                await self._endpoint.sessions.close(self._session.id)
+
+    def _read_line(self) -> bytes:
+        """Of a line past the limit, only enough is kept to have it refused."""
+        most = self._endpoint.fleet.manifest.limits.arguments_bytes + ENVELOPE_BYTES + 1
+        line = rest = sys.stdin.buffer.readline(most)
+        while rest and not rest.endswith(b"\n"):
+            rest = sys.stdin.buffer.readline(most)
+        return line
+
+    async def _dispatch(self, message: Json) -> None:
+        endpoint, params = self._endpoint, message.get("params", {})
+        if message.get("method") == "notifications/cancelled":
+            if type(request_id := params.get("requestId")) in (str, int) and request_id in self._open:
+                exchange, scope = self._open[request_id]
+                scope.cancel()
+                self._tasks.start_soon(endpoint.give_up, exchange)
+        elif "id" not in message or "method" not in message:
+            if self._session:
+                await endpoint.take_note(message, self._caller, self._session)
+        elif PROTOCOL_VERSION_META_KEY in params.get("_meta", ()):
+            self._start(endpoint.modern(message, self._caller, _write, None))
+        elif message["method"] in ("initialize", "logging/setLevel"):
+            # What follows depends on these, so they aren't overtaken.
+            exchange = endpoint.legacy(message, self._caller, _write, None, self._session)
+            _write((await endpoint.respond(exchange))[1])
+            if exchange.session:
+                if not self._session or self._session.id != exchange.session:
+                    self._tasks.start_soon(endpoint.stream_changes, self._caller, exchange.session, _write)
+                self._session = await endpoint.sessions.read(exchange.session, self._caller)
+        else:
+            self._start(endpoint.legacy(message, self._caller, _write, None, self._session))
+
+    def _start(self, exchange: Exchange) -> None:
+        async def respond() -> None:
+            with scope:
+                _write((await self._endpoint.respond(exchange))[1])
+            self._open.pop(exchange.id, None)
+
+        self._open[exchange.id] = (exchange, scope := anyio.CancelScope())
+        self._tasks.start_soon(respond)
+
+
+def _write(message: Json) -> None:
+    # Blocking is right here: the one client that isn't reading is all that this process serves.
+    sys.stdout.buffer.write(msgspec.json.encode(message) + b"\n")
+    sys.stdout.buffer.flush()

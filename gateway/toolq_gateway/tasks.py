@@ -1,0 +1,98 @@
+"""The tasks extension. A task is a call's record, so it outlives its gateway, and any gateway can answer for it."""
+
+import time
+from datetime import UTC, datetime
+
+from mcp_types import INTERNAL_ERROR, INVALID_PARAMS, MISSING_REQUIRED_CLIENT_CAPABILITY
+
+from toolq_broker import calls
+from toolq_core.calls import CallInfo, State
+from toolq_core.errors import ToolqError
+from toolq_gateway import results
+from toolq_gateway.exchange import TASKS, Exchange, Json, RpcError
+from toolq_gateway.fleet import Fleet
+
+_POLL_MS = 500
+_STATUS = {
+    State.INPUT_REQUIRED: "input_required",
+    State.COMPLETED: "completed",
+    State.CANCELLED: "cancelled",
+    State.FAILED: "failed",
+    State.INTERRUPTED: "failed",
+}
+
+
+class Tasks:
+    def __init__(self, fleet: Fleet) -> None:
+        self._fleet = fleet
+
+    async def created(self, call_id: str) -> Json:
+        return {"resultType": "task", **await self._describe(await self._fleet.get(call_id).info())}
+
+    async def get(self, exchange: Exchange) -> Json:
+        info = await self._own(exchange)
+        task = await self._describe(info)
+        if info.state is State.INPUT_REQUIRED:
+            task["inputRequests"] = await calls.read_questions(self._fleet.link, info.id)
+        elif task["status"] in ("completed", "failed"):
+            limit = self._fleet.manifest.view_for(info.agent).max_output_bytes
+            try:
+                task["result"] = results.tool_result(
+                    await self._fleet.get(info.id).result(), is_modern=True, max_output_bytes=limit
+                )
+            except ToolqError as error:
+                data = {"toolq/error": results.error_fields(error)}
+                task |= {"status": "failed", "error": {"code": INTERNAL_ERROR, "message": error.message, "data": data}}
+        return task
+
+    async def update(self, exchange: Exchange) -> Json:
+        await self.answer(await self._own(exchange), exchange)
+        return {}
+
+    async def cancel(self, exchange: Exchange) -> Json:
+        await self._fleet.cancel((await self._own(exchange)).id)
+        return {}
+
+    async def answer(self, info: CallInfo, exchange: Exchange) -> None:
+        responses = exchange.params.get("inputResponses", {})
+        if not isinstance(responses, dict) or not all(isinstance(response, dict) for response in responses.values()):
+            raise RpcError(INVALID_PARAMS, "`inputResponses` must map each request's key to its result.")
+        answers = {name: {"result": response} for name, response in responses.items()}
+        await calls.answer(self._fleet.link, info.id, answers, agent=exchange.caller.agent)
+
+    async def find(self, call_id: object, exchange: Exchange) -> CallInfo | None:
+        """Another agent's call is as good as unknown."""
+        info = (
+            await calls.read_info(self._fleet.link, call_id[: calls.LONGEST_NAME]) if isinstance(call_id, str) else None
+        )
+        return (
+            info
+            if info and info.agent == exchange.caller.agent and exchange.caller.server in (None, info.server)
+            else None
+        )
+
+    async def _own(self, exchange: Exchange) -> CallInfo:
+        if not exchange.takes_tasks:
+            needed: Json = {"requiredCapabilities": {"extensions": {TASKS: {}}}}
+            raise RpcError(MISSING_REQUIRED_CLIENT_CAPABILITY, f"Declare the extension {TASKS}.", needed, status=400)
+        if info := await self.find(exchange.params.get("taskId"), exchange):
+            return info
+        raise RpcError(INVALID_PARAMS, "There is no such task: its id is wrong, or it is past retention.")
+
+    async def _describe(self, info: CallInfo) -> Json:
+        link = self._fleet.link
+        # Retention starts when a call ends, so an open one is kept for at least that long from now.
+        left_ms = await link.command("PTTL", link.keys.call + info.id)
+        left_ms = left_ms if left_ms > 0 else await calls.read_results_ms(link)
+        return {
+            "taskId": info.id,
+            "status": _STATUS.get(info.state, "working"),
+            "createdAt": _timestamp(info.created),
+            "lastUpdatedAt": _timestamp(info.finished or info.started or info.created),
+            "ttlMs": max(0, int(time.time() * 1000) - info.created) + left_ms,
+            "pollIntervalMs": _POLL_MS,
+        }
+
+
+def _timestamp(milliseconds: int) -> str:
+    return datetime.fromtimestamp(milliseconds / 1000, UTC).isoformat(timespec="milliseconds").replace("+00:00", "Z")

@@ -1,0 +1,93 @@
+"""The tools as one caller sees them: under which names, and whether as a list or behind a search."""
+
+from functools import lru_cache
+
+import msgspec
+
+from toolq_core.fleet import AgentView
+from toolq_core.results import text_block
+from toolq_core.tools import Catalog, Tool
+from toolq_gateway.exchange import Json
+
+SEARCH, DESCRIBE, CALL = "search_tools", "describe_tool", "call_tool"
+
+_MOST_FOUND = 50
+_NAME = {"type": "string", "description": f"A name that {SEARCH} gave"}
+_DISCOVERY_TOOLS = [
+    {
+        "name": SEARCH,
+        "description": f"Finds tools by what they do. Follow it with {DESCRIBE} for a tool's arguments, then {CALL}.",
+        "inputSchema": {
+            "type": "object",
+            "properties": {
+                "query": {"type": "string", "description": "A few words"},
+                "limit": {"type": "integer", "minimum": 1, "maximum": _MOST_FOUND, "default": 10},
+            },
+            "required": ["query"],
+        },
+        "annotations": {"readOnlyHint": True},
+    },
+    {
+        "name": DESCRIBE,
+        "description": "Gives a tool's full description and the schema of its arguments.",
+        "inputSchema": {"type": "object", "properties": {"name": _NAME}, "required": ["name"]},
+        "annotations": {"readOnlyHint": True},
+    },
+    {
+        "name": CALL,
+        "description": "Calls a tool, and returns its result.",
+        "inputSchema": {
+            "type": "object",
+            "properties": {"name": _NAME, "arguments": {"type": "object"}},
+            "required": ["name"],
+        },
+    },
+]
+
+
+class View:
+    def __init__(self, catalog: Catalog, server: str | None, settings: AgentView) -> None:
+        self.settings = settings
+        self.is_behind_search = settings.discovery == "search" and server is None
+        self._catalog = catalog
+        self._server = server
+        self.tools = {self._name_of(tool): tool for tool in catalog if server in (None, tool.server)}
+
+    def definitions(self, *, is_modern: bool) -> list[Json]:
+        if self.is_behind_search:
+            return _DISCOVERY_TOOLS
+        return [self._define(tool, is_modern) for tool in self.tools.values()]
+
+    def search(self, query: str, limit: object) -> Json:
+        found = self._catalog.search(query, min(limit, _MOST_FOUND) if isinstance(limit, int) and limit > 0 else 10)
+        return _as_result(
+            {"tools": [{"name": self._name_of(tool), "description": tool.description[:300]} for tool in found]}
+        )
+
+    def describe(self, tool: Tool) -> Json:
+        return _as_result(self._define(tool, is_modern=True))
+
+    def _name_of(self, tool: Tool) -> str:
+        if self._server:
+            return tool.remote_name
+        return tool.name.removeprefix("mcp__") if self.settings.short_names else tool.name
+
+    def _define(self, tool: Tool, is_modern: bool) -> Json:
+        definition = tool.definition | {
+            "name": self._name_of(tool),
+            "inputSchema": {"type": "object"} | tool.input_schema,
+        }
+        if not self._server:
+            definition["description"] = tool.description
+        definition.pop("execution", None)  # tasks here are the gateway's, whatever the server supports
+        output = definition.get("outputSchema")
+        if not isinstance(output, dict) or (not is_modern and output.get("type") != "object"):
+            definition.pop("outputSchema", None)
+        return definition
+
+
+view_of = lru_cache(maxsize=64)(View)
+
+
+def _as_result(value: Json) -> Json:
+    return {"content": [text_block(msgspec.json.encode(value).decode())], "structuredContent": value}
