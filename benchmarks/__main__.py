@@ -8,7 +8,7 @@ from pathlib import Path
 
 import uvloop
 
-NAMES = ("calls", "memory", "catalog")
+NAMES = ("calls", "gateway", "memory", "catalog")
 COMPARISONS = {">=": operator.ge, "<=": operator.le}
 
 missed = False

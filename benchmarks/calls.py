@@ -25,7 +25,7 @@ async def checked(call):
     return time.perf_counter() - started
 
 
-async def load(call, seconds):
+async def load(call, seconds, in_flight=IN_FLIGHT):
     """Each call's latency, and the time that all took."""
     latencies, started = [], time.perf_counter()
 
@@ -33,7 +33,7 @@ async def load(call, seconds):
         while time.perf_counter() - started < seconds:
             latencies.append(await checked(call))
 
-    await asyncio.gather(*(keep_calling() for _ in range(IN_FLIGHT)))
+    await asyncio.gather(*(keep_calling() for _ in range(in_flight)))
     return latencies, time.perf_counter() - started
 
 

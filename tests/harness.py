@@ -4,6 +4,7 @@ import json
 import os
 import secrets
 import signal
+import socket
 import subprocess
 import sys
 import sysconfig
@@ -45,6 +46,11 @@ def is_alive(pid):
         return psutil.Process(pid).status() != psutil.STATUS_ZOMBIE
     except psutil.NoSuchProcess:
         return False
+
+
+def is_listening(port):
+    with socket.socket() as probe:
+        return probe.connect_ex(("127.0.0.1", port)) == 0
 
 
 def clean_environment(**extra):
@@ -174,6 +180,14 @@ class Fleet(ExitStack):
 
     def start_registry(self, config=None):
         return self.spawn("registry", config or self.config)
+
+    def start_gateway(self, *arguments):
+        """Its address is its `url`."""
+        port = free_port()
+        gateway = self.spawn("gateway", self.config, "--port", port, *arguments)
+        until(lambda: "The gateway is at" in gateway.log)
+        gateway.port, gateway.url = port, f"http://127.0.0.1:{port}"
+        return gateway
 
     def run(self, *arguments, **options):
         return toolq_command(*arguments, env=self.env, **options)

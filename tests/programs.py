@@ -3,6 +3,9 @@
 import os
 import shutil
 import subprocess
+import sys
+import tarfile
+from importlib.metadata import version
 
 import anyio
 
@@ -17,6 +20,7 @@ PACKAGES = {
     "redis-8": ["redis-server=8"],
     "valkey": ["valkey-server"],
 }
+CONFORMANCE_FIXTURE = HOME / "conformance_fixture.py"
 NODE_PROJECT = ROOT / "tests/node"
 NODE = HOME / "tools/bin/node"
 PATH_WITH_NODE = os.pathsep.join([str(NODE.parent), str(NODE_PROJECT / "node_modules/.bin"), os.environ["PATH"]])
@@ -26,15 +30,31 @@ def redis_program(name):
     return HOME / name / "bin" / ("valkey-server" if name == "valkey" else "redis-server")
 
 
+def system_program(name):
+    return shutil.which(name, path=f"{os.environ['PATH']}:/usr/sbin:/sbin")
+
+
+def download_conformance_fixture():
+    """The suite's fixture server ships only in the SDK's source distribution."""
+    release = f"mcp-{version('mcp')}"
+    download = ["download", "--quiet", "--no-deps", "--no-binary", "mcp", "--dest", HOME, release.replace("-", "==")]
+    subprocess.run([sys.executable, "-m", "pip", *download], check=True)
+    with tarfile.open(HOME / f"{release}.tar.gz") as source:
+        member = source.extractfile(f"{release}/examples/servers/everything-server/mcp_everything_server/server.py")
+        CONFORMANCE_FIXTURE.write_bytes(member.read())
+
+
 if __name__ == "__main__":
     for name, packages in PACKAGES.items():
         print(f"Installing {', '.join(packages)} from conda-forge")
         anyio.run(install_from_conda_forge, packages, HOME / name)
-    # conda-forge has neither. Without root, the chaos run says what to install.
-    if not all(shutil.which(name, path="/usr/sbin:/sbin:/usr/bin") for name in ("ip", "nft")) and os.geteuid() == 0:
+    download_conformance_fixture()
+    # These come from Debian. Without root, the tests that need one say what to install.
+    if not all(map(system_program, ("ip", "nft", "nginx"))) and os.geteuid() == 0:
         subprocess.run(["apt-get", "update", "-qq"], check=True)
         subprocess.run(
-            ["apt-get", "install", "-y", "-qq", "--no-install-recommends", "iproute2", "nftables"], check=True
+            ["apt-get", "install", "-y", "-qq", "--no-install-recommends", "iproute2", "nftables", "nginx-light"],
+            check=True,
         )
     subprocess.run(
         ["npm", "ci", "--ignore-scripts", "--silent"],

@@ -16,7 +16,11 @@ from toolq_cli.stack.ports import free_port
 @pytest.fixture(scope="module")
 def services():
     [compose] = {path.resolve() for path in (HOME / "tools").glob("**/docker-compose") if path.is_file()}
-    environment = os.environ | {"REDIS_PASSWORD": "redis-secret", "FLOWER_PASSWORD": "flower-secret"}
+    environment = os.environ | {
+        "REDIS_PASSWORD": "redis-secret",
+        "FLOWER_PASSWORD": "flower-secret",
+        "GATEWAY_TOKEN": "t0ken",
+    }
     return json.loads(subprocess.check_output([compose, "config", "--format", "json"], cwd=ROOT, env=environment))[
         "services"
     ]
@@ -31,7 +35,12 @@ def test_workers_can_be_scaled_and_nothing_runs_as_root_or_listens_in_public(ser
 
 def test_the_services_own_commands_make_a_healthy_fleet(services, tmp_path):
     redis_port = str(free_port())
-    local = {"@redis:6379": f"@127.0.0.1:{redis_port}", "5555": str(free_port()), "0.0.0.0": "127.0.0.1"}
+    local = {
+        "@redis:6379": f"@127.0.0.1:{redis_port}",
+        "5555": str(free_port()),
+        "8720": str(free_port()),
+        "0.0.0.0": "127.0.0.1",
+    }
     path = os.pathsep.join([str(SCRIPTS), str(redis_program("redis-8").parent), os.environ["PATH"]])
     (tmp_path / "examples").symlink_to(ROOT / "examples")
 

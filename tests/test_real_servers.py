@@ -24,7 +24,7 @@ def servers(workspace):
     return {
         "time": {"command": "mcp-server-time", "args": ["--local-timezone", "UTC"]},
         "git": {"command": "mcp-server-git", "args": ["--repository", str(workspace)]},
-        "everything": node("mcp-server-everything", "stdio"),
+        "everything": node("mcp-server-everything", "stdio") | {"questions": False},
         "files": node("mcp-server-filesystem", str(workspace)),
         "memory": node("mcp-server-memory", MEMORY_FILE_PATH=str(workspace / ".git/memory.jsonl")),
         "thinking": node("mcp-server-sequential-thinking"),

@@ -1,6 +1,5 @@
 """Remote servers."""
 
-import socket
 import ssl
 import sys
 from contextlib import contextmanager
@@ -9,16 +8,11 @@ import pytest
 import trustme
 
 import toolq
-from tests.harness import ROOT, Process, puppet, until
+from tests.harness import ROOT, Process, is_listening, puppet, until
 from tests.servers.remote import HttpPuppet, Proxy, serving, websocket_puppet
 from toolq_cli.stack.ports import free_port
 
 QUICK = puppet()["reconnect"]
-
-
-def is_listening(port):
-    with socket.socket() as probe:
-        return probe.connect_ex(("127.0.0.1", port)) == 0
 
 
 @contextmanager

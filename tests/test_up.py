@@ -20,7 +20,7 @@ class Stack:
         self.env = clean_environment(TOOLQ_DATA_DIR=str(folder / "data dir"))
         self.config = folder / "mcp.json"
         self.config.write_text(json.dumps({"mcpServers": {"p": puppet(), "broken": {"command": "no-such-command"}}}))
-        self.arguments = ["up", self.config, "--flower-port", 0]
+        self.arguments = ["up", self.config, "--port", 0, "--flower-port", 0]
 
     def start(self):
         (log := self.folder / "up.log").write_text("")
@@ -74,12 +74,12 @@ def test_each_part_that_dies_is_started_again_and_none_outlives_a_killed_up(stac
     with stack.start() as up, stack.client() as fleet:
         fleet.tools()
         first = parts()
-        assert len(first) == 4
+        assert len(first) == 5
         for pid in first:
             psutil.Process(pid).kill()
-        until(lambda: up.log.count("starting it again") == 4)
+        until(lambda: up.log.count("starting it again") >= 5)
         assert fleet.call("mcp__p__echo").text == "{}"
-        assert len(parts() - first) == 4
+        until(lambda: len(parts() - first) == 5)
         family = descendants(up)
         up.kill()
         until(lambda: not [process for process in family if is_alive(process.pid)])
@@ -96,7 +96,7 @@ def test_with_a_command_and_a_given_redis(stack, redis_server):
 def test_what_keeps_it_from_starting(stack):
     with socket.create_server(("127.0.0.1", 0)) as taken:
         port = taken.getsockname()[1]
-        assert f"Port {port} is in use" in stack.run("up", stack.config, "--flower-port", port).stderr
+        assert f"Port {port} is in use" in stack.run(*stack.arguments, "--flower-port", port).stderr
     assert "'no-such-program' was not found" in stack.run(*stack.arguments, "--", "no-such-program").stderr
     assert "Can't reach Redis" in stack.run(*stack.arguments, "--redis", f"redis://127.0.0.1:{port}").stderr
     stack.config.write_text(json.dumps({"mcpServers": {"p": puppet(script={"exit": True}, failOnStartupError=True)}}))
@@ -139,6 +139,24 @@ def test_installed_outside_the_checkout(stack, source):
         run(venv / "bin/toolq", *map(str, stack.arguments), "--", "toolq", "call", "mcp__p__echo", "a=1")
         == '{"a": 1}\n'
     )
+
+
+def test_the_example_agent_uses_the_gateway(stack):
+    program = f"""
+import asyncio, runpy
+from pydantic_ai.messages import ModelResponse, TextPart, ToolCallPart
+from pydantic_ai.models.function import FunctionModel
+
+def scripted(messages, info):
+    if len(messages) == 1:
+        assert "mcp__git__git_status" in [tool.name for tool in info.function_tools]
+        return ModelResponse([ToolCallPart("mcp__time__get_current_time", {{"timezone": "Asia/Tokyo"}})])
+    return ModelResponse([TextPart(f"The tool said {{messages[-1].parts[0].content}}")])
+
+print(asyncio.run(runpy.run_path({str(ROOT / "examples/agent.py")!r})["ask"]("Time?", FunctionModel(scripted))))
+"""
+    stack.arguments[1] = ROOT / "examples/mcp.json"
+    assert "+09:00" in stack.run(*stack.arguments, "--", sys.executable, "-c", program).stdout
 
 
 def test_the_demo(stack):

@@ -50,6 +50,7 @@ class Puppet:
         self.tools = TOOLS + script.get("tools", [])
         self.subscription = None
         self.is_deaf = False
+        self.answers = {}
         self.folder = folder
 
     def note(self, entry):
@@ -61,6 +62,8 @@ class Puppet:
 
     def receive(self, message):
         self.note(message)
+        if "method" not in message:
+            self.answers[message["id"]] = message
         if "id" not in message or "method" not in message or self.is_deaf:
             return
         if (
@@ -75,6 +78,8 @@ class Puppet:
     def answer(self, message):
         request_id, params = message["id"], message.get("params", {})
         capabilities = {"tools": {"listChanged": True}}
+        if library := self.script.get("library"):
+            capabilities |= {"resources": {"subscribe": True}, "prompts": {"listChanged": True}, "completions": {}}
         match message["method"], self.revision == MODERN:
             case "server/discover", True:
                 result = {"supportedVersions": [MODERN], "capabilities": capabilities}
@@ -84,7 +89,25 @@ class Puppet:
                 return
             case "initialize", False:
                 result = {"protocolVersion": self.revision, "capabilities": capabilities, "serverInfo": {"name": "p"}}
-            case "ping", False:
+            case "resources/list", _:
+                result = {"resources": [{"name": "notes", "uri": f"{library}://notes"}]}
+            case "resources/templates/list", _:
+                result = {"resourceTemplates": [{"name": "page", "uriTemplate": f"{library}://pages/{{number}}"}]}
+            case "resources/read", _:
+                result = {"contents": [{"uri": params["uri"], "text": f"from {library}"}]}
+            case "prompts/list", _:
+                result = {"prompts": [{"name": "greet.me"}]}
+            case "prompts/get", _:
+                result = {"messages": [{"role": "user", "content": text(f"{library} {params['name']}")["content"][0]}]}
+            case "completion/complete", _:
+                result = {"completion": {"values": [f"{library} {params['argument']['value']}"]}}
+            case "tools/call", True if "question" in params["arguments"]:
+                asked = {"inputRequests": {"it": params["arguments"]["question"]}, "requestState": "opaque"}
+                is_answered = params.get("requestState") == "opaque"
+                result = (
+                    text(params["inputResponses"]["it"]) if is_answered else {"resultType": "input_required", **asked}
+                )
+            case "ping" | "resources/subscribe" | "resources/unsubscribe", False:
                 result = {}
             case "subscriptions/listen", True:
                 self.subscription = request_id
@@ -98,7 +121,7 @@ class Puppet:
                 self.send(id=request_id, error={"code": -32601, "message": "Method not found"})
                 return
         if result is not None:
-            self.send(id=request_id, result=result | ({"resultType": "complete"} if self.revision == MODERN else {}))
+            self.send(id=request_id, result=({"resultType": "complete"} if self.revision == MODERN else {}) | result)
 
     def notify(self, method, **params):
         if self.revision == MODERN:
@@ -134,6 +157,17 @@ class Puppet:
         for step in range(orders.get("progress", 0)):
             params = {"progressToken": meta["progressToken"], "progress": step + 1, "total": orders["progress"]}
             self.send(method="notifications/progress", params=params)
+        for level in orders.get("log", []):
+            self.send(method="notifications/message", params={"level": level, "data": {"said": level}})
+        for method, params in orders.get("notify", {}).items():
+            self.notify(method, **params)
+        while "then" in orders and not (self.folder / f"release-{orders['then']}").exists():
+            time.sleep(0.02)
+        if "question" in orders:
+            self.send(id=f"for {request_id}", **orders["question"])
+            while not (answer := self.answers.get(f"for {request_id}")):
+                time.sleep(0.02)
+            return text(answer.get("result", answer.get("error")))
         if "ask" in orders:
             self.send(id="question", method=orders["ask"], params={})
         if "tools" in orders:
