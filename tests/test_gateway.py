@@ -7,6 +7,7 @@ import socket
 import subprocess
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
+from functools import partial
 
 import httpx2
 import pytest
@@ -196,6 +197,8 @@ def test_a_question_reaches_its_caller_and_only_its_caller(running, gateway):
             question = next(messages)
             assert (question["method"], question["params"]) == ("elicitation/create", FORM)
             assert len(running.client.calls(state="input_required")) == 1
+            with Wire(url, capabilities=TASKS) as onlooker:
+                assert onlooker.ask("tasks/get", taskId=question["id"].partition("/")[0])["code"] == -32602
             theirs.tell(id=question["id"], result={"action": "cancel"})
             mine.tell(id=question["id"], result=ACCEPTED)
             assert said(next(messages)["result"]) == ACCEPTED
@@ -203,6 +206,44 @@ def test_a_question_reaches_its_caller_and_only_its_caller(running, gateway):
         running.hold("bystander", "mcp__shared__wait")
         assert said(mine.call("mcp__shared__act", QUESTION)) == {"action": "decline"}
         running.release("bystander")
+
+
+def test_a_question_of_a_kind_that_was_not_declared_is_declined(wire):
+    by_url = {"method": "elicitation/create", "params": {"mode": "url", "message": "Go", "url": "https://a.test"}}
+    assert said(wire.call("mcp__single__act", {"question": by_url})) == {"action": "decline"}
+
+
+def test_a_caller_that_comes_back_with_its_key_takes_over_the_question(gateway):
+    request = {"name": "mcp__single__act", "arguments": QUESTION, "_meta": {"toolq/key": "comes back"}}
+    connect = partial(Wire, f"{gateway.url}/mcp", "2025-11-25", {"elicitation": {}})
+    with connect() as lost, lost.messages("tools/call", **request) as messages:
+        question = next(messages)
+    with connect() as wire, wire.messages("tools/call", **request) as messages:
+        assert next(messages) == question
+        wire.tell(id=question["id"], result=ACCEPTED)
+        assert said(next(messages)["result"]) == ACCEPTED
+
+
+def test_a_key_has_one_result_whatever_is_answered_later(running, gateway):
+    with Wire(f"{gateway.url}/mcp", capabilities={"elicitation": {}}) as wire:
+        call = partial(wire.call, "mcp__new__act", QUESTION, _meta={"toolq/key": "rounds"})
+        asked = call()
+        [name], state = asked["inputRequests"], asked["requestState"]
+        assert said(call(requestState=state, inputResponses={name: ACCEPTED})) == ACCEPTED
+        sent = len(running.journal("tools/call"))
+        for again in (
+            {},
+            {"inputResponses": {}},
+            {"requestState": state, "inputResponses": {name: {"action": "cancel"}}},
+        ):
+            assert said(call(**again)) == ACCEPTED
+        assert len(running.journal("tools/call")) == sent
+
+
+def test_a_cancellation_that_overtakes_its_request_still_holds(gateway):
+    with Wire(f"{gateway.url}/mcp", "2025-11-25") as wire:
+        wire.tell(method="notifications/cancelled", params={"requestId": 1})
+        assert wire.call("mcp__p__act", {"then": "never"})["_meta"]["toolq/error"]["code"] == "cancelled"
 
 
 @pytest.mark.parametrize("server", ["single", "new"])
@@ -287,6 +328,7 @@ def test_events_are_streamed_and_can_be_resumed(running, gateway):
         (b"{", {}, 400, -32700),
         (b"\xff", {}, 400, -32700),
         (b"[]", {}, 400, -32600),
+        (b'{"jsonrpc": "2.0", "id": 1, "method": 5, "result": {}}', {}, 400, -32600),
         (b'{"jsonrpc": "2.0", "id": {}, "method": "ping"}', {}, 400, -32600),
         (b'{"jsonrpc": "2.0", "id": 1, "method": "ping", "params": []}', {}, 400, -32600),
         (b"[" * 1_000_000, {}, 400, -32600),

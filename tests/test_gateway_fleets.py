@@ -30,7 +30,9 @@ AGENTS = {"brief": {"shortNames": True, "maxOutputBytes": 10}, "seeker": {"disco
 def running(tmp_path_factory, redis_server):
     with Fleet(tmp_path_factory.mktemp("fleet"), redis_server.url) as fleet:
         agents = {name: {"allow": ["*"], "token": f"token-of-{name}", **own} for name, own in AGENTS.items()}
-        fleet.gateway = fleet.start({"p": puppet(script={"tools": TOOLS})}, agents=agents).start_gateway()
+        fleet.gateway = fleet.start(
+            {"p": puppet(script={"tools": TOOLS, "library": "p"})}, agents=agents
+        ).start_gateway()
         yield fleet
 
 
@@ -97,6 +99,21 @@ def test_an_agent_needs_its_token_and_sees_only_its_own(running):
         assert wire.tell(id=1, method="ping").status_code == 404
 
 
+def test_resources_are_listed_in_the_callers_name(running):
+    with as_agent(running, "brief") as wire:
+        assert "p://notes" in [resource["uri"] for resource in wire.ask("resources/list")["resources"]]
+
+
+def test_a_caller_with_no_token_sees_no_agents_events(fleet):
+    agents = {"default": {"allow": ["*"]}, "private": {"allow": ["*"], "token": "token-of-private"}}
+    fleet.gateway = fleet.start({"p": puppet()}, agents=agents).start_gateway()
+    with as_agent(fleet, "private") as private, Wire(f"{fleet.gateway.url}/mcp") as anyone:
+        private.call("mcp__p__echo")
+        anyone.call("mcp__p__echo")
+        with anyone.stream("GET", f"{fleet.gateway.url}/events?after=0") as events:
+            assert next(event for event in read_messages(events) if "callId" in event).get("agent") is None
+
+
 def test_stdio_takes_its_agents_settings_from_the_fleet(running):
     lines = ["not json", json.dumps({"jsonrpc": "2.0", "id": 1, "method": "tools/list"})]
     command = [SCRIPTS / "toolq", "gateway", "--stdio", "--agent", "seeker"]
@@ -105,10 +122,11 @@ def test_stdio_takes_its_agents_settings_from_the_fleet(running):
     assert (error["error"]["code"], len(listed["result"]["tools"])) == (-32700, 3)
 
 
-def test_it_needs_a_free_port_and_beyond_loopback_a_token(running):
+def test_it_needs_a_free_port_a_known_server_and_beyond_loopback_a_token(running):
     for arguments, complaint in [
         (["--port", running.gateway.port], "Choose another --port"),
         (["--host", "0.0.0.0"], "needs authentication"),
+        (["--stdio", "--server", "typo"], "No server is named 'typo'"),
     ]:
         done = running.run("gateway", *arguments)
         assert (done.returncode, complaint in done.stderr) == (2, True)
@@ -163,7 +181,9 @@ def test_without_redis_calls_fail_clearly_and_it_recovers_by_itself(tmp_path):
             assert (unready.status_code, unready.json()) == (503, {"status": "Redis is unreachable"})
             assert wire.get(f"{gateway.url}/healthz").status_code == 200
             assert wire.call("mcp__p__echo")["_meta"]["toolq/error"]["code"] == "broker_unavailable"
+            latecomer = fleet.start_gateway()
             server.start()
+            until(lambda: wire.get(f"{latecomer.url}/readyz").status_code == 200)
             until(lambda: wire.get(f"{gateway.url}/readyz").status_code == 200)
             assert said(wire.call("mcp__p__echo")) == {}
         assert "Traceback" not in gateway.log

@@ -44,7 +44,7 @@ class AsyncClient:
         self.agent = None if agent is None else calls.checked_name("agent", agent)
         self._link = Link(locate(redis_url, namespace, data_dir), patience=outage_timeout)
         self._cache = CatalogCache(self._link)
-        self._library = Library(self._cache, self._send_method)
+        self._library = Library(self._cache, lambda *request: self._send_method(self.agent, *request))
         self._refreshing: asyncio.Task[None] | None = None
         self._fresh_as_of = (-1, 0.0)
         self._listening: Listener | None = None
@@ -228,20 +228,20 @@ class AsyncClient:
         await self._freshen()
         if server is None:
             server, params = await self._library.route(method, params)
-        return await self._send_method(server, method, params, None)
+        return await self._send_method(self.agent, server, method, params, None)
 
     async def _send_method(
-        self, server: str, method: str, params: Mapping[str, Any], seconds: float | None
+        self, agent: str | None, server: str, method: str, params: Mapping[str, Any], seconds: float | None
     ) -> dict[str, Any]:
-        submission = self._prepare_method(server, method, params)._replace(timeout=seconds, queue_timeout=seconds)
-        return (await self._run(submission, None)).raw
+        submission = self._prepare_method(agent, server, method, params)
+        return (await self._run(submission._replace(timeout=seconds, queue_timeout=seconds), None)).raw
 
-    def _prepare_method(self, server: str, method: str, params: Mapping[str, Any]) -> Submission:
+    def _prepare_method(self, agent: str | None, server: str, method: str, params: Mapping[str, Any]) -> Submission:
         manifest = self._cache.manifest
         if server not in manifest.listed:
             raise server_unavailable(server, manifest.unavailable.get(server, "the fleet has no such server"))
         encoded, terms = encode_arguments(params, manifest.limits), manifest.listed[server].terms
-        return Submission(calls.new_id(), Tool.for_method(server, method), encoded, terms, self.agent, method=method)
+        return Submission(calls.new_id(), Tool.for_method(server, method), encoded, terms, agent, method=method)
 
     async def _prepare(self, name: str, arguments: object, agent: str | None, **options: Any) -> Submission:
         cache = self._cache

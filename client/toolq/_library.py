@@ -64,10 +64,13 @@ class Library:
         if len(servers) == 1:
             return servers[0]
         for max_age in (_REMEMBERED_SECONDS, 0):
-            for server, item in await self._list_each("resources/list", servers, max_age):
+            resources, templates = await asyncio.gather(
+                self._list_each("resources/list", servers, max_age),
+                self._list_each("resources/templates/list", servers, max_age),
+            )
+            for server, item in resources:
                 if item.get("uri") == uri:
                     return server
-            templates = await self._list_each("resources/templates/list", servers, max_age)
             stems = [(str(item.get("uriTemplate")).partition("{")[0], server) for server, item in templates]
             if fitting := [(len(stem), server) for stem, server in stems if uri.startswith(stem)]:
                 return max(fitting, key=lambda fit: fit[0])[1]
@@ -89,6 +92,8 @@ class Library:
             except BrokerUnavailable:
                 raise
             except ToolqError:
+                # So that a busy server doesn't hold up each request for its neighbours.
+                self._remembered[method, server] = (time.monotonic(), items)
                 return []
 
         lists = await asyncio.gather(*map(items_of, servers))

@@ -12,6 +12,7 @@ T = TypeVar("T")
 
 _SATURATION, _LENGTH_WEIGHT = 1.2, 0.5
 _PREFIX_WEIGHT = 0.4
+_LONGEST_QUERY = 1000
 _MOST_QUERY_TERMS = 32
 
 
@@ -34,7 +35,7 @@ class Index(Generic[T]):
         """The best first. A word also finds, more weakly, the words that start with it."""
         scores: dict[int, float] = defaultdict(float)
         usual_length = sum(self._lengths) / (len(self._lengths) or 1) or 1
-        for wanted in dict.fromkeys(map(_stem, words(query)[:_MOST_QUERY_TERMS])):
+        for wanted in dict.fromkeys(map(_stem, words(query[:_LONGEST_QUERY])[:_MOST_QUERY_TERMS])):
             for term, postings in self._postings.items():
                 if term == wanted or (len(wanted) > 2 and term.startswith(wanted)):
                     rarity = math.log(1 + len(self._items) / len(postings)) * (1 if term == wanted else _PREFIX_WEIGHT)

@@ -22,6 +22,10 @@ class Access:
         self._agents_by_digest: dict[bytes, str] = {}
         self._needs_token = True
 
+    @property
+    def has_tokens(self) -> bool:
+        return bool(self._agents_by_digest)
+
     def configure(self, config: Config | None) -> None:
         agents = config.fleet.agents if config else {}
         variables = Variables(os.environ, config.plugin_folder) if config else None
@@ -46,7 +50,7 @@ class Access:
             raise RpcError(INVALID_REQUEST, "This Origin isn't allowed. See --allow-origin.", status=403)
         scheme, _, token = headers.get("authorization", "").partition(" ")
         agent = self._agents_by_digest.get(_digest(token.strip())) if token and scheme.lower() == "bearer" else None
-        if agent is None and (self._needs_token or (token and self._agents_by_digest)):
+        if agent is None and (self._needs_token or (token and self.has_tokens)):
             raise RpcError(INVALID_REQUEST, "Give an agent's token, as `Authorization: Bearer TOKEN`.", status=401)
         return agent
 

@@ -81,14 +81,15 @@ class Endpoint:
         """A 2025 client's notification, or its answer to a question."""
         match message:
             case {"method": "notifications/cancelled", "params": {"requestId": request_id}}:
-                if call_id := await self.sessions.call_of(session.id, request_id):
-                    await self.fleet.cancel(call_id)
+                await self.sessions.cancel_request(session.id, request_id)
             case {"id": str(question_id)} if "method" not in message:
                 call_id, _, name = question_id.rpartition(QUESTION_SEPARATOR)
                 answer = {part: message[part] for part in ("result", "error") if part in message}
                 await calls.answer(self.fleet.link, call_id, {name: answer}, agent=caller.agent, owner=session.id)
 
     async def give_up(self, exchange: Exchange) -> None:
+        if exchange.session:
+            self.sessions.note_call(exchange.session, exchange.id, "")
         if exchange.call_id:
             with suppress(BrokerUnavailable):
                 await self.fleet.cancel(exchange.call_id)
@@ -100,7 +101,8 @@ class Endpoint:
 @asynccontextmanager
 async def open_endpoint(fleet: Fleet) -> AsyncIterator[Endpoint]:
     async with fleet, anyio.create_task_group() as tasks:
-        await fleet.tools()
+        with suppress(BrokerUnavailable):  # requests and /readyz say so until Redis is back
+            await fleet.tools()
         endpoint = Endpoint(fleet)
         tasks.start_soon(endpoint.changes.run)
         yield endpoint

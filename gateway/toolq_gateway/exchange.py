@@ -75,7 +75,8 @@ def parse_message(body: bytes, limits: Limits) -> Json:
     match message:
         case {"jsonrpc": "2.0"} if (
             type(message.get("id", 0)) in (str, int)
-            and (isinstance(message.get("method"), str) or ("id" in message and message.keys() & {"result", "error"}))
+            and isinstance(message.get("method", ""), str)
+            and ("method" in message or ("id" in message and message.keys() & {"result", "error"}))
             and isinstance(params := message.get("params", {}), dict)
             and isinstance(params.get("_meta", {}), dict)
         ):

@@ -1,5 +1,6 @@
 """The gateway's hold on the fleet: one client, whose connections all callers share."""
 
+from functools import cached_property, partial
 from typing import Any
 
 from toolq._async_client import AsyncCall, AsyncClient
@@ -9,6 +10,7 @@ from toolq_broker import calls
 from toolq_broker.calls import Submission
 from toolq_broker.link import Link
 from toolq_core.fleet import Manifest
+from toolq_core.names import suggest
 from toolq_core.results import Result
 from toolq_core.tools import Catalog
 
@@ -21,12 +23,26 @@ class Fleet(AsyncClient):
         return self._link
 
     @property
-    def library(self) -> Library:
-        return self._library
-
-    @property
     def manifest(self) -> Manifest:
         return self._cache.manifest
+
+    @cached_property
+    def _libraries(self) -> dict[str | None, Library]:
+        return {}
+
+    def library_for(self, agent: str | None) -> Library:
+        """Lists are asked for in the caller's name, as calls are. Only configured agents get this far."""
+        if agent not in self._libraries:
+            self._libraries[agent] = Library(self._cache, partial(self._send_method, agent))
+        return self._libraries[agent]
+
+    async def complaint_about(self, server: str) -> str | None:
+        """None if the fleet has such a server."""
+        if server in self.manifest.listed:
+            return None
+        await self.tools()
+        known = [*self.manifest.listed, *self.manifest.unavailable]
+        return None if server in known else f"No server is named {server[:200]!r}.{suggest(server, known)}"
 
     async def catalog(self) -> Catalog:
         """At no cost, unless it has changed or is due a recheck."""
@@ -37,7 +53,7 @@ class Fleet(AsyncClient):
         return await self._prepare(name, arguments, agent, key=key)
 
     def prepare_method(self, server: str, method: str, params: dict[str, Any], agent: str | None) -> Submission:
-        return self._prepare_method(server, method, params)._replace(agent=agent)
+        return self._prepare_method(agent, server, method, params)
 
     async def run(self, submission: Submission, on_news: OnNews) -> Result:
         return await self._run(submission, on_news)

@@ -13,7 +13,6 @@ from mcp_types.version import HANDSHAKE_PROTOCOL_VERSIONS
 
 from toolq_broker import streams
 from toolq_core.errors import BrokerUnavailable
-from toolq_core.names import suggest
 from toolq_gateway import results
 from toolq_gateway.access import Access
 from toolq_gateway.changes import Audience
@@ -133,11 +132,8 @@ class HttpApp:
         raise RpcError(INVALID_REQUEST, "This session has ended. Send `initialize` again.", status=404)
 
     async def _server_named(self, name: str) -> str | None:
-        if name and name not in self._fleet.manifest.listed:
-            await self._fleet.tools()
-            known = [*self._fleet.manifest.listed, *self._fleet.manifest.unavailable]
-            if name not in known:
-                raise RpcError(INVALID_REQUEST, f"No server is named {name[:200]!r}.{suggest(name, known)}", status=404)
+        if name and (complaint := await self._fleet.complaint_about(name)):
+            raise RpcError(INVALID_REQUEST, complaint, status=404)
         return name or None
 
     async def _report_readiness(self, reply: Reply) -> None:
@@ -157,7 +153,7 @@ class HttpApp:
             # Each write waits for the reader, so a slow one holds a page of events and no more.
             async with aclosing(self._fleet.events(after)) as events:
                 async for event in events:
-                    if agent is None or event.call_id is None or event.agent == agent:
+                    if not self._access.has_tokens or event.call_id is None or event.agent == agent:
                         fields = (event.id.encode(), event.type.encode(), msgspec.json.encode(event))
                         await reply.write(b"id: %b\nevent: %b\ndata: %b\n\n" % fields)
 

@@ -194,7 +194,8 @@ class Methods:
 
     async def _list(self, exchange: Exchange) -> Json:
         await self._fleet.catalog()
-        return {LISTS[exchange.method][1]: await self._fleet.library.list_all(exchange.method, exchange.caller.server)}
+        library = self._fleet.library_for(exchange.caller.agent)
+        return {LISTS[exchange.method][1]: await library.list_all(exchange.method, exchange.caller.server)}
 
     async def _forward(self, exchange: Exchange) -> Json:
         await self._fleet.catalog()
@@ -204,9 +205,10 @@ class Methods:
             for name, value in exchange.params.items()
             if name not in ("_meta", "inputResponses", "requestState")
         }
+        library = self._fleet.library_for(exchange.caller.agent)
         if server is None:
-            server, params = await self._fleet.library.route(method, params)
-        if method == "completion/complete" and server not in self._fleet.library.servers_with("completions"):
+            server, params = await library.route(method, params)
+        if method == "completion/complete" and server not in library.servers_with("completions"):
             return {"completion": {"values": []}}
         outcome = await self._relay(exchange, self._fleet.prepare_method(server, method, params, exchange.caller.agent))
         return results.without_upstream_marks(outcome.raw) if isinstance(outcome, Result) else outcome
@@ -251,4 +253,5 @@ class Methods:
         ):
             raise RpcError(INVALID_PARAMS, f"Give up to {_MOST_WATCHED} URIs, each of up to {_LONGEST_URI} characters.")
         await self._fleet.catalog()
-        return {(exchange.caller.server or await self._fleet.library.server_of(uri), uri) for uri in uris}
+        library = self._fleet.library_for(exchange.caller.agent)
+        return {(exchange.caller.server or await library.server_of(uri), uri) for uri in uris}

@@ -1,11 +1,9 @@
 """Runs one request as a queued call, and carries its progress, its logs and its questions to the caller."""
 
 import asyncio
-import hashlib
 from typing import Any
 
 import anyio
-import msgspec
 from mcp_types import INVALID_PARAMS
 
 from toolq_broker import calls
@@ -44,7 +42,8 @@ class Relay:
         exchange = self._exchange
         resumed = await self._resume(submission)
         submission = self._with_context(submission)
-        exchange.call_id = None if submission.key else resumed or submission.id
+        # A 2026 caller's key says that it means to come back.
+        exchange.call_id = None if submission.key and exchange.is_modern else resumed or submission.id
         try:
             if submission.context and submission.context.capabilities and not exchange.is_modern:
                 return await self._run_while_asking(submission)
@@ -88,16 +87,12 @@ class Relay:
             },
             log_level=exchange.log_level,
             is_legacy=not exchange.is_modern,
-            # A task can't come back with answers, so its worker keeps the call while it waits for them.
-            takes_rounds=exchange.is_modern and not self._may_become_task,
+            # A task or a key stands for one call, so its worker keeps the call while it waits for answers.
+            takes_rounds=exchange.is_modern and not self._may_become_task and not submission.key,
             round_params=round_params,
             meta={name: exchange.meta[name] for name in _TRACE_KEYS if isinstance(exchange.meta.get(name), str)},
         )
-        key = submission.key
-        if isinstance(key, str) and round_params:
-            # Each round is a call of its own.
-            key += "\0" + hashlib.sha256(msgspec.json.encode(round_params, order="sorted")).hexdigest()
-        return submission._replace(context=context, owner=exchange.session, key=key)
+        return submission._replace(context=context, owner=exchange.session)
 
     async def _run_while_asking(self, submission: Submission) -> Result:
         asking = asyncio.create_task(self._send_questions())
@@ -121,6 +116,7 @@ class Relay:
         match news.pop("type"):
             case "accepted":
                 self._start_task_clock()
+                exchange.call_id = exchange.call_id and call_id  # a key may have led to an earlier call
                 if exchange.session:
                     self._sessions.note_call(exchange.session, exchange.id, call_id)
             case "progress" if (token := exchange.meta.get("progressToken")) is not None:

@@ -82,4 +82,6 @@ async def serve_http(fleet: Fleet, config: Config | None, access: Access, host: 
 
 async def serve_stdio(fleet: Fleet, server: str | None) -> None:
     async with open_endpoint(fleet) as endpoint:
+        if server and (complaint := await fleet.complaint_about(server)):
+            raise UsageError(complaint)
         await StdioServer(endpoint, Caller(fleet.agent, server)).run()

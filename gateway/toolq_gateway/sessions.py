@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 
 import msgspec
 
+from toolq_broker import calls
 from toolq_broker.link import Link
 from toolq_gateway.exchange import Caller, Json
 
@@ -49,12 +50,19 @@ class Sessions:
 
     def note_call(self, session_id: str, request_id: object, call_id: str) -> None:
         """So that a cancellation finds its call through any gateway. An empty id forgets it."""
-        noted = self._link.run("session", id=session_id, field=_request_field(request_id), value=call_id)
-        noted.add_done_callback(asyncio.Future.exception)
 
-    async def call_of(self, session_id: str, request_id: object) -> str | None:
-        stored = await self._link.run("session", id=session_id, field=_request_field(request_id))
-        return stored[2].decode() if stored and stored[2] else None
+        def cancel_if_overtaken(noted: asyncio.Future[Any]) -> None:
+            if not noted.exception() and noted.result() == b"taken":
+                self._link.run("cancel", id=call_id).add_done_callback(asyncio.Future.exception)
+
+        noting = self._link.run("session", id=session_id, field=_request_field(request_id), value=call_id)
+        noting.add_done_callback(cancel_if_overtaken)
+
+    async def cancel_request(self, session_id: str, request_id: object) -> None:
+        """It may have overtaken its request, whose call is then cancelled as it is noted."""
+        stored = await self._link.run("session", id=session_id, field=_request_field(request_id), take=1)
+        if stored and stored[2]:
+            await calls.cancel(self._link, stored[2].decode())
 
     async def watch(self, session_id: str, uri: str, server: str) -> None:
         """An empty server stops watching."""

@@ -61,15 +61,12 @@ class Tasks:
         await calls.answer(self._fleet.link, info.id, answers, agent=exchange.caller.agent)
 
     async def find(self, call_id: object, exchange: Exchange) -> CallInfo | None:
-        """Another agent's call is as good as unknown."""
-        info = (
-            await calls.read_info(self._fleet.link, call_id[: calls.LONGEST_NAME]) if isinstance(call_id, str) else None
-        )
-        return (
-            info
-            if info and info.agent == exchange.caller.agent and exchange.caller.server in (None, info.server)
-            else None
-        )
+        """Another agent's call, or a session's, is as good as unknown."""
+        link, caller = self._fleet.link, exchange.caller
+        info = await calls.read_info(link, call_id[: calls.LONGEST_NAME]) if isinstance(call_id, str) else None
+        if info is None or info.agent != caller.agent or caller.server not in (None, info.server):
+            return None
+        return None if await link.command("HEXISTS", link.keys.call + info.id, "owner") else info
 
     async def _own(self, exchange: Exchange) -> CallInfo:
         if not exchange.takes_tasks:

@@ -68,8 +68,7 @@ class Conversation:
     def ask(self, request: dict[str, Any]) -> asyncio.Future[Answer] | None:
         """None if the caller didn't declare that it takes such questions."""
         number = next(self._numbers)
-        capability = _CAPABILITY_FOR.get(str(request.get("method")))
-        if capability not in self._delivery.context.capabilities or number > _MOST_QUESTIONS:
+        if not _is_declared(request, self._delivery.context.capabilities) or number > _MOST_QUESTIONS:
             return None
         if not self._open:
             # A person's time isn't the tool's.
@@ -103,3 +102,18 @@ class Conversation:
     def _write_progress(self) -> None:
         if self._latest:
             self._writing, self._latest = self._delivery.report_progress(*self._latest), None
+
+
+def _is_declared(request: dict[str, Any], capabilities: dict[str, Any]) -> bool:
+    capability = _CAPABILITY_FOR.get(str(request.get("method")), "")
+    features = capabilities.get(capability)
+    if not isinstance(features, dict):
+        return False
+    match capability, request.get("params"):
+        case "elicitation", {"mode": "url"}:
+            return "url" in features
+        case "elicitation", _:
+            return "form" in features or "url" not in features
+        case "sampling", {"tools": list()}:
+            return "tools" in features
+    return True

@@ -74,6 +74,8 @@ class Run:
                 return partial(delivery.complete, await self._result())
             if job.abandoned:
                 return partial(delivery.abandon, job.abandoned) if self._sent else delivery.release
+            if job.conversation and job.conversation.is_asking:
+                return self._failure(Timeout("The server's question got no answer within its answerTimeoutMs."))
             return self._failure(Timeout("The call ran past its timeout, and was cancelled. Allow it more time."))
         except _Elsewhere as elsewhere:
             return partial(delivery.release, to=elsewhere.lease)

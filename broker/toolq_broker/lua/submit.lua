@@ -25,6 +25,15 @@ local function may_be_forgotten(request)
   )
 end
 
+-- A caller that comes back with its key may have lost the session that made the call.
+local function hand_questions_to(owner, id)
+  if owner then
+    redis.call('HSET', key.call .. id, 'owner', owner)
+  else
+    redis.call('HDEL', key.call .. id, 'owner')
+  end
+end
+
 local function run(request)
   if request.code then
     return refuse(request, request.code, request.message)
@@ -45,6 +54,9 @@ local function run(request)
   if code then
     return refuse(request, code, message, holder)
   elseif holder then
+    if request.context and not full then
+      hand_questions_to(request.owner, holder)
+    end
     return {'existing', holder}
   elseif may_be_forgotten(request) then
     return {'unknown', request.id}
