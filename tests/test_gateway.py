@@ -32,6 +32,7 @@ def servers():
         "old": puppet(script={"revision": "2025-06-18"}),
         "new": puppet(script={"revision": MODERN, "library": "new"}),
         "single": puppet(concurrency=1),
+        "fickle": puppet(),
         "shared": puppet(),
     }
 
@@ -206,6 +207,26 @@ def test_a_question_reaches_its_caller_and_only_its_caller(running, gateway):
         running.hold("bystander", "mcp__shared__wait")
         assert said(mine.call("mcp__shared__act", QUESTION)) == {"action": "decline"}
         running.release("bystander")
+
+
+@pytest.mark.parametrize("revision", ["2025-11-25", MODERN])
+def test_a_question_that_is_never_answered_says_so(fleet, revision):
+    fleet.start({"p": puppet(script={"revision": revision}, answerTimeoutMs=200)})
+    with pytest.raises(toolq.Timeout, match="answerTimeoutMs"):
+        fleet.client.submit("mcp__p__act", QUESTION, answers=["elicitation"]).result()
+
+
+def test_a_server_can_withdraw_its_question(running, gateway):
+    request = {"name": "mcp__fickle__act", "arguments": QUESTION | {"withdraw": "question"}}
+    connection = Wire(f"{gateway.url}/mcp", "2025-11-25", {"elicitation": {}})
+    with connection as wire, wire.messages("tools/call", **request) as messages:
+        question = next(messages)
+        running.release("question")
+        notice = next(messages)
+        assert (notice["method"], notice["params"]) == ("notifications/cancelled", {"requestId": question["id"]})
+        call = running.client.get(question["id"].partition("/")[0])
+        assert call.state() == "running"
+        call.cancel()
 
 
 def test_a_question_of_a_kind_that_was_not_declared_is_declined(wire):

@@ -61,6 +61,9 @@ class Delivery:
     def ask(self, name: str, question: dict[str, Any]) -> None:
         self._step("ask", name=name, question=msgspec.json.encode(question))
 
+    def withdraw(self, name: str) -> None:
+        self._step("ask", name=name)
+
     async def read_answers(self, names: list[str]) -> dict[str, Any]:
         answers = await self.link.command("HMGET", self.link.keys.answers + self.id, *names) if names else ()
         return {name: msgspec.json.decode(answer) for name, answer in zip(names, answers, strict=True) if answer}

@@ -123,6 +123,9 @@ class Relay:
                 exchange.send(notification("notifications/progress", {"progressToken": token, **news}))
             case "log" if exchange.log_level and news["level"] in LOG_LEVELS[LOG_LEVELS.index(exchange.log_level) :]:
                 exchange.send(notification("notifications/message", news))
+            case "withdrawn" if not exchange.is_modern:
+                question_id = call_id + QUESTION_SEPARATOR + news["name"]
+                exchange.send(notification("notifications/cancelled", {"requestId": question_id}))
             case "question":
                 self._waiting.cancel() if exchange.is_modern else self._asked.set()
 

@@ -166,6 +166,9 @@ class Puppet:
         if "question" in orders:
             self.send(id=f"for {request_id}", **orders["question"])
             while not (answer := self.answers.get(f"for {request_id}")):
+                if "withdraw" in orders and (self.folder / f"release-{orders['withdraw']}").exists():
+                    self.notify("notifications/cancelled", requestId=f"for {request_id}")
+                    return None
                 time.sleep(0.02)
             return text(answer.get("result", answer.get("error")))
         if "ask" in orders:

@@ -66,7 +66,7 @@ class Conversation:
             self._delivery.report_log(kept | logger, one_line(text, 500))
 
     def ask(self, request: dict[str, Any]) -> asyncio.Future[Answer] | None:
-        """None if the caller didn't declare that it takes such questions."""
+        """None if the caller didn't declare that it takes such questions. Cancelling the answer withdraws it."""
         number = next(self._numbers)
         if not _is_declared(request, self._delivery.context.capabilities) or number > _MOST_QUESTIONS:
             return None
@@ -77,15 +77,14 @@ class Conversation:
         # With the turn in its name, an answer to an earlier attempt fits no question of this one.
         name = f"q{self._delivery.turn}-{number}"
         answer = self._open[name] = asyncio.get_running_loop().create_future()
+        answer.add_done_callback(lambda _: self._withdraw_if_open(name))
         self._delivery.ask(name, request)
         return answer
 
     async def fetch_answers(self) -> None:
         for name, answer in (await self._delivery.read_answers(list(self._open))).items():
-            if (waiting := self._open.pop(name, None)) and not waiting.done():
+            if (waiting := self._take(name)) and not waiting.done():
                 waiting.set_result(answer)
-                if not self._open:
-                    self._scope.deadline = anyio.current_time() + self._time_left
 
     def close(self) -> None:
         if self._timer:
@@ -93,6 +92,15 @@ class Conversation:
         self._write_progress()
         while self._open:
             self._open.popitem()[1].cancel()
+
+    def _take(self, name: str) -> asyncio.Future[Answer] | None:
+        if (answer := self._open.pop(name, None)) and not self._open:
+            self._scope.deadline = anyio.current_time() + self._time_left
+        return answer
+
+    def _withdraw_if_open(self, name: str) -> None:
+        if self._take(name):
+            self._delivery.withdraw(name)
 
     def _tick(self) -> None:
         self._timer = None

@@ -336,7 +336,7 @@ async def _gather_answers(questions: dict[str, Any], conversation: Conversation)
     asked = {name: conversation.ask(question) for name, question in questions.items()}
     results = {}
     for name, answer in asked.items():
-        given = await answer if answer else {}
+        given = await asyncio.shield(answer) if answer else {}
         if "result" not in given and questions[name].get("method") != "elicitation/create":
             raise ServerError(
                 f"The server needs an answer to {questions[name].get('method')}, which the caller didn't give.",

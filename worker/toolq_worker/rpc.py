@@ -73,6 +73,7 @@ class Peer:
         self._ids = itertools.count(1)
         self._pending: dict[int, asyncio.Future[bytes]] = {}
         self._conversations: dict[int, Conversation] = {}
+        self._questions: dict[int | str, asyncio.Future[Answer]] = {}
         self._in_doubt_until = 0.0
 
     @property
@@ -180,6 +181,8 @@ class Peer:
                         float(total) if isinstance(total, int | float) else None,
                         text if isinstance(text, str) else None,
                     )
+            case "notifications/cancelled", {"requestId": int() | str() as asked} if asked in self._questions:
+                self._questions.pop(asked).cancel()
             case "notifications/message", {"data": data}:
                 if conversation := self._conversation_of(related):
                     conversation.log(params)
@@ -199,10 +202,14 @@ class Peer:
     def _answer(self, request_id: int | str, method: str, params: Any, conversation: Conversation | None) -> None:
         declined: Answer = {"error": {"code": METHOD_NOT_FOUND, "message": f"No caller takes {method} for this call"}}
         declined = _STOCK_ANSWERS.get(method, declined)
+
+        def respond(done: asyncio.Future[Answer]) -> None:
+            if self._questions.pop(request_id, None):  # or else the server has withdrawn it
+                self._send({"id": request_id, **(declined if done.cancelled() else done.result())})
+
         if conversation and (answer := conversation.ask({"method": method, "params": params})):
-            answer.add_done_callback(
-                lambda done: self._send({"id": request_id, **(declined if done.cancelled() else done.result())})
-            )
+            self._questions[request_id] = answer
+            answer.add_done_callback(respond)
         else:
             self._send({"id": request_id, **declined})
 
