@@ -11,13 +11,17 @@ def test_the_public_names():
     assert set(toolq.__all__) == {
         *("AsyncCall", "AsyncClient", "Call", "CallInfo", "Catalog", "Client", "Event", "Result", "State", "Tool"),
         *("PluginScope", "ToolCall", "plugin", "tool"),
+        *("AsyncSkills", "Skill", "SkillInfo", "SkillProvider", "SkillRef", "SkillSnapshot", "Skills", "read_skill"),
         *("BrokerUnavailable", "Cancelled", "Denied", "Expired", "Interrupted", "InvalidArguments", "KeyConflict"),
         *("Overloaded", "RateLimited", "ServerError", "ServerUnavailable", "Timeout", "TooLarge", "ToolqError"),
-        *("UnknownCall", "UnknownTool"),
+        *("UnknownCall", "UnknownSkill", "UnknownTool"),
     }
 
 
-@pytest.mark.parametrize(("sync", "original"), [(toolq.Client, toolq.AsyncClient), (toolq.Call, toolq.AsyncCall)])
+@pytest.mark.parametrize(
+    ("sync", "original"),
+    [(toolq.Client, toolq.AsyncClient), (toolq.Call, toolq.AsyncCall), (toolq.Skills, toolq.AsyncSkills)],
+)
 def test_the_sync_client_has_every_method_of_the_async_one(sync, original):
     def methods(cls):
         found = inspect.getmembers(cls, inspect.isfunction)

@@ -4,7 +4,7 @@ import toolq
 from tests.harness import puppet, until
 
 ABOUT_THE_FLEET = {"format", "retention", "bytes", "pulse", "catalog", "registry", "audit", "events", "leases"}
-ABOUT_ITS_SERVERS = {"reports", "digests", "tools", "tools-users", "logs"}
+ABOUT_ITS_SERVERS = {"reports", "digests", "content", "content-users", "logs"}
 
 
 def start(fleet, redis_server, **retention):

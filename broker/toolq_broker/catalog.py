@@ -1,15 +1,20 @@
 """Tools on Redis: workers' reports go in, and the registry's manifest comes out."""
 
 import hashlib
-from collections.abc import Sequence
-from typing import NamedTuple, Self
+from collections.abc import Callable, Iterable, Sequence
+from typing import Generic, Literal, NamedTuple, Self, TypeVar
 
 import msgspec
 
 from toolq_broker.link import Link
 from toolq_core.fleet import Manifest, Replica
 from toolq_core.limits import Retention
+from toolq_core.skill_catalog import SkillManifest
 from toolq_core.tools import Catalog, Tool
+
+M = TypeVar("M", Manifest, SkillManifest)
+T = TypeVar("T")
+Subject = Literal["tools", "skills"]
 
 _decode_tools = msgspec.json.Decoder(list[Tool], float_hook=float).decode
 _decode_replica = msgspec.json.Decoder(Replica).decode
@@ -60,7 +65,7 @@ async def read_reports(link: Link, server: str | None = None) -> tuple[int, list
 
 
 async def read_tool_list(link: Link, digest: str) -> list[Tool] | None:
-    document = await link.command("HGET", link.keys.tool_list + digest, "tools")
+    document = await link.command("HGET", link.keys.content + digest, "content")
     return _decode_tools(document) if document else None
 
 
@@ -74,37 +79,62 @@ async def step_down(link: Link, registry: str) -> None:
     await link.run("lead", registry=registry)
 
 
-async def publish(link: Link, registry: str, manifest: Manifest, *, replaces: str) -> bool:
+async def publish(
+    link: Link,
+    registry: str,
+    subject: Subject,
+    manifest: Manifest | SkillManifest,
+    digests: Iterable[str],
+    *,
+    replaces: str,
+) -> bool:
+    """False if this registry no longer leads, the manifest has changed since it was read, or content is missing."""
     published = await link.run(
         "publish",
         registry=registry,
+        subject=subject,
         replaces=replaces,
         manifest=msgspec.json.encode(manifest),
         generation=manifest.generation,
-        digests=" ".join(manifest.digests.values()),
+        digests=" ".join(digests),
     )
     return bool(published)
 
 
-class CatalogCache:
-    """A reader's copy of the current generation. Refreshing it transfers only the lists that changed."""
+class Published(Generic[M, T]):
+    """A reader's copy of a manifest and of the lists that it names. Refreshing transfers only what has changed."""
 
-    def __init__(self, link: Link) -> None:
+    def __init__(self, link: Link, subject: Subject, kind: type[M], decode: Callable[[bytes], list[T]]) -> None:
         self.stamp = ""  # empty while Redis has no manifest; the last one seen is kept meanwhile
-        self.manifest = Manifest()
-        self.catalog = Catalog(0, (), {})
-        self.lists: dict[str, list[Tool]] = {}
+        self.manifest: M = kind()
+        self.lists: dict[str, list[T]] = {}
         self._link = link
+        self._subject = subject
+        self._decode = decode
 
-    async def refresh(self) -> None:
+    async def refresh(self) -> bool:
+        """Whether it changed."""
+        [stamp] = await self._link.run("read_catalog", subject=self._subject)
+        if stamp.decode() == self.stamp:
+            return False
         known = self.lists
-        stamp, *changed = await self._link.run("read_catalog", stamp=self.stamp, known=" ".join(known))
-        if changed and stamp.decode() != self.stamp:
-            manifest = msgspec.json.decode(changed[0], type=Manifest)
-            lists = known | {digest.decode(): _decode_tools(document) for digest, document in changed[1]}
-            self.manifest = manifest
-            self.lists = {digest: lists[digest] for digest in manifest.digests.values()}
+        stamp, *published = await self._link.run("read_catalog", subject=self._subject, known=" ".join(known))
+        self.stamp = stamp.decode()
+        if published:
+            document, digests, fresh = published
+            lists = known | {digest.decode(): self._decode(content) for digest, content in fresh}
+            self.manifest = msgspec.json.decode(document, type=type(self.manifest))
+            self.lists = {digest: lists[digest] for digest in digests.decode().split()}
+        return bool(published)
+
+
+class CatalogCache(Published[Manifest, Tool]):
+    def __init__(self, link: Link) -> None:
+        super().__init__(link, "tools", Manifest, _decode_tools)
+        self.catalog = Catalog(0, (), {})
+
+    async def refresh(self) -> bool:
+        if changed := await super().refresh():
             tools = (tool for listed in self.lists.values() for tool in listed)
-            self.catalog = Catalog(manifest.generation, tools, manifest.unavailable)
-        if changed or not stamp:
-            self.stamp = stamp.decode()
+            self.catalog = Catalog(self.manifest.generation, tools, self.manifest.unavailable)
+        return changed

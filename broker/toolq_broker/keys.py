@@ -73,12 +73,18 @@ class Keys:
         # Hash: when recovery last ran, and until when leases are spared after an outage. Permanent.
         self.pulse = own + "pulse"
 
-        # + digest. Hash: a tool list, and when it was first announced. Deleted with its last user.
-        self.tool_list = own + "tools:"
-        # + digest. Set of the reports and the listing that use that list.
-        self.tool_list_users = own + "tools-users:"
-        # Hash: the current manifest, its stamp, its generation and its lists' digests. Permanent.
+        # + digest. Hash: a tool list, a part of the skills' index, a skill or one of its files; when it was first
+        # stored; and the digests that it refers to. Expires seconds after its last user has gone.
+        self.content = own + "content:"
+        # + digest. Set of the reports, manifests, pushes and other contents that use it.
+        self.content_users = own + "content-users:"
+        # Hashes: the current manifest of tools, and that of skills, with its stamp, generation and digests. Permanent.
         self.catalog = own + "catalog"
+        self.skills = own + "skills"
+        # Hash: `SCOPE/NAME` to the digest and the entry of a pushed skill. Kept until removed; at most 100,000.
+        self.pushed = own + "pushed"
+        # String: changes with every push and removal. Permanent.
+        self.pushes = own + "pushes"
         # String: the id of the registry that may publish. Expires in seconds.
         self.registry = own + "registry"
 

@@ -17,7 +17,7 @@ from toolq_core.limits import Retention
 _NEEDS = re.compile(r"^-- needs: (.+)$", re.MULTILINE)
 
 # Every other script has to work on a full Redis: they are what makes room again.
-_STOPPED_BY_FULL_REDIS = {"submit"}
+_STOPPED_BY_FULL_REDIS = {"submit", "stage"}
 
 
 class Script(NamedTuple):

@@ -2,7 +2,9 @@
 
 from toolq._async_client import AsyncCall, AsyncClient
 from toolq._plugins import PluginScope, ToolCall, plugin, tool
-from toolq._sync_client import Call, Client
+from toolq._skill_folders import read_skill
+from toolq._skills import AsyncSkills
+from toolq._sync_client import Call, Client, Skills
 from toolq_core.calls import CallInfo, State
 from toolq_core.errors import (
     BrokerUnavailable,
@@ -20,15 +22,19 @@ from toolq_core.errors import (
     TooLarge,
     ToolqError,
     UnknownCall,
+    UnknownSkill,
     UnknownTool,
 )
 from toolq_core.events import Event
 from toolq_core.results import Result
+from toolq_core.skill_catalog import SkillInfo, SkillProvider, SkillRef, SkillSnapshot
+from toolq_core.skills import Skill
 from toolq_core.tools import Catalog, Tool
 
 __all__ = [
     "AsyncCall",
     "AsyncClient",
+    "AsyncSkills",
     "BrokerUnavailable",
     "Call",
     "CallInfo",
@@ -47,6 +53,12 @@ __all__ = [
     "Result",
     "ServerError",
     "ServerUnavailable",
+    "Skill",
+    "SkillInfo",
+    "SkillProvider",
+    "SkillRef",
+    "SkillSnapshot",
+    "Skills",
     "State",
     "Timeout",
     "TooLarge",
@@ -54,8 +66,10 @@ __all__ = [
     "ToolCall",
     "ToolqError",
     "UnknownCall",
+    "UnknownSkill",
     "UnknownTool",
     "plugin",
+    "read_skill",
     "tool",
 ]
 

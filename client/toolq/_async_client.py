@@ -7,19 +7,23 @@ from contextlib import aclosing, suppress
 from typing import Any, Self
 
 import anyio
+import msgspec
 
 from toolq._library import Library
 from toolq._listener import RECHECK_SECONDS, Listener, OnNews, Waiter, lost_sight_of
+from toolq._skills import AsyncSkills
 from toolq_broker import calls, streams
 from toolq_broker.calls import Submission
 from toolq_broker.catalog import CatalogCache
 from toolq_broker.link import Link
 from toolq_broker.local import locate
+from toolq_broker.skills import SkillCache
 from toolq_core.arguments import encode_arguments
 from toolq_core.calls import CallContext, CallInfo, State, ToolFacts
 from toolq_core.errors import BrokerUnavailable, Expired, InvalidArguments, ServerUnavailable, ToolqError, UnknownCall
 from toolq_core.events import Event
 from toolq_core.results import Result
+from toolq_core.skill_catalog import SKILL_TOOL
 from toolq_core.tools import Catalog, Tool, server_unavailable
 
 Arguments = Mapping[str, Any] | str | None
@@ -44,6 +48,8 @@ class AsyncClient:
         self.agent = None if agent is None else calls.checked_name("agent", agent)
         self._link = Link(locate(redis_url, namespace, data_dir), patience=outage_timeout)
         self._cache = CatalogCache(self._link)
+        self._skill_cache = SkillCache(self._link)
+        self.skills = AsyncSkills(self, self._skill_cache, self.agent)
         self._library = Library(self._cache, self._send_method)
         self._refreshing: asyncio.Task[None] | None = None
         self._fresh_as_of = (-1, 0.0)
@@ -67,8 +73,8 @@ class AsyncClient:
         """The current catalog. If it hasn't changed, nothing is transferred and the same object comes back."""
         if self._refreshing:
             await asyncio.wait([self._refreshing])
-        await self._refresh()
-        return self._cache.catalog
+        _, skills = await asyncio.gather(self._refresh(), self.skills.snapshot())
+        return self._cache.catalog.with_tool(skills.tool)
 
     async def watch(self) -> AsyncGenerator[Catalog, None]:
         """Yields the current catalog, and then each new generation."""
@@ -92,6 +98,9 @@ class AsyncClient:
         priority: int = 0,
     ) -> Result:
         """Submits a call and waits for it. Cancelling the wait cancels the call, unless it has a `key`."""
+        if name == SKILL_TOOL:  # it only reads from Redis, so it needs no queue
+            given = msgspec.json.decode(encode_arguments(arguments, self._cache.manifest.limits).json)
+            return Result(await self.skills._run_tool(given), ToolFacts(SKILL_TOOL))
         submission = await self._prepare(
             name, arguments, self.agent, key=key, timeout=timeout, queue_timeout=queue_timeout, priority=priority
         )
@@ -250,6 +259,8 @@ class AsyncClient:
             await self.tools()
         tool = None
         try:
+            if name == SKILL_TOOL:
+                raise InvalidArguments("The skill tool answers at once, and has no call to wait for. Use `call`.")
             if not cache.stamp and not cache.catalog:
                 raise ServerUnavailable(
                     "No catalog has been published. Start `toolq registry` and a worker, or check the namespace."

@@ -2,10 +2,12 @@
 
 from collections.abc import Awaitable, Callable, Sequence
 from dataclasses import dataclass
-from typing import Any, Protocol, TypeVar, overload
+from typing import Any, Literal, Protocol, TypeVar, overload
 
 from toolq_core.risk import Risk
 from toolq_core.scope import Undo
+from toolq_core.skill_catalog import SkillProvider
+from toolq_core.skills import Skill
 from toolq_core.tools import Tool
 
 F = TypeVar("F", bound=Callable[..., Any])
@@ -71,6 +73,15 @@ class PluginScope(Protocol):
 
     Hooks run on the worker's event loop, in the order of the config, and must not block.
     """
+
+    role: Literal["worker", "registry"]
+    """Workers load a plugin for its tools and hooks, and the registry loads it for its skills."""
+
+    def skill(self, skill: Skill, *, agent: str | None = None) -> Undo:
+        """Publishes one skill, in the global layer or in an agent's."""
+
+    def skills(self, provider: SkillProvider, *, agent: str | None = None) -> Undo:
+        """Publishes a provider's skills."""
 
     def tool(self, function: Callable[..., Any]) -> Undo:
         """Publishes a function as a tool of the server that is named after the plugin."""

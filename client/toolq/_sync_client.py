@@ -1,15 +1,20 @@
 """The client without `await`: an `AsyncClient` on a thread of its own."""
 
 import asyncio
+import builtins
 import os
 import threading
-from collections.abc import AsyncGenerator, Collection, Coroutine, Iterator, Mapping
+from collections.abc import AsyncGenerator, Collection, Coroutine, Iterable, Iterator, Mapping
+from pathlib import Path
 from typing import Any, Self, TypeVar
 
 from toolq._async_client import Arguments, AsyncCall, AsyncClient
+from toolq._skills import AsyncSkills
 from toolq_core.calls import CallInfo, State
 from toolq_core.events import Event
 from toolq_core.results import Result
+from toolq_core.skill_catalog import SkillInfo, SkillSnapshot
+from toolq_core.skills import Skill
 from toolq_core.tools import Catalog
 
 T = TypeVar("T")
@@ -74,6 +79,7 @@ class Client:
         )
         self._portal = _Portal()
         self.agent = agent
+        self.skills = Skills(self._client.skills, self._portal)
 
     def __enter__(self) -> Self:
         return self
@@ -159,6 +165,37 @@ class Client:
 
     def events(self, after: str | None = None) -> Iterator[Event]:
         return self._portal.iterate(self._client.events(after))
+
+
+class Skills:
+    """`AsyncSkills`, without `await`."""
+
+    def __init__(self, skills: AsyncSkills, portal: _Portal) -> None:
+        self._skills = skills
+        self._portal = portal
+
+    def snapshot(self) -> SkillSnapshot:
+        return self._portal.run(self._skills.snapshot())
+
+    def list(self) -> list[SkillInfo]:
+        return self._portal.run(self._skills.list())
+
+    def watch(self) -> Iterator[SkillSnapshot]:
+        return self._portal.iterate(self._skills.watch())
+
+    def get(self, name: str, *, files: bool = False) -> Skill:
+        return self._portal.run(self._skills.get(name, files=files))
+
+    def read_file(self, name: str, path: str) -> bytes:
+        return self._portal.run(self._skills.read_file(name, path))
+
+    def publish(
+        self, skills: Skill | Iterable[Skill] | str | Path, *, scope: str | None = None
+    ) -> builtins.list[SkillInfo]:
+        return self._portal.run(self._skills.publish(skills, scope=scope))
+
+    def remove(self, name: str, *, scope: str | None = None) -> None:
+        self._portal.run(self._skills.remove(name, scope=scope))
 
 
 class Call:

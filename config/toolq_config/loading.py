@@ -1,6 +1,7 @@
 """Several files merged into one config. A server with a problem is reported, and the rest load."""
 
 import difflib
+from collections import ChainMap
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import partial
@@ -21,7 +22,6 @@ from toolq_core.limits import Limits, Retention
 _LONGEST_NAME = 128
 _IDENTITY = ("command", "url", "python")
 # Reading past these would leave a fleet without a guard that its operator believes it has.
-_UNSUPPORTED_FLEET_KEYS = ("skills",)
 _UNSUPPORTED_SERVER_KEYS = ("rate", "sessions", "pin")
 _OTHER_CLIENTS_KEYS = {"inputs", "mcp", "globalShortcut", "preferences"}
 _CLIENT_FOLDERS = {".claude", ".codex", ".cursor", ".gemini", ".kiro", ".roo", ".vscode", ".windsurf", ".zed"}
@@ -52,6 +52,7 @@ class Config:
     servers: dict[str, ServerEntry]
     fleet: FleetSettings
     plugin_folder: Path
+    skills_folder: Path
     problems: list[Problem]
 
     @property
@@ -64,8 +65,18 @@ class Config:
 
     @property
     def agent_views(self) -> dict[str, AgentView]:
-        agents = self.fleet.agents.items()
-        return {name: AgentView(agent.discovery, agent.short_names, agent.max_output_bytes) for name, agent in agents}
+        views = {}
+        for agent, layers in self.agent_layers.items():
+            stated = (
+                self.fleet.agents[name].model_dump(include=set(AgentView.__struct_fields__), exclude_unset=True)
+                for name in layers
+            )
+            views[agent] = AgentView(**ChainMap(*stated))
+        return views
+
+    @property
+    def agent_layers(self) -> dict[str, tuple[str, ...]]:
+        return {agent: self.fleet.lineage(agent) for agent in self.fleet.agents}
 
     def admits(self, agent: str | None) -> bool:
         agents = self.fleet.agents
@@ -86,7 +97,7 @@ class _Draft:
 def load(paths: Sequence[Path]) -> Config:
     drafts: dict[str, _Draft] = {}
     fleet: dict[str, Any] = {}
-    settings, plugin_folder = FleetSettings(), Path.cwd()
+    settings, plugin_folder, skills_folder = FleetSettings(), Path.cwd(), Path.cwd()
     problems: list[Problem] = []
     for path in paths:
         document = read_document(path, settings.limits.config_bytes)
@@ -96,14 +107,19 @@ def load(paths: Sequence[Path]) -> Config:
         own = _fleet_keys(document, path, names, problems) if isinstance(document, dict) else {}
         fleet = _merge(fleet, own)
         plugin_folder = _folder_of(path) if "plugins" in own else plugin_folder
+        skills_folder = _folder_of(path) if "skills" in own else skills_folder
         try:
             settings = FleetSettings.model_validate(fleet)
         except ValidationError as error:
             raise ConfigError(f"{path}: {_describe(error, '')}.") from None
+    try:
+        settings.check_agents()
+    except ValueError as error:
+        raise ConfigError(f"{error}.") from None
     servers = {name: _validate(name, draft, problems) for name, draft in drafts.items()}
-    if not servers and not settings.plugins:
+    if not servers and not settings.plugins and not settings.skills:
         problems.append(Problem(None, "warning", "No server is configured. List them under `mcpServers`"))
-    return Config(tuple(paths), servers, settings, plugin_folder, problems)
+    return Config(tuple(paths), servers, settings, plugin_folder, skills_folder, problems)
 
 
 def _folder_of(path: Path) -> Path:
@@ -165,9 +181,7 @@ def _fleet_keys(document: dict[str, Any], path: Path, servers: set[str], problem
         if key in ours or key in dialects.WRAPPERS:
             dialects.refuse_repeated(document, key, path)
             own |= {key: value} if key in ours and value is not None else {}
-        elif key in _UNSUPPORTED_FLEET_KEYS:
-            raise ConfigError(f"{path}: this version of toolq doesn't support `{key}`. Remove it.")
-        elif meant := _nearest(key, [*ours, "mcpServers", *_UNSUPPORTED_FLEET_KEYS], cutoff=0.8):
+        elif meant := _nearest(key, [*ours, "mcpServers"], cutoff=0.8):
             raise ConfigError(f"{path}: `{key}` is not a setting. Did you mean `{meant}`?")
         elif not is_foreign:
             problems.append(Problem(None, "warning", _unknown_key(key, [*ours, "mcpServers"]) + "; it is ignored"))

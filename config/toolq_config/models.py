@@ -6,6 +6,8 @@ from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Fie
 from pydantic.alias_generators import to_camel
 
 from toolq_config.documents import Written
+from toolq_config.urls import check_url
+from toolq_config.variables import has_placeholder
 from toolq_core import limits
 from toolq_core.risk import Risk
 
@@ -186,11 +188,15 @@ class LimitSettings(Block):
     """In one server's list."""
     config_bytes: Count = _LIMITS.config_bytes
     """For the files that come after this one."""
+    skill_files: Count = _LIMITS.skill_files
+    skill_bytes: Annotated[Count, Field(le=256 * limits.MIB)] = _LIMITS.skill_bytes
 
 
 class AgentSettings(Block):
-    allow: list[Literal["*", "mcp__*"]] = Field(min_length=1)
-    """This version has no narrower permissions, so it takes only a grant of everything."""
+    extends: Text | None = None
+    """The agent whose settings and skills it starts from. A token is never inherited."""
+    allow: list[Literal["*", "mcp__*"]] = []
+    """This version has no narrower permissions, so each agent must have or inherit a grant of everything."""
     token: Text | None = None
     """Its bearer token at the gateway."""
     discovery: Literal["list", "search"] = "list"
@@ -201,13 +207,50 @@ class AgentSettings(Block):
     """Where the gateway cuts the text of this agent's results."""
 
 
+class SkillSettings(Block):
+    path: Text | None = None
+    """A folder with one skill or a tree of them. It is watched."""
+    url: Text | None = None
+    """An index of skills."""
+    headers: dict[str, Text] = {}
+    refresh_ms: Milliseconds = 5000
+    rank: Count | None = None
+    """Among skills of one name in one layer, the lowest wins."""
+    scope: Text | None = None
+    """The agent whose layer they are in. By default, the global one."""
+
+    @model_validator(mode="after")
+    def _has_one_place(self) -> Self:
+        if bool(self.path) == bool(self.url):
+            raise ValueError("needs exactly one of `path` and `url`")
+        if self.url and not has_placeholder(self.url):
+            check_url(self.url, "streamable-http")
+        return self
+
+
 class FleetSettings(Block):
+    skills: list[SkillSettings] = []
     agents: dict[str, AgentSettings] = {}
     plugins: list[PluginSettings] = []
     retention: RetentionSettings = Field(default_factory=RetentionSettings)
     limits: LimitSettings = Field(default_factory=LimitSettings)
     drain_timeout_ms: Milliseconds = 30_000
     """How long a stopping worker lets its running calls finish."""
+
+    def lineage(self, agent: str) -> tuple[str, ...]:
+        """The agent, and then those that it extends."""
+        names = [agent]
+        while (parent := self.agents[names[-1]].extends) is not None:
+            if parent not in self.agents or parent in names:
+                raise ValueError(f"agents.{names[-1]}.extends: {parent!r} is unknown, or extends it in turn")
+            names.append(parent)
+        return tuple(names)
+
+    def check_agents(self) -> None:
+        """Apart from validation, because a later file may complete an earlier one's agents."""
+        for agent in self.agents:
+            if not any(self.agents[name].allow for name in self.lineage(agent)):
+                raise ValueError(f'agents.{agent}.allow: this version needs ["*"] here, or in an agent that it extends')
 
 
 def json_schema() -> dict[str, Any]:

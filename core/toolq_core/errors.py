@@ -75,6 +75,10 @@ class UnknownCall(ToolqError):
     code = "unknown_call"
 
 
+class UnknownSkill(ToolqError):
+    code = "unknown_skill"
+
+
 class BrokerUnavailable(ToolqError):
     code = "broker_unavailable"
 

@@ -6,7 +6,7 @@ import msgspec
 
 
 class Event(msgspec.Struct, frozen=True, rename="camel", omit_defaults=True):
-    """`type` is `tool_start`, `tool_progress`, `tool_log`, `tool_result`, `server_state` or `tools_changed`."""
+    """`type` is `tool_start`, `tool_progress`, `tool_log`, `tool_result`, `server_state`, or `…_changed`."""
 
     id: str
     type: str

@@ -15,6 +15,8 @@ class Limits(msgspec.Struct, frozen=True, rename="camel"):
     nesting: int = 128
     tools: int = 10_000
     config_bytes: int = 4 * MIB
+    skill_files: int = 2048
+    skill_bytes: int = 32 * MIB
 
     def check_arguments(self, document: bytes) -> None:
         if len(document) > self.arguments_bytes:

@@ -16,8 +16,7 @@ class Scope:
 
     def on_close(self, cleanup: Callable[[], object]) -> Undo:
         """Runs `cleanup`, sync or async, once: when the returned undo is awaited or the scope closes."""
-        if self._closed:
-            raise RuntimeError("This scope is closed; nothing can be registered in it.")
+        self.refuse_if_closed()
 
         async def undo() -> None:
             if undo in self._undos:
@@ -27,6 +26,10 @@ class Scope:
 
         self._undos.append(undo)
         return undo
+
+    def refuse_if_closed(self) -> None:
+        if self._closed:
+            raise RuntimeError("This scope is closed; nothing can be registered in it.")
 
     async def aclose(self) -> None:
         """Undoes everything, the latest first. One undo that fails doesn't spare the others."""

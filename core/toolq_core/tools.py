@@ -69,6 +69,7 @@ class Catalog:
         self.generation = generation
         self.unavailable = dict(unavailable)
         self._tools = {tool.name: tool for tool in tools}
+        self._extended: tuple[Tool | None, Catalog] = (None, self)
 
     def __iter__(self) -> Iterator[Tool]:
         return iter(self._tools.values())
@@ -87,6 +88,12 @@ class Catalog:
 
     def __repr__(self) -> str:
         return f"<Catalog generation {self.generation}, {len(self)} tools>"
+
+    def with_tool(self, tool: Tool | None) -> "Catalog":
+        """The same object, for as long as the tool is."""
+        if tool is not None and self._extended[0] is not tool:
+            self._extended = (tool, Catalog(self.generation, [*self, tool], self.unavailable))
+        return self if tool is None else self._extended[1]
 
     def search(self, query: str, limit: int | None = 10) -> list[Tool]:
         """The tools that fit a few words, the best first: by their names, descriptions and parameters."""

@@ -48,6 +48,7 @@ class Changes:
         subscriber = Subscriber(link.address, {link.keys.changes_channel: self._on_change}, on_connect=self._wake_all)
         async with anyio.create_task_group() as tasks:
             tasks.start_soon(subscriber.run)
+            tasks.start_soon(self._follow_skills)
             await self._follow_tools()
 
     def close(self) -> None:
@@ -82,6 +83,14 @@ class Changes:
                     before, known = known, self._fleet.manifest.digests
                     if changed := {server for server, _ in before.items() ^ known.items()}:
                         self._tell(changed, TOOLS_CHANGED, None)
+            await anyio.sleep(0.2)
+
+    async def _follow_skills(self) -> None:
+        while True:
+            with suppress(BrokerUnavailable):
+                async for _ in self._fleet.watch_skills():
+                    for method in LIST_CHANGES.values():
+                        self._tell(set(), method, None)
             await anyio.sleep(0.2)
 
     def _on_change(self, message: bytes) -> None:

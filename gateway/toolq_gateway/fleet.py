@@ -1,10 +1,12 @@
 """The gateway's hold on the fleet: one client, whose connections all callers share."""
 
+from collections.abc import AsyncIterator
 from typing import Any
 
 from toolq._async_client import AsyncCall, AsyncClient
 from toolq._library import Library
-from toolq._listener import OnNews
+from toolq._listener import RECHECK_SECONDS, OnNews
+from toolq._skills import AsyncSkills
 from toolq_broker import calls
 from toolq_broker.calls import Submission
 from toolq_broker.link import Link
@@ -28,8 +30,23 @@ class Fleet(AsyncClient):
     def manifest(self) -> Manifest:
         return self._cache.manifest
 
-    async def catalog(self) -> Catalog:
+    def skills_of(self, agent: str | None) -> AsyncSkills:
+        return AsyncSkills(self, self._skill_cache, agent)
+
+    async def watch_skills(self) -> AsyncIterator[None]:
+        """Yields whenever any agent's skills may have changed."""
+        with self._listener.watching() as changed:
+            while True:
+                seen = self._skill_cache.manifest.generation
+                await changed.wait(RECHECK_SECONDS)
+                await self._skill_cache.refresh()
+                if seen != self._skill_cache.manifest.generation:
+                    yield
+
+    async def catalog(self, *, recheck: bool = False) -> Catalog:
         """At no cost, unless it has changed or is due a recheck."""
+        if recheck:
+            await self.tools()
         await self._freshen()
         return self._cache.catalog
 

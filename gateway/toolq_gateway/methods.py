@@ -12,6 +12,7 @@ from toolq_broker.calls import Submission
 from toolq_core.errors import InvalidArguments, ToolqError, UnknownTool
 from toolq_core.names import could_belong_to
 from toolq_core.results import Result
+from toolq_core.skill_catalog import SKILL_TOOL
 from toolq_core.tools import Tool, server_unavailable, unknown_tool
 from toolq_gateway import results, views
 from toolq_gateway.changes import LIST_CHANGES, Audience, Changes
@@ -19,24 +20,27 @@ from toolq_gateway.exchange import TASKS, Exchange, Json, RpcError, notification
 from toolq_gateway.fleet import Fleet
 from toolq_gateway.relay import LOG_LEVELS, Relay
 from toolq_gateway.sessions import Sessions
+from toolq_gateway.skills import EXTENSION as SKILLS
+from toolq_gateway.skills import Skills
 from toolq_gateway.tasks import Tasks
 
 Handler = Callable[[Exchange], Awaitable[Json]]
 
 _INFO = {"name": "toolq", "version": version("toolq")}
 _SUBSCRIPTION_ID = "io.modelcontextprotocol/subscriptionId"
-_CACHEABLE = {"server/discover", "tools/list", "resources/read", *LISTS}
+_CACHEABLE = {"server/discover", "tools/list", "resources/read", "skills/list", "skills/get", *LISTS}
 _LEGACY_NOT_FOUND = -32002
 _URL_ELICITATION_REQUIRED = -32042
 _MOST_WATCHED = 100
 _LONGEST_URI = 2048
 # Servers come and go during a client's session, so all that one of them might offer is declared.
-_CAPABILITIES = {
+_CAPABILITIES: dict[str, Json] = {
     "tools": {"listChanged": True},
     "prompts": {"listChanged": True},
     "resources": {"listChanged": True, "subscribe": True},
     "completions": {},
     "logging": {},
+    "extensions": {SKILLS: {"directoryRead": True}},
 }
 
 
@@ -46,7 +50,11 @@ class Methods:
         self._sessions = sessions
         self._changes = changes
         self._tasks = Tasks(fleet)
+        self._skills = Skills(fleet)
         shared: dict[str, Handler] = {
+            "skills/list": self._skills.list,
+            "skills/get": self._skills.get,
+            "resources/directory/read": self._skills.read_directory,
             "tools/list": self._list_tools,
             "tools/call": self._call_tool,
             **dict.fromkeys(LISTS, self._list),
@@ -127,7 +135,7 @@ class Methods:
     async def _discover(self, exchange: Exchange) -> Json:
         return {
             "supportedVersions": MODERN_PROTOCOL_VERSIONS,
-            "capabilities": _CAPABILITIES | {"extensions": {TASKS: {}}},
+            "capabilities": _CAPABILITIES | {"extensions": {**_CAPABILITIES["extensions"], TASKS: {}}},
             "_meta": {"io.modelcontextprotocol/serverInfo": _INFO},
             **self._instructions(exchange),
         }
@@ -146,16 +154,20 @@ class Methods:
         return {}
 
     async def _view(self, exchange: Exchange, *, recheck: bool = False) -> views.View:
-        catalog = await (self._fleet.tools() if recheck else self._fleet.catalog())
+        catalog = await self._fleet.catalog(recheck=recheck)
         return views.view_of(catalog, exchange.caller.server, self._fleet.manifest.view_for(exchange.caller.agent))
 
     async def _list_tools(self, exchange: Exchange) -> Json:
-        return {"tools": (await self._view(exchange, recheck=True)).definitions(is_modern=exchange.is_modern)}
+        listed = (await self._view(exchange, recheck=True)).definitions(is_modern=exchange.is_modern)
+        skill = None if exchange.caller.server else (await self._fleet.skills_of(exchange.caller.agent).snapshot()).tool
+        return {"tools": [*listed, skill.definition] if skill else listed}
 
     async def _call_tool(self, exchange: Exchange) -> Json:
         name, arguments = exchange.params.get("name"), exchange.params.get("arguments")
         view = await self._view(exchange)
         given = arguments if isinstance(arguments, dict) else {}
+        if name == SKILL_TOOL and not exchange.caller.server:
+            return await self._fleet.skills_of(exchange.caller.agent)._run_tool(given)
         is_direct = not view.is_behind_search or name not in (views.SEARCH, views.DESCRIBE, views.CALL)
         if is_direct:
             tool = await self._find_tool(exchange, view, name)
@@ -194,10 +206,17 @@ class Methods:
 
     async def _list(self, exchange: Exchange) -> Json:
         await self._fleet.catalog()
-        return {LISTS[exchange.method][1]: await self._fleet.library.list_all(exchange.method, exchange.caller.server)}
+        return {
+            LISTS[exchange.method][1]: [
+                *await self._fleet.library.list_all(exchange.method, exchange.caller.server),
+                *await self._skills.items(exchange),
+            ]
+        }
 
     async def _forward(self, exchange: Exchange) -> Json:
         await self._fleet.catalog()
+        if from_skill := await self._skills.serve(exchange):
+            return from_skill
         method, server = exchange.method, exchange.caller.server
         params = {
             name: value

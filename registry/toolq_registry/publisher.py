@@ -31,7 +31,7 @@ class Publisher:
         self.wakeup = Wakeup()
         self.is_leading = False
         self._link = link
-        self._id = secrets.token_hex(8)
+        self.id = secrets.token_hex(8)
         self._cache = catalog.CatalogCache(link)
         self._names: dict[str, frozenset[str]] = {}
 
@@ -42,7 +42,7 @@ class Publisher:
     async def run(self) -> NoReturn:
         try:
             while True:
-                leading = await catalog.lead(self._link, self._id, _LEAD_SECONDS, await self._retention())
+                leading = await catalog.lead(self._link, self.id, _LEAD_SECONDS, await self._retention())
                 if leading != self.is_leading:
                     log.info("This registry now publishes" if leading else "Another registry has taken over")
                     self.is_leading = leading
@@ -53,7 +53,7 @@ class Publisher:
         finally:
             with anyio.move_on_after(1, shield=True):
                 if self.is_leading:
-                    await catalog.step_down(self._link, self._id)
+                    await catalog.step_down(self._link, self.id)
 
     async def _publish(self) -> None:
         cache = self._cache
@@ -68,7 +68,9 @@ class Publisher:
         manifest = fold(previous, replicas, self._names, self.config.enabled, self.config.limits, now)
         manifest = replace(manifest, agents=self.config.agent_views)
         if manifest != previous or not cache.stamp:
-            published = await catalog.publish(self._link, self._id, manifest, replaces=cache.stamp)
+            published = await catalog.publish(
+                self._link, self.id, "tools", manifest, manifest.digests.values(), replaces=cache.stamp
+            )
             if published and manifest.generation != previous.generation:
                 log.info("Published generation %d", manifest.generation)
             self.wakeup.set()

@@ -16,6 +16,7 @@ from toolq_config.watching import ConfigWatcher
 from toolq_registry.backlogs import Backlogs
 from toolq_registry.publisher import Publisher
 from toolq_registry.revocations import Revocations
+from toolq_registry.skills.publisher import SkillPublisher
 
 _SWEEP_SECONDS = 0.25
 
@@ -30,9 +31,12 @@ async def run_registry(config: Config, address: Address) -> None:
             loop.add_signal_handler(kind, tasks.cancel_scope.cancel)
         await link.command("PING")
 
+        skills = SkillPublisher(link, publisher, tasks)
+
         async def apply(changed: Config) -> None:
             publisher.config = changed
             publisher.wakeup.set()
+            await skills.configure(changed)
 
         channels: dict[str, Callable[[bytes], None]] = {
             link.keys.reports_channel: publisher.wakeup.set,
@@ -41,6 +45,7 @@ async def run_registry(config: Config, address: Address) -> None:
         tasks.start_soon(Subscriber(address, channels, on_connect=publisher.wakeup.set).run)
         tasks.start_soon(watcher.run, apply)
         tasks.start_soon(publisher.run)
+        tasks.start_soon(skills.run)
         tasks.start_soon(revocations.run)
         tasks.start_soon(Backlogs(link, publisher).run)
         tasks.start_soon(Janitor(link, _SWEEP_SECONDS).run)

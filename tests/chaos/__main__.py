@@ -25,7 +25,7 @@ HERE = Path(__file__).parent
 WORKERS = 3
 # Longer than any fault, so that a caller which was cut off still finds its result.
 RETENTION_MS = 20_000
-PERMANENT_KEYS = {"format", "retention", "bytes", "pulse", "catalog", "audit", "events", "tools", "tools-users"}
+PERMANENT_KEYS = {"format", "retention", "bytes", "pulse", "catalog", "audit", "events", "content", "content-users"}
 
 
 async def drive(faults, callers, count):

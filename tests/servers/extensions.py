@@ -47,9 +47,10 @@ async def cancel_itself() -> None:
     raise asyncio.CancelledError
 
 
-def note(config, event):
-    with Path(config["journal"]).open("a") as journal:
-        journal.write(event + "\n")
+def note(scope, config, event):
+    if scope.role == "worker":
+        with Path(config["journal"]).open("a") as journal:
+            journal.write(event + "\n")
 
 
 def hooks(scope, config):
@@ -89,16 +90,16 @@ async def guard(scope, config):
 
 
 def runner(scope, config):
-    note(config, f"open {config['place']}")
+    note(scope, config, f"open {config['place']}")
     scope.provide("runner", config["place"])
-    scope.on_close(lambda: note(config, f"close {config['place']}"))
+    scope.on_close(lambda: note(scope, config, f"close {config['place']}"))
 
 
 @toolq.plugin(needs=["runner"])
 def shell(scope, config):
-    note(config, "open shell")
-    scope.on_close(lambda: note(config, "close shell, registered first"))
-    scope.on_close(lambda: note(config, "close shell, registered second"))
+    note(scope, config, "open shell")
+    scope.on_close(lambda: note(scope, config, "close shell, registered first"))
+    scope.on_close(lambda: note(scope, config, "close shell, registered second"))
     place = scope.service("runner")
 
     def where(sleep: float = 0) -> str:

@@ -1,14 +1,11 @@
 """Python functions as tools. They stand behind the same `Connection` as a server's."""
 
 import asyncio
-import importlib
 import inspect
 import logging
-import sys
 import time
 from collections.abc import Awaitable, Callable, Iterable, Mapping
-from functools import partial, reduce
-from pathlib import Path
+from functools import partial
 from types import ModuleType
 from typing import Any, get_type_hints
 
@@ -21,23 +18,12 @@ from toolq._plugins import ToolMark
 from toolq_broker.wakeup import Wakeup
 from toolq_config.launch import Launch, LaunchError
 from toolq_config.models import ToolSettings
+from toolq_config.plugins import import_named
 from toolq_core.errors import InvalidArguments, describe
 from toolq_core.results import text_block
 from toolq_worker.connection import Connection, Request
 
 log = logging.getLogger("toolq.tools")
-
-
-def import_named(reference: str, folder: Path) -> Any:
-    """`module` or `module:attribute`, from the installed packages or from the config's folder."""
-    if str(folder) not in sys.path:
-        sys.path.append(str(folder))
-    importlib.invalidate_caches()
-    module, _, attribute = reference.partition(":")
-    try:
-        return reduce(getattr, filter(None, attribute.split(".")), importlib.import_module(module))
-    except (Exception, SystemExit) as error:
-        raise LaunchError(f"can't import {reference}: {type(error).__name__}: {error}") from None
 
 
 class NativeTool:

@@ -99,7 +99,7 @@ class Runtime:
         self._jobs[job] = None
         self.unseen_jobs.append(job)
         pool = self._servers.pools.get(delivery.server)
-        line = pool.pick(delivery.tool) if pool and not self._plugins.swapping else None
+        line = pool.pick(delivery.tool) if pool and not self._plugins.is_swapping else None
         if not self._config.admits(delivery.agent):
             refusal = Denied(f"The agent {delivery.agent!r} isn't in the config's `agents`, which has no `default`.")
             self._tasks.start_soon(self._record, job, partial(delivery.fail, refusal, None), name="call")
@@ -117,7 +117,7 @@ class Runtime:
 
     def credit(self, server: str) -> int:
         pool = self._servers.pools.get(server)
-        return pool.credit if pool and not self._plugins.swapping else 0
+        return pool.credit if pool and not self._plugins.is_swapping else 0
 
     def terms(self, server: str) -> QueueTerms:
         pool = self._servers.pools.get(server)
@@ -238,7 +238,7 @@ class Runtime:
         return not self._only or server in self._only
 
     async def _apply(self, config: Config) -> None:
-        await self._plugins.apply(config.fleet.plugins, config.plugin_folder, config.enabled)
+        await self._plugins.apply_beside(config.enabled, config.fleet.plugins, config.plugin_folder)
         for problem in config.problems:
             is_new = config is self._config or problem not in self._config.problems
             if is_new and problem.level == "warning" and (problem.server is None or self._hosts(problem.server)):

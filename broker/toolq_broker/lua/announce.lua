@@ -1,4 +1,4 @@
--- needs: tool_lists
+-- needs: reports
 -- A worker's report on a server; without one, it withdraws. Replies `tools` to ask for the list itself.
 
 local function run(request)
@@ -8,13 +8,13 @@ local function run(request)
   elseif not request.report then
     withdraw_report(lease, server)
     return 'ok'
-  elseif digest and redis.call('EXISTS', key.tool_list .. digest) == 0 then
+  elseif digest and redis.call('EXISTS', key.content .. digest) == 0 then
     if not request.tools then
       return 'tools'
     end
-    redis.call('HSET', key.tool_list .. digest, 'tools', request.tools, 'listed_at', now)
+    redis.call('HSET', key.content .. digest, 'content', request.tools, 'listed_at', now)
   end
-  swap_tool_list(lease .. ':' .. server, redis.call('HGET', key.digests .. lease, server) or nil, digest)
+  swap_content(lease .. ':' .. server, redis.call('HGET', key.digests .. lease, server) or nil, digest)
   if digest then
     redis.call('HSET', key.digests .. lease, server, digest)
   else

@@ -1,5 +1,5 @@
--- needs: tool_lists
--- Replaces the manifest whole, if the leader made it from the current one and all its lists still exist.
+-- needs: content
+-- Replaces a manifest whole, if the leader made it from the current one and all its content is there.
 
 local function set_of(words)
   local set = {}
@@ -10,28 +10,31 @@ local function set_of(words)
 end
 
 local function run(request)
-  local current = read_hash(key.catalog, {'stamp', 'generation', 'digests'})
+  local name = request.subject == 'tools' and key.catalog or key.skills
+  local current = read_hash(name, {'stamp', 'generation', 'digests'})
   if redis.call('GET', key.registry) ~= request.registry or (current.stamp or '') ~= request.replaces then
     return 0
   end
   local digests = set_of(request.digests)
   for digest in pairs(digests) do
-    if redis.call('EXISTS', key.tool_list .. digest) == 0 then
+    if not is_whole(digest) then
       return 0
     end
   end
   for digest in pairs(digests) do
-    swap_tool_list('manifest', nil, digest)
+    use_content(digest, request.subject)
   end
   for digest in pairs(set_of(current.digests)) do
-    swap_tool_list('manifest', digest, digests[digest] and digest)
+    if not digests[digest] then
+      leave_content(digest, request.subject)
+    end
   end
   redis.call(
-    'HSET', key.catalog, 'manifest', request.manifest, 'stamp', redis.sha1hex(request.manifest),
+    'HSET', name, 'manifest', request.manifest, 'stamp', redis.sha1hex(request.manifest),
     'generation', request.generation, 'digests', request.digests
   )
-  if current.generation ~= request.generation then
-    emit('tools_changed', 'generation', request.generation)
+  if (current.generation or '0') ~= request.generation then
+    emit(request.subject .. '_changed', 'generation', request.generation)
   end
   redis.call('PUBLISH', key.catalog_channel, '')
   return 1

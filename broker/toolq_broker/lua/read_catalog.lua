@@ -1,16 +1,17 @@
--- The manifest with the lists that the reader lacks, in one step, so that it never sees half a generation.
--- A reader that is up to date gets only the stamp.
+-- A manifest's stamp. For a reader that says which lists it knows, also the manifest and the lists that it
+-- lacks, in the same step, so that it never sees half a generation.
 
 local function run(request)
-  local stamp = redis.call('HGET', key.catalog, 'stamp') or ''
-  if stamp == '' or stamp == request.stamp then
+  local name = request.subject == 'tools' and key.catalog or key.skills
+  local stamp = redis.call('HGET', name, 'stamp') or ''
+  if stamp == '' or not request.known then
     return {stamp}
   end
-  local catalog, lists = read_hash(key.catalog, {'manifest', 'digests'}), {}
+  local catalog, lists = read_hash(name, {'manifest', 'digests'}), {}
   for digest in catalog.digests:gmatch('%S+') do
     if not request.known:find(digest, 1, true) then
-      lists[#lists + 1] = {digest, redis.call('HGET', key.tool_list .. digest, 'tools')}
+      lists[#lists + 1] = {digest, redis.call('HGET', key.content .. digest, 'content')}
     end
   end
-  return {stamp, catalog.manifest, lists}
+  return {stamp, catalog.manifest, catalog.digests, lists}
 end

@@ -7,7 +7,7 @@ local function run(request)
       local report = redis.call('HGET', key.reports .. lease, server)
       if report then
         local digest = redis.call('HGET', key.digests .. lease, server)
-        local listed_at = digest and redis.call('HGET', key.tool_list .. digest, 'listed_at')
+        local listed_at = digest and redis.call('HGET', key.content .. digest, 'listed_at')
         reports[#reports + 1] = {lease, tonumber(listed_at or 0), report}
       end
     end

@@ -21,6 +21,7 @@ from toolq_cli.output import clock, complain, print_json, print_table, print_tex
 from toolq_cli.progress_bar import with_progress_bar
 from toolq_core.errors import UsageError
 from toolq_core.fleet import ServerState
+from toolq_core.skill_catalog import SKILL_TOOL
 
 app = typer.Typer()
 
@@ -53,6 +54,8 @@ def call(
     """Call a tool and print its result. --timeout is seconds of running, --queue-timeout of waiting."""
 
     async def submit(fleet: AsyncClient) -> AsyncCall:
+        if tool == SKILL_TOOL:
+            raise UsageError("The skill tool is for models. Use `toolq skills show NAME`.")
         tools, wait = await fleet.tools(), queue_timeout
         arguments = read_arguments(args, assignments or [], tools[tool].input_schema if tool in tools else {})
         if tool in tools and not await _has_worker(tools[tool].server, redis, namespace, data_dir):

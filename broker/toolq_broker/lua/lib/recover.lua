@@ -1,4 +1,4 @@
--- needs: requeue tool_lists
+-- needs: requeue reports
 
 local RECOVERED_AT_ONCE = 500
 

@@ -1,0 +1,1 @@
+"""Gathers skills from their providers, and publishes them."""

@@ -1,0 +1,59 @@
+"""The provider of the skills in a folder, which it watches."""
+
+import time
+from collections.abc import Callable
+from typing import NoReturn
+
+import anyio
+
+from toolq._skill_folders import find_skills, fingerprint, read_skill
+from toolq_core.errors import ToolqError
+from toolq_core.limits import Limits
+from toolq_core.skill_catalog import SkillRef
+from toolq_core.skills import Skill
+
+_QUICKEST_POLL = 0.15
+# A large tree is polled less often, so that it takes a fifth of a core at most.
+_REST_PER_SCAN = 4
+
+Locator = tuple[str, object]
+
+
+class FolderProvider:
+    def __init__(self, root: str, rank: int, limits: Limits) -> None:
+        self._root = root
+        self._rank = rank
+        self._limits = limits
+
+    async def list(self) -> list[SkillRef]:
+        """Reads no file. A skill's own name and description come with `get`."""
+        locators = await anyio.to_thread.run_sync(self._scan)
+        return [SkillRef(locator[0].rpartition("/")[2], "", locator, self._rank) for locator in locators]
+
+    async def get(self, locator: Locator) -> Skill:
+        return await anyio.to_thread.run_sync(read_skill, locator[0], self._limits)
+
+    async def watch(self, changed: Callable[[], None]) -> NoReturn:
+        """Polls, as the config's watcher does, and lets a change that is under way finish."""
+        seen: object = None
+        told: object = None
+        while True:
+            started, before = time.monotonic(), seen
+            try:
+                seen = await anyio.to_thread.run_sync(self._scan)
+            except OSError:
+                seen = None
+            if before == seen != told:
+                told = seen
+                changed()
+            rest = 0 if seen != told else (time.monotonic() - started) * _REST_PER_SCAN
+            await anyio.sleep(max(_QUICKEST_POLL, rest))
+
+    def _scan(self) -> tuple[Locator, ...]:
+        return tuple((folder, self._fingerprint(folder)) for folder in find_skills(self._root))
+
+    def _fingerprint(self, folder: str) -> object:
+        try:
+            return fingerprint(folder, self._limits)
+        except (ToolqError, OSError) as error:
+            return str(error)  # `get` will report it, for this skill alone

@@ -1,0 +1,180 @@
+"""Follows the config's skill sources and plugins, and keeps the skills' manifest true to them."""
+
+import logging
+import os
+import zlib
+from collections import defaultdict
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any, NoReturn
+from urllib.parse import urlsplit
+
+import anyio
+import msgspec
+from anyio.abc import TaskGroup
+
+from toolq_broker import catalog
+from toolq_broker import skills as stored
+from toolq_broker.link import Link
+from toolq_broker.wakeup import Wakeup
+from toolq_config.loading import Config
+from toolq_config.models import SkillSettings
+from toolq_config.plugins import Plugin, PluginHost
+from toolq_config.variables import Variables
+from toolq_core.errors import BrokerUnavailable, UsageError
+from toolq_core.scope import Scope
+from toolq_core.skill_catalog import (
+    FOLDER_RANK,
+    PROJECT_RANK,
+    REMOTE_RANK,
+    USER_RANK,
+    SkillInfo,
+    SkillManifest,
+    SkillProvider,
+)
+from toolq_registry.publisher import Publisher
+from toolq_registry.skills.folders import FolderProvider
+from toolq_registry.skills.source import OneSkill, PushedProvider, Source
+
+log = logging.getLogger("toolq.skills")
+
+# The index is split by name, so that a change to one skill changes one small part of it.
+_PARTS = 256
+_RECHECK_SECONDS = 0.5
+
+
+class SkillPublisher(PluginHost):
+    role = "registry"
+
+    def __init__(self, link: Link, leader: Publisher, tasks: TaskGroup) -> None:
+        super().__init__()
+        self._link = link
+        self._leader = leader
+        self._tasks = tasks
+        self._cache = stored.SkillCache(link)
+        self._sources: list[Source] = []
+        self._configured: dict[str, Scope] = {}
+        self._wakeup = Wakeup()
+        self._changes = 0
+        self._plugin_problem: str | None = None
+
+    async def run(self) -> None:
+        self._add(stored.PUSHED, PushedProvider(self._link), None)
+        try:
+            await self.configure(self._leader.config)
+            self._tasks.start_soon(self.follow_services)
+            await self._keep_publishing()
+        finally:
+            with anyio.move_on_after(5, shield=True):
+                await self.aclose()
+
+    async def configure(self, config: Config) -> None:
+        wanted = {repr((settings, config.limits)): settings for settings in config.fleet.skills}
+        for key in self._configured.keys() - wanted.keys():
+            await self._configured.pop(key).aclose()
+        for key in wanted.keys() - self._configured.keys():
+            self._configured[key] = Scope()
+            self._configured[key].on_close(self._add(*_provider_for(wanted[key], config), wanted[key].scope))
+        self._plugin_problem = None
+        await self.apply(config.fleet.plugins, config.plugin_folder)
+
+    def register(self, plugin: Plugin, kind: str, value: Any) -> Callable[[], object] | None:
+        if kind not in ("skill", "skills"):
+            return None
+        given, agent = value
+        if kind == "skill":
+            return self._add(f"plugin {plugin.wanted.name} ({given.name})", OneSkill(given), agent)
+        return self._add(f"plugin {plugin.wanted.name}", given, agent)
+
+    def _on_failure(self, error: UsageError) -> None:
+        """A plugin may need what only the workers have, and the others' skills shouldn't wait for it."""
+        log.error("%s", error)
+        self._plugin_problem = "one of them failed to open; see the registry's log"
+
+    def _settle(self) -> None:
+        super()._settle()
+        self._on_change()
+
+    def _add(self, name: str, provider: SkillProvider, scope: str | None) -> Callable[[], None]:
+        def remove() -> None:
+            source.running.cancel()
+            self._sources.remove(source)
+            self._on_change()
+
+        source = Source(name, provider, scope, self._link, lambda: self._leader.config.limits, self._on_change)
+        self._sources.append(source)
+        self._tasks.start_soon(source.run)
+        return remove
+
+    def _on_change(self) -> None:
+        self._changes += 1
+        self._wakeup.set()
+
+    async def _keep_publishing(self) -> NoReturn:
+        settled = None
+        while True:
+            await self._wakeup.wait(_RECHECK_SECONDS)
+            await self._cache.refresh()
+            state = (self._changes, self._cache.stamp)
+            if self._leader.is_leading and not self.is_swapping and state != settled:
+                try:
+                    settled = state if await self._publish() else None
+                except BrokerUnavailable as error:
+                    log.warning("Skills can't be published for now: %s", error)
+
+    async def _publish(self) -> bool:
+        """True if the manifest was up to date."""
+        cache, config = self._cache, self._leader.config
+        previous = cache.manifest if cache.stamp else SkillManifest(cache.manifest.generation)
+        parts: dict[int, set[SkillInfo]] = defaultdict(set)
+        for source in self._sources:
+            # Until a source has listed, as after a restart, what was published from it stands.
+            earlier = (info for info in cache.published if cache.stamp and info.source == source.name)
+            for info in earlier if source.infos is None else source.infos:
+                parts[zlib.crc32(info.name.encode()) % _PARTS].add(info)
+        known = {frozenset(infos): digest for digest, infos in cache.lists.items()} if cache.stamp else {}
+        digests = sorted([known.get(frozenset(part)) or await self._stage(part) for part in parts.values()])
+        problems = {subject: problem for source in self._sources for subject, problem in source.problems.items()}
+        problems |= {"plugins": self._plugin_problem} if self._plugin_problem else {}
+        generation = previous.generation + (tuple(digests) != previous.parts)
+        manifest = SkillManifest(generation, tuple(digests), config.agent_layers, problems)
+        if manifest == previous and (cache.stamp or not cache.lists):
+            return True
+        if not await catalog.publish(self._link, self._leader.id, "skills", manifest, digests, replaces=cache.stamp):
+            for source in self._sources:
+                source.start_over()
+        return False
+
+    async def _stage(self, part: set[SkillInfo]) -> str:
+        infos = sorted(part, key=msgspec.json.encode)
+        return await stored.stage(self._link, msgspec.json.encode(infos), (info.digest for info in infos))
+
+
+def _provider_for(settings: SkillSettings, config: Config) -> tuple[str, SkillProvider]:
+    variables = Variables(os.environ, config.skills_folder)
+    if settings.url:
+        from toolq_registry.skills.index import IndexProvider
+
+        url, headers = (
+            variables.expand(settings.url),
+            {name: variables.expand(value) for name, value in settings.headers.items()},
+        )
+        written = urlsplit(settings.url)
+        name = f"{written.scheme}://{written.netloc.rpartition('@')[2]}{written.path}"
+        provider: SkillProvider = IndexProvider(
+            url, headers, settings.rank or REMOTE_RANK, settings.refresh_ms / 1000, config.limits
+        )
+    else:
+        name = settings.path or ""
+        root = Path(os.path.normpath(config.skills_folder / Path(variables.expand(name)).expanduser()))
+        usual = (
+            USER_RANK
+            if name.startswith(("~", "${userHome}", "${HOME}"))
+            else PROJECT_RANK
+            if root.is_relative_to(config.skills_folder)
+            else FOLDER_RANK
+        )
+        provider = FolderProvider(str(root), settings.rank or usual, config.limits)
+    if variables.missing:
+        log.error("Skills from %s: set the variable %s", name, min(variables.missing))
+    return name, provider

@@ -1,0 +1,145 @@
+"""One provider at work: its list, with each new version of a skill staged in Redis."""
+
+import logging
+from collections.abc import Callable, Iterable
+from typing import Any, NoReturn
+
+import anyio
+from msgspec.structs import replace
+
+from toolq_broker import skills as stored
+from toolq_broker.link import Link
+from toolq_broker.wakeup import Wakeup
+from toolq_core.errors import describe
+from toolq_core.limits import Limits
+from toolq_core.skill_catalog import SkillInfo, SkillProvider, SkillRef
+from toolq_core.skills import Skill
+from toolq_core.text import one_line
+
+log = logging.getLogger("toolq.skills")
+
+_AT_ONCE = 16
+_RETRY_SECONDS = 2.0
+_SLOWEST_STEP = 120.0
+_MOST_PROBLEMS = 50
+
+
+class PushedProvider:
+    """Its skills are in Redis already, so a locator is the whole entry."""
+
+    def __init__(self, link: Link) -> None:
+        self._link = link
+
+    async def list(self) -> Iterable[SkillRef]:
+        return [SkillRef(info.name, info.description, info) for info in await stored.read_pushed(self._link)]
+
+    async def get(self, locator: Any) -> Skill:
+        raise LookupError(locator)
+
+    async def watch(self, changed: Callable[[], None]) -> NoReturn:
+        seen = None
+        while True:
+            if seen != (seen := await self._link.command("GET", self._link.keys.pushes)):
+                changed()
+            await anyio.sleep(0.1)
+
+
+class OneSkill:
+    def __init__(self, skill: Skill) -> None:
+        self._skill = skill
+
+    async def list(self) -> Iterable[SkillRef]:
+        return [SkillRef(self._skill.name, self._skill.description, None)]
+
+    async def get(self, locator: Any) -> Skill:
+        return self._skill
+
+
+class Source:
+    def __init__(
+        self,
+        name: str,
+        provider: SkillProvider,
+        scope: str | None,
+        link: Link,
+        limits: Callable[[], Limits],
+        on_change: Callable[[], None],
+    ) -> None:
+        self.name = name
+        self.infos: list[SkillInfo] | None = None  # None until it has listed once
+        self.problems: dict[str, str] = {}
+        self.running = anyio.CancelScope()
+        self._provider = provider
+        self._scope = scope
+        self._link = link
+        self._limits = limits
+        self._on_change = on_change
+        self._changed = Wakeup()
+        self._staged: dict[SkillRef, SkillInfo] = {}
+        self._by_listed_name: dict[str, SkillInfo] = {}
+
+    def start_over(self) -> None:
+        """What it staged may be gone from Redis."""
+        self.infos, self._staged, self._by_listed_name = None, {}, {}
+        self._changed.set()
+
+    async def run(self) -> None:
+        with self.running:
+            async with anyio.create_task_group() as tasks:
+                tasks.start_soon(self._watch)
+                while True:
+                    problems = await self._sync()
+                    for subject in problems.keys() - self.problems.keys():
+                        log.warning("Skills from %s: %s", subject, problems[subject])
+                    self.problems = dict(sorted(problems.items())[:_MOST_PROBLEMS])
+                    self._on_change()
+                    await self._changed.wait(_RETRY_SECONDS if problems else None)
+
+    async def _watch(self) -> None:
+        while watch := getattr(self._provider, "watch", None):
+            try:
+                await watch(self._changed.set)
+                return
+            except Exception as error:
+                log.warning("Skills from %s can't be watched: %s", self.name, describe(error))
+                await anyio.sleep(_RETRY_SECONDS)
+
+    async def _sync(self) -> dict[str, str]:
+        try:
+            with anyio.fail_after(_SLOWEST_STEP):
+                refs = list(dict.fromkeys(await self._provider.list()))
+        except Exception as error:
+            return {self.name: one_line(f"its last good list is kept: {describe(error)}", 300)}
+        problems: dict[str, str] = {}
+        staged = self._staged = {ref: self._staged[ref] for ref in refs if ref in self._staged}
+        fresh = iter([ref for ref in refs if ref not in staged])
+
+        async def stage_some() -> None:
+            for ref in fresh:
+                try:
+                    with anyio.fail_after(_SLOWEST_STEP):
+                        staged[ref] = await self._stage(ref)
+                except Exception as error:
+                    problems[f"{self.name}: {one_line(str(ref.name), 100)}"] = one_line(describe(error), 300)
+
+        async with anyio.create_task_group() as tasks:
+            for _ in range(_AT_ONCE):
+                tasks.start_soon(stage_some)
+        if staged is self._staged:
+            # A skill that has broken keeps its last good version.
+            listed = [
+                (ref.name, info) for ref in refs if (info := staged.get(ref) or self._by_listed_name.get(ref.name))
+            ]
+            self.infos, self._by_listed_name = [info for _, info in listed], dict(listed)
+        return problems
+
+    async def _stage(self, ref: SkillRef) -> SkillInfo:
+        if isinstance(ref.locator, SkillInfo):
+            return ref.locator
+        skill = await self._provider.get(ref.locator)
+        info = await stored.stage_skill(self._link, skill, self._limits(), self.name, ref.rank, self._scope)
+        return replace(
+            info,
+            model_invocable=info.model_invocable and ref.model_invocable,
+            user_invocable=info.user_invocable and ref.user_invocable,
+        )
