@@ -8,7 +8,7 @@ from pathlib import Path
 
 import uvloop
 
-NAMES = ("calls", "gateway", "memory", "catalog")
+NAMES = ("calls", "gateway", "memory", "catalog", "skills")
 COMPARISONS = {">=": operator.ge, "<=": operator.le}
 
 missed = False
