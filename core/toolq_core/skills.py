@@ -3,7 +3,8 @@
 import hashlib
 import re
 import unicodedata
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
+from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Any, Self
 
@@ -14,9 +15,10 @@ MANIFEST = "SKILL.md"
 
 _LONGEST_NAME, _LONGEST_DESCRIPTION, _LONGEST_PATH = 64, 1024, 512
 _LONGEST_FRONT_MATTER = 32_768
+_DEEPEST_FRONT_MATTER = 32
 _FRONT_MATTER = re.compile(r"\s*---[ \t]*\n(.*?)^(?:---|\.\.\.)[ \t]*(?:\n|\Z)", re.DOTALL | re.MULTILINE)
 _ENTRY = re.compile(r"^([\w-]+):(.*(?:\n[ \t].*)*)", re.MULTILINE)
-_ANCHOR = re.compile(r"(?:^|[:\[{,-])\s*&\S", re.MULTILINE)
+_BLOCK_MARK = re.compile(r"^[|>][+-]? ")
 
 
 @dataclass(frozen=True)
@@ -110,18 +112,27 @@ def check_size(skill: str, files: int, size: int, limits: Limits) -> None:
 
 
 def _read_front_matter(text: str, warnings: list[str]) -> dict[str, Any]:
-    """Every scalar stays text, so a date is no trouble. Anchors and deep nesting never reach the YAML parser."""
+    """Every scalar stays text, so a date is no trouble."""
     import yaml
 
-    if not _ANCHOR.search(text) and text.count("[") + text.count("{") + text.count("- ") + text.count("? ") < 400:
-        try:
-            fields = yaml.load(text, getattr(yaml, "CBaseLoader", yaml.BaseLoader)) or {}
-            if isinstance(fields, dict):
-                return fields
-        except yaml.YAMLError:
-            pass
+    loader = getattr(yaml, "CBaseLoader", yaml.BaseLoader)
+    with suppress(yaml.YAMLError):
+        if _is_plain(yaml.parse(text, loader)) and isinstance(fields := yaml.load(text, loader) or {}, dict):
+            return fields
     warnings.append("its front matter isn't plain YAML, so it is read line by line")
-    return {key: " ".join(value.split()).lstrip("|> ").strip("\"'") for key, value in _ENTRY.findall(text)}
+    return {key: _BLOCK_MARK.sub("", " ".join(value.split())).strip("\"'") for key, value in _ENTRY.findall(text)}
+
+
+def _is_plain(events: Iterable[object]) -> bool:
+    """Aliases can expand without bound, and deep nesting overflows the loader's stack."""
+    import yaml
+
+    depth = 0
+    for event in events:
+        depth += isinstance(event, yaml.CollectionStartEvent) - isinstance(event, yaml.CollectionEndEvent)
+        if depth > _DEEPEST_FRONT_MATTER or isinstance(event, yaml.AliasEvent):
+            return False
+    return True
 
 
 def _text(value: object) -> str:
