@@ -8,6 +8,7 @@ import sys
 import pytest
 import yaml
 
+import toolq
 from tests.harness import PATIENCE, ROOT, Process, is_listening, until
 from tests.programs import CONFORMANCE_FIXTURE, PATH_WITH_NODE
 from toolq_cli.stack.ports import free_port
@@ -34,9 +35,9 @@ def gateway(running):
     return running.start_gateway()
 
 
-def conformance(gateway, server, folder, *selection):
+def conformance(gateway, endpoint, folder, *selection):
     """The suite's exit status, and the checks of each scenario."""
-    command = ["conformance", "server", "--url", f"{gateway.url}/mcp/{server}", "--output-dir", folder, *selection]
+    command = ["conformance", "server", "--url", f"{gateway.url}{endpoint}", "--output-dir", folder, *selection]
     environment = os.environ | {"PATH": PATH_WITH_NODE}
     done = subprocess.run(command, env=environment, capture_output=True, text=True, timeout=2 * PATIENCE)
     checks = {path.parent.name: json.loads(path.read_text()) for path in folder.glob("**/checks.json")}
@@ -59,7 +60,7 @@ def has_passed(checks):
 
 @pytest.mark.parametrize(("revision", "count"), [("2025-11-25", 30), ("2026-07-28", 37)])
 def test_every_required_scenario_passes(gateway, tmp_path, revision, count):
-    status, checks = conformance(gateway, "fixture", tmp_path, "--requirements", revision)
+    status, checks = conformance(gateway, "/mcp/fixture", tmp_path, "--requirements", revision)
     passed = [
         scenario
         for scenario in required_scenarios(revision)
@@ -70,5 +71,14 @@ def test_every_required_scenario_passes(gateway, tmp_path, revision, count):
 
 @pytest.mark.parametrize("scenario", TASKS)
 def test_the_tasks_extension(gateway, tmp_path, scenario):
-    status, checks = conformance(gateway, "tasks", tmp_path, "--scenario", f"tasks-{scenario}")
+    status, checks = conformance(gateway, "/mcp/tasks", tmp_path, "--scenario", f"tasks-{scenario}")
+    assert (status, list(map(has_passed, checks.values()))) == (0, [True])
+
+
+@pytest.mark.parametrize("scenario", ["enumeration", "manifest", "directory"])
+def test_the_skills_extension(running, gateway, tmp_path, scenario):
+    files = {"references/style.md": b"Be brief.", "scripts/deep/run.sh": b"true", "logo.png": b"\x89PNG\xff"}
+    running.client.skills.publish(toolq.Skill("release-notes", "Writes release notes.", "# Notes\n", files))
+    until(running.client.skills.list)
+    status, checks = conformance(gateway, "/mcp", tmp_path, "--scenario", f"sep-2640-skills-{scenario}")
     assert (status, list(map(has_passed, checks.values()))) == (0, [True])
