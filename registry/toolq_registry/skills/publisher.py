@@ -160,7 +160,7 @@ def _provider_for(settings: SkillSettings, config: Config) -> tuple[str, SkillPr
             {name: variables.expand(value) for name, value in settings.headers.items()},
         )
         written = urlsplit(settings.url)
-        name = f"{written.scheme}://{written.netloc.rpartition('@')[2]}{written.path}"
+        name = written._replace(netloc=written.netloc.rpartition("@")[2], query="", fragment="").geturl()
         provider: SkillProvider = IndexProvider(
             url, headers, settings.rank or REMOTE_RANK, settings.refresh_ms / 1000, config.limits
         )
