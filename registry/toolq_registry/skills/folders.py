@@ -17,6 +17,7 @@ _QUICKEST_POLL = 0.15
 _REST_PER_SCAN = 4
 
 Locator = tuple[str, object]
+Scan = tuple[Locator, ...]
 
 
 class FolderProvider:
@@ -24,10 +25,13 @@ class FolderProvider:
         self._root = root
         self._rank = rank
         self._limits = limits
+        self._unlisted: Scan | None = None  # what the watcher has just found
+        self._scan_seconds = 0.0
 
     async def list(self) -> list[SkillRef]:
         """Reads no file. A skill's own name and description come with `get`."""
-        locators = await anyio.to_thread.run_sync(self._scan)
+        found, self._unlisted = self._unlisted, None
+        locators = found or await anyio.to_thread.run_sync(self._scan)
         return [SkillRef(locator[0].rpartition("/")[2], "", locator, self._rank) for locator in locators]
 
     async def get(self, locator: Locator) -> Skill:
@@ -35,22 +39,26 @@ class FolderProvider:
 
     async def watch(self, changed: Callable[[], None]) -> NoReturn:
         """Polls, as the config's watcher does, and lets a change that is under way finish."""
-        seen: object = None
-        told: object = None
+        seen: Scan | None = None
+        told: Scan | None = None
         while True:
-            started, before = time.monotonic(), seen
+            before = seen
             try:
                 seen = await anyio.to_thread.run_sync(self._scan)
             except OSError:
                 seen = None
             if before == seen != told:
-                told = seen
+                told = self._unlisted = seen
                 changed()
-            rest = 0 if seen != told else (time.monotonic() - started) * _REST_PER_SCAN
+            rest = 0 if seen != told else self._scan_seconds * _REST_PER_SCAN
             await anyio.sleep(max(_QUICKEST_POLL, rest))
 
-    def _scan(self) -> tuple[Locator, ...]:
-        return tuple((folder, self._fingerprint(folder)) for folder in find_skills(self._root))
+    def _scan(self) -> Scan:
+        # By the clock, a scan takes many times as long while the registry is busy publishing.
+        started = time.thread_time()
+        found = tuple((folder, self._fingerprint(folder)) for folder in find_skills(self._root))
+        self._scan_seconds = time.thread_time() - started
+        return found
 
     def _fingerprint(self, folder: str) -> object:
         try:
