@@ -65,6 +65,7 @@ class _Child(asyncio.SubprocessProtocol):
         self.exited = asyncio.Event()
         self._peer = peer
         self._last_words = ""
+        self._unsent: list[int] = []
         self._streams = {
             1: Lines(lambda: peer.longest_message, peer.receive, peer.receive_oversized),
             2: Lines(lambda: _LONGEST_STDERR_LINE, self._on_stderr, lambda head, _: self._on_stderr(head)),
@@ -79,7 +80,7 @@ class _Child(asyncio.SubprocessProtocol):
         if not self.stdin.is_closing() and not self.exited.is_set():
             self.stdin.write(message + b"\n")
         elif request_id:
-            self._peer.fail(request_id, Unsent("its process has exited"))
+            self._unsent.append(request_id)  # it fails with the drop that is due, when the reason is known
 
     def pipe_data_received(self, fd: int, data: bytes) -> None:
         self._streams[fd].feed(data)
@@ -111,7 +112,10 @@ class _Child(asyncio.SubprocessProtocol):
             fate = "closed its pipes"
         else:
             fate = f"exited with status {status}" if status >= 0 else f"got the signal {signal.strsignal(-status)!r}"
-        self._peer.drop(f"the server's process {fate}" + (f" ({self._last_words})" if self._last_words else ""))
+        reason = f"the server's process {fate}" + (f" ({self._last_words})" if self._last_words else "")
+        while self._unsent:
+            self._peer.fail(self._unsent.pop(), Unsent(reason))
+        self._peer.drop(reason)
 
 
 @asynccontextmanager
