@@ -210,14 +210,15 @@ def test_a_message_sent_twice_is_one_call(running, app):
     assert running.runs("twice") == 1
 
 
-def test_revoke(running, app, redis_server):
+def test_revoke(running, app):
     started = running.hold("revoked", "mcp__narrow__wait")
     unadopted = send(app, arguments={"tag": "never"}, server="narrow")
     scheduled = send(app, arguments={"tag": "never"}, countdown=600)
     finished = send(app)
     finished.get(PATIENCE)
     app.control.revoke([started.id, unadopted.id, scheduled.id, finished.id])
-    until(lambda: redis_server.client.exists(f"{running.namespace}toolq:revoked:{unadopted.id}"))
+    # Ids are revoked in order, and the registry may or may not have given the waiting message a record by then.
+    until(lambda: scheduled.state == "REVOKED")
     assert started.state() == "running"
     app.control.revoke(started.id, terminate=True)
     for task in (app.AsyncResult(started.id), unadopted, scheduled):
