@@ -21,6 +21,7 @@ from redis.backoff import NoBackoff
 from redis.retry import Retry
 
 import toolq
+from toolq_broker.catalog import read_manifest
 from toolq_broker.status import read_status
 from toolq_cli.stack import embedded_redis
 from toolq_cli.stack.ports import free_port
@@ -195,6 +196,9 @@ class Fleet(ExitStack):
     def json(self, *arguments):
         return json.loads(self.run(*arguments, "--json").stdout)
 
+    def client_of(self, agent):
+        return self.enter_context(toolq.Client(self.url, namespace=self.namespace, agent=agent))
+
     def async_client(self, **options):
         return toolq.AsyncClient(self.url, namespace=self.namespace, **options)
 
@@ -203,7 +207,10 @@ class Fleet(ExitStack):
         return next((server for server in self.status()["servers"] if server["name"] == name), None)
 
     def status(self):
-        return self.client._portal.run(self._status())
+        return json.loads(msgspec.json.encode(self.on_link(read_status)))
+
+    def on_link(self, read, *arguments):
+        return self.client._portal.run(read(self.client._client._link, *arguments))
 
     def wait_for(self, name, replicas=1):
         def is_serving():
@@ -211,7 +218,7 @@ class Fleet(ExitStack):
             connected = [
                 replica for replica in (server["replicas"] if server else ()) if replica["state"] == "connected"
             ]
-            return len(connected) >= replicas and any(tool.server == name for tool in self.client.tools()) and server
+            return len(connected) >= replicas and name in self.on_link(read_manifest).listed and server
 
         return until(is_serving)
 
@@ -241,6 +248,3 @@ class Fleet(ExitStack):
     def audit(self, call_id):
         entries = map(json.loads, self.run("audit", "--json").stdout.splitlines())
         return [entry for entry in entries if entry["id"] == call_id]
-
-    async def _status(self):
-        return json.loads(msgspec.json.encode(await read_status(self.client._client._link)))

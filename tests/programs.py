@@ -20,6 +20,14 @@ PACKAGES = {
     "redis-8": ["redis-server=8"],
     "valkey": ["valkey-server"],
 }
+DEBIAN = {
+    "ip": "iproute2",
+    "nft": "nftables",
+    "nginx": "nginx-light",
+    "chromium": "chromium",
+    "prometheus": "prometheus",
+    "promtool": "prometheus",
+}
 CONFORMANCE_FIXTURE = HOME / "conformance_fixture.py"
 NODE_PROJECT = ROOT / "tests/node"
 NODE = HOME / "tools/bin/node"
@@ -50,12 +58,10 @@ if __name__ == "__main__":
         anyio.run(install_from_conda_forge, packages, HOME / name)
     download_conformance_fixture()
     # These come from Debian. Without root, the tests that need one say what to install.
-    if not all(map(system_program, ("ip", "nft", "nginx"))) and os.geteuid() == 0:
+    missing = {package for program, package in DEBIAN.items() if not system_program(program)}
+    if missing and os.geteuid() == 0:
         subprocess.run(["apt-get", "update", "-qq"], check=True)
-        subprocess.run(
-            ["apt-get", "install", "-y", "-qq", "--no-install-recommends", "iproute2", "nftables", "nginx-light"],
-            check=True,
-        )
+        subprocess.run(["apt-get", "install", "-y", "-qq", "--no-install-recommends", *missing], check=True)
     subprocess.run(
         ["npm", "ci", "--ignore-scripts", "--silent"],
         cwd=NODE_PROJECT,

@@ -15,12 +15,18 @@ def test_the_public_names():
         *("BrokerUnavailable", "Cancelled", "Denied", "Expired", "Interrupted", "InvalidArguments", "KeyConflict"),
         *("Overloaded", "RateLimited", "ServerError", "ServerUnavailable", "Timeout", "TooLarge", "ToolqError"),
         *("UnknownCall", "UnknownSkill", "UnknownTool"),
+        *("AsyncSession", "Session", "SessionLost", "SessionRequired"),
     }
 
 
 @pytest.mark.parametrize(
     ("sync", "original"),
-    [(toolq.Client, toolq.AsyncClient), (toolq.Call, toolq.AsyncCall), (toolq.Skills, toolq.AsyncSkills)],
+    [
+        (toolq.Client, toolq.AsyncClient),
+        (toolq.Call, toolq.AsyncCall),
+        (toolq.Skills, toolq.AsyncSkills),
+        (toolq.Session, toolq.AsyncSession),
+    ],
 )
 def test_the_sync_client_has_every_method_of_the_async_one(sync, original):
     def methods(cls):

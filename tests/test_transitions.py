@@ -44,6 +44,7 @@ async def play(address, repeatable, steps):
 
     async with aclosing(Link(address)) as link:
         await link.run("heartbeat", lease=leases[-1], life_ms=60_000, opening=1)
+        await link.command("HSET", link.keys.policy, "stamp", "current")
         await calls.submit(link, submission, None)
         for step, back in [*steps, ("lapse", 0), ("sweep", 0), ("take", 0), ("claim", 0), ("complete", 0)]:
             # Usually the latest holder acts, and sometimes an earlier one that doesn't know it was replaced.
@@ -52,8 +53,10 @@ async def play(address, repeatable, steps):
                 case "submit":
                     assert await calls.submit(link, submission, None) == ("call", False)
                 case "take":
-                    taken += (await deliveries.take(link, leases[-1], "w", "s", 5)).deliveries
-                case "claim" if holder and await holder.claim(tool):
+                    taken += (
+                        await deliveries.take(link, leases[-1], "w", "s", deliveries.Wish(5), "current")
+                    ).deliveries
+                case "claim" if holder and await holder.claim(tool, "current"):
                     assert holder is taken[-1]
                     assert holder.lease == leases[-1]
                     sent.add(holder.turn)
@@ -84,5 +87,5 @@ async def play(address, repeatable, steps):
         if final == "completed":
             assert (await calls.read_result(link, "call")).raw["turn"] == taken[-1].turn
         assert len(await streams.latest(link, link.keys.audit, 10)) == 1
-        assert await link.command("EXISTS", link.keys.open, *(link.keys.held + lease for lease in leases)) == 0
-        assert await link.command("HGET", link.keys.bytes, "open") == b"0"
+        assert await link.command("EXISTS", link.keys.open, *(link.keys.taken + lease for lease in leases)) == 0
+        assert await link.command("HGET", link.keys.bytes, "open") is None

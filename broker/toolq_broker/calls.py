@@ -14,15 +14,7 @@ import msgspec
 from toolq_broker.link import Link, Unanswered
 from toolq_core.arguments import Arguments
 from toolq_core.calls import CallContext, CallInfo, State, ToolFacts
-from toolq_core.errors import (
-    BrokerUnavailable,
-    Expired,
-    InvalidArguments,
-    Overloaded,
-    ServerError,
-    ToolqError,
-    error_class,
-)
+from toolq_core.errors import BrokerUnavailable, Expired, InvalidArguments, ServerError, ToolqError, error_class
 from toolq_core.limits import QueueTerms, Retention
 from toolq_core.results import Result
 from toolq_core.tools import Tool
@@ -30,7 +22,7 @@ from toolq_core.tools import Tool
 TOOLS_CALL = "tools/call"
 LONGEST_SECONDS = 366 * 86_400
 LONGEST_NAME = 200
-_OVERLOADED_RETRY_SECONDS = 1.0
+_LONGEST_AUDITED = 4096
 
 
 class Submission(NamedTuple):
@@ -43,10 +35,12 @@ class Submission(NamedTuple):
     timeout: float | None = None
     queue_timeout: float | None = None
     priority: int = 0
+    session: str | None = None  # as `session_digest` gives it
     retry_of: str | None = None
+    retried_by: str | None = None
     method: str = TOOLS_CALL
     context: CallContext | None = None
-    owner: str | None = None  # the session that alone may answer its questions
+    owner: str | None = None  # the MCP session that alone may answer its questions
 
 
 def new_id() -> str:
@@ -61,6 +55,19 @@ def key_digest(agent: str | None, key: object) -> str | None:
     if not isinstance(key, str) or not key:
         raise InvalidArguments("An idempotency key must be a string, and not an empty one.")
     return hashlib.sha256(f"{agent or ''}\0{key}".encode(errors="backslashreplace")).hexdigest()[:40]
+
+
+def session_digest(agent: str | None, name: object, server: str) -> str:
+    """A session belongs to its agent, and has a connection to each stateful server that it calls."""
+    named = f"{agent or ''}\0{checked_name('session', name)}\0{server}"
+    return hashlib.sha256(named.encode()).hexdigest()[:40]
+
+
+async def close_session(link: Link, agent: str | None, name: str, servers: Iterable[str]) -> bool:
+    """Whether there was one. Its accepted calls run first."""
+    return any(
+        await asyncio.gather(*(link.run("close_session", id=session_digest(agent, name, each)) for each in servers))
+    )
 
 
 def milliseconds(name: str, seconds: object) -> int | None:
@@ -87,7 +94,7 @@ async def submit(link: Link, call: Submission, notify: str | None) -> tuple[str,
     if call.priority not in range(10):
         raise InvalidArguments("`priority` must be a whole number from 0, the first, to 9.")
     try:
-        verdict, call_id, *message = await link.run(
+        verdict, call_id, *refusal = await link.run(
             "submit",
             id=call.id,
             server=call.tool.server,
@@ -103,9 +110,12 @@ async def submit(link: Link, call: Submission, notify: str | None) -> tuple[str,
             priority=int(call.priority) or None,
             timeout=milliseconds("timeout", call.timeout),
             queue_timeout=milliseconds("queue_timeout", call.queue_timeout) or call.terms.queue_timeout_ms,
+            is_firm=1 if call.queue_timeout else None,
             max_queued=call.terms.max_queued,
+            session=call.session,
             notify=notify,
             retry_of=call.retry_of,
+            by=call.retried_by,
         )
     except Unanswered as error:
         raise _maybe_accepted(call.id, error.message) from None
@@ -113,16 +123,18 @@ async def submit(link: Link, call: Submission, notify: str | None) -> tuple[str,
         return call_id.decode(), verdict == b"accepted"
     if verdict == b"unknown":
         raise _maybe_accepted(call.id, "The connection to Redis broke for longer than calls are kept.")
-    kind = error_class(verdict.decode())
+    kind, (message, retry_after) = error_class(verdict.decode()), refusal
     raise kind(
-        message[0].decode(),
+        message.decode(),
         call_id=call_id.decode(),
         may_have_run=kind is Expired,
-        retry_after=_OVERLOADED_RETRY_SECONDS if kind is Overloaded else None,
+        retry_after=retry_after and float(retry_after),
     )
 
 
-async def audit_refusal(link: Link, error: ToolqError, name: str, tool: Tool | None, agent: str | None) -> None:
+async def audit_refusal(
+    link: Link, error: ToolqError, name: str, tool: Tool | None, agent: str | None, arguments: Arguments | None
+) -> None:
     """Puts on the audit trail a call that its own client refused."""
     error.call_id = new_id()
     await link.run(
@@ -132,6 +144,8 @@ async def audit_refusal(link: Link, error: ToolqError, name: str, tool: Tool | N
         tool=name[:LONGEST_NAME].encode(errors="replace"),
         facts=encode_facts(tool.facts) if tool else None,
         agent=agent,
+        digest=arguments.digest if arguments else None,
+        arguments=arguments.json[:_LONGEST_AUDITED] if arguments else None,
         code=error.code,
         message="",
     )
@@ -191,11 +205,28 @@ async def read_results_ms(link: Link) -> int:
     return int(await link.command("HGET", link.keys.retention, "results_ms") or Retention().results_ms)
 
 
-async def read_arguments(link: Link, call_id: str) -> tuple[bytes | None, float | None, int]:
-    """A call's arguments, timeout and priority. A completed call's arguments aren't kept."""
-    record = link.keys.call + call_id
-    arguments, timeout, priority = await link.command("HMGET", record, "arguments", "timeout", "priority")
-    return arguments, timeout and int(timeout) / 1000, int(priority or 0)
+class Order(NamedTuple):
+    """What a call was asked to do. A completed call's arguments aren't kept."""
+
+    arguments: bytes | None
+    bound_arguments: bytes | None  # what hooks made of them, if the call was held
+    timeout: float | None
+    priority: int
+    session: str | None
+
+    @property
+    def arguments_to_run(self) -> bytes | None:
+        return self.bound_arguments or self.arguments
+
+
+async def read_order(link: Link, call_id: str) -> Order:
+    arguments, bound, timeout, priority, session = await link.command("HMGET", link.keys.call + call_id, *Order._fields)
+    return Order(arguments, bound, timeout and int(timeout) / 1000, int(priority or 0), session and session.decode())
+
+
+async def read_infos(link: Link, ids: Iterable[str]) -> list[CallInfo]:
+    """Of those that are still kept."""
+    return list(filter(None, await asyncio.gather(*(read_info(link, call_id) for call_id in ids))))
 
 
 class _Outcome(msgspec.Struct):
@@ -235,13 +266,14 @@ async def find(
 ) -> list[str]:
     """The ids of the matching calls, the newest first. It reads every record of the states asked for."""
     found: dict[bytes, int] = {}
-    for final in (False, True) if state is None else (state.final,):
+    by_finality = ("open", "finished") if state is None else ("finished" if state.final else "open",)
+    for index in ("held",) if state is State.HELD else by_finality:
         cursor = None
         while cursor != b"0":
             cursor, page = await link.run(
                 "find",
                 cursor=cursor or 0,
-                final=1 if final else None,
+                index=index,
                 state=state and state.value,
                 server=server,
                 agent=agent,

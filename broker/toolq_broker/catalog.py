@@ -2,15 +2,17 @@
 
 import hashlib
 from collections.abc import Callable, Iterable, Sequence
-from typing import Generic, Literal, NamedTuple, Self, TypeVar
+from typing import Any, Generic, Literal, NamedTuple, Self, TypeVar
 
 import msgspec
 
-from toolq_broker.link import Link
+from toolq_broker.link import Link, Value
 from toolq_core.fleet import Manifest, Replica
-from toolq_core.limits import Retention
+from toolq_core.limits import Rate, Retention
+from toolq_core.offering import Offering
+from toolq_core.policy import Policy
 from toolq_core.skill_catalog import SkillManifest
-from toolq_core.tools import Catalog, Tool
+from toolq_core.tools import Tool
 
 M = TypeVar("M", Manifest, SkillManifest)
 T = TypeVar("T")
@@ -32,7 +34,9 @@ class ToolList(NamedTuple):
         return cls(msgspec.json.encode(tools), digest)
 
 
-async def announce(link: Link, lease: str, report: Replica, tools: ToolList | None, *, is_news: bool) -> None:
+async def announce(
+    link: Link, lease: str, report: Replica, tools: ToolList | None, *, is_news: bool, new_reconnects: int
+) -> None:
     """Sends the list itself only if Redis doesn't have it from another replica."""
     for document in (None, tools and tools.json):
         reply = await link.run(
@@ -46,6 +50,8 @@ async def announce(link: Link, lease: str, report: Replica, tools: ToolList | No
             digest=report.digest,
             tools=document,
             is_news=1 if is_news else None,
+            is_ready=1 if report.state.is_ready else None,
+            reconnects=new_reconnects or None,
         )
         if reply != b"tools":
             return
@@ -64,9 +70,22 @@ async def read_reports(link: Link, server: str | None = None) -> tuple[int, list
     ]
 
 
-async def read_tool_list(link: Link, digest: str) -> list[Tool] | None:
+async def read_tool_list(link: Link, digest: str) -> dict[str, Tool] | None:
+    """By public name."""
     document = await link.command("HGET", link.keys.content + digest, "content")
-    return _decode_tools(document) if document else None
+    return {tool.name: tool for tool in _decode_tools(document)} if document else None
+
+
+async def read_manifest(link: Link) -> Manifest:
+    return msgspec.json.decode(await link.command("HGET", link.keys.catalog, "manifest") or b"{}", type=Manifest)
+
+
+async def read_policy(link: Link, *, unless: str) -> tuple[str, Policy] | None:
+    """Its stamp and the policy, or None if the stamp is the given one. With no policy, the stamp is empty."""
+    if (await link.command("HGET", link.keys.policy, "stamp") or b"").decode() == unless:
+        return None
+    stamp, document = await link.command("HMGET", link.keys.policy, "stamp", "document")
+    return (stamp.decode(), msgspec.json.decode(document, type=Policy)) if stamp else ("", Policy(agents={}))
 
 
 async def lead(link: Link, registry: str, life: float, retention: Retention) -> bool:
@@ -87,6 +106,7 @@ async def publish(
     digests: Iterable[str],
     *,
     replaces: str,
+    **fields: Value | None,
 ) -> bool:
     """False if this registry no longer leads, the manifest has changed since it was read, or content is missing."""
     published = await link.run(
@@ -97,8 +117,37 @@ async def publish(
         manifest=msgspec.json.encode(manifest),
         generation=manifest.generation,
         digests=" ".join(digests),
+        **fields,
     )
     return bool(published)
+
+
+async def publish_tools(
+    link: Link, registry: str, manifest: Manifest, *, replaces: str, policy_changes: dict[str, Any], by: str
+) -> bool:
+    """With the manifest go its policy, the audit entry for a change of that, and the names of its servers."""
+    return await publish(
+        link,
+        registry,
+        "tools",
+        manifest,
+        manifest.digests.values(),
+        replaces=replaces,
+        policy=msgspec.json.encode(manifest.policy),
+        rules="\n".join(f"{name}\t{value}" for name, value in _rules_for_scripts(manifest.policy).items()),
+        policy_changes=msgspec.json.encode(policy_changes) if policy_changes else None,
+        by=by,
+        servers="\n".join([*manifest.listed, *manifest.unavailable, *manifest.closed]),
+    )
+
+
+def _rules_for_scripts(policy: Policy) -> dict[str, str]:
+    switches = {"audit_arguments": policy.audit.arguments, "audit_results": policy.audit.results}
+    rules = {name: "1" for name, is_on in switches.items() if is_on}
+    for name, agent in (policy.agents or {}).items():
+        rate = agent.rate or Rate(0, 0)
+        rules[f"quota {name}"] = f"{agent.max_pending or 0} {rate.count} {rate.span_ms}"
+    return rules
 
 
 class Published(Generic[M, T]):
@@ -131,10 +180,9 @@ class Published(Generic[M, T]):
 class CatalogCache(Published[Manifest, Tool]):
     def __init__(self, link: Link) -> None:
         super().__init__(link, "tools", Manifest, _decode_tools)
-        self.catalog = Catalog(0, (), {})
+        self.offering = Offering(self.manifest, ())
 
     async def refresh(self) -> bool:
         if changed := await super().refresh():
-            tools = (tool for listed in self.lists.values() for tool in listed)
-            self.catalog = Catalog(self.manifest.generation, tools, self.manifest.unavailable)
+            self.offering = Offering(self.manifest, (tool for listed in self.lists.values() for tool in listed))
         return changed

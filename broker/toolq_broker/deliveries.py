@@ -8,12 +8,22 @@ import msgspec
 
 from toolq_broker.calls import encode_facts
 from toolq_broker.link import Link, Value
+from toolq_core.arguments import Arguments
 from toolq_core.calls import CallContext, State
 from toolq_core.errors import ToolqError
+from toolq_core.limits import Rate
 from toolq_core.tools import Tool
 
 _decode_context = msgspec.json.Decoder(CallContext).decode
 _NO_CONTEXT = CallContext(log_level="info")
+
+
+class Seat(NamedTuple):
+    """A call's place in a session."""
+
+    session: str
+    opening: str  # names one life of the session's connection
+    is_unused: bool  # no call has been sent on it, so there is no state yet
 
 
 @dataclass(slots=True)
@@ -35,18 +45,33 @@ class Delivery:
     has_sequel: bool
     method: str
     context: CallContext
+    created_ms: int
+    is_approved: bool  # then `arguments` are the ones that were, after hooks
+    seat: Seat | None
 
-    async def claim(self, tool: Tool) -> bool:
+    async def claim(self, tool: Tool, policy: str) -> bool:
+        """`policy` is the stamp of the one that allowed the call."""
         claimed = await self.link.run(
             "claim",
             id=self.id,
             lease=self.lease,
             turn=self.turn,
             worker=self.worker,
-            repeatable=int(tool.repeatable),
+            # What cuts a session's call short also takes the state that it would run in.
+            repeatable=int(tool.repeatable and not self.seat),
             facts=encode_facts(tool.facts),
+            policy=policy,
+            opening=self.seat.opening if self.seat else None,
         )
         return bool(claimed)
+
+    async def hold(self, tool: Tool, arguments: Arguments, life_ms: int) -> State | None:
+        """Leaves the call to wait for approval of these arguments."""
+        changed = None if arguments.json == self.arguments else arguments.json
+        facts = encode_facts(tool.facts)
+        return _state(
+            await self._step("hold", facts=facts, arguments=changed, digest=arguments.digest, life_ms=life_ms)
+        )
 
     def report_progress(self, progress: float, total: float | None, message: str | None) -> asyncio.Future[object]:
         fields = {"progress": progress, "total": total, "message": message}
@@ -100,35 +125,63 @@ class Delivery:
         return _state(await self.link.run("release", id=self.id, lease=self.lease, turn=self.turn, cause=cause))
 
 
+class Wish(NamedTuple):
+    """What a worker could start of one server's calls. With no slots, it learns how many wait."""
+
+    slots: int
+    room: int | None = None  # for new sessions, if the server has any
+    rate: Rate | None = None
+
+
 class Take(NamedTuple):
-    more: bool
+    waiting: int  # may still be
     deliveries: list[Delivery]
     messages: list[tuple[bytes, int, bytes]]  # Celery messages to adopt: the list, the index, the message
+    again_after: float | None  # seconds, when time alone holds calls back
 
 
-async def take(link: Link, lease: str, worker: str, server: str, count: int) -> Take:
-    more, calls, messages = await link.run("take", lease=lease, server=server, count=count)
-    deliveries = [
-        Delivery(
-            link,
-            lease,
-            worker,
-            server,
-            call_id.decode(),
-            turn,
-            attempts,
-            tool.decode(),
-            arguments,
-            agent=agent and agent.decode(),
-            timeout_ms=timeout_ms,
-            lineage=lineage,
-            has_sequel=bool(has_sequel),
-            method=method.decode(),
-            context=_decode_context(context) if context else _NO_CONTEXT,
-        )
-        for call_id, turn, attempts, tool, arguments, agent, timeout_ms, lineage, has_sequel, method, context in calls
-    ]
-    return Take(bool(more), deliveries, messages)
+async def take(link: Link, lease: str, worker: str, server: str, wish: Wish, policy: str) -> Take | None:
+    """None if `policy` isn't the stamp of the current one."""
+    reply = await link.run(
+        "take",
+        lease=lease,
+        server=server,
+        policy=policy,
+        count=wish.slots,
+        room=wish.room,
+        rate=wish.rate.count if wish.rate else None,
+        rate_ms=wish.rate.span_ms if wish.rate else None,
+    )
+    if reply is None:
+        return None
+    waiting, calls, messages, again_ms = reply
+    deliveries = [_delivery(link, lease, worker, server, *fields) for fields in calls]
+    return Take(waiting, deliveries, messages, again_ms and again_ms / 1000)
+
+
+def _delivery(link: Link, lease: str, worker: str, server: str, *fields: Any) -> Delivery:
+    call_id, turn, attempts, tool, arguments, agent, timeout_ms, lineage, has_sequel, method, context, *rest = fields
+    created_ms, is_approved, seat = rest
+    return Delivery(
+        link,
+        lease,
+        worker,
+        server,
+        call_id.decode(),
+        turn,
+        attempts,
+        tool.decode(),
+        arguments,
+        agent=agent and agent.decode(),
+        timeout_ms=timeout_ms,
+        lineage=lineage,
+        has_sequel=bool(has_sequel),
+        method=method.decode(),
+        context=_decode_context(context) if context else _NO_CONTEXT,
+        created_ms=created_ms,
+        is_approved=bool(is_approved),
+        seat=seat and Seat(seat[0].decode(), seat[1].decode(), bool(seat[2])),
+    )
 
 
 def _state(reply: bytes | None) -> State | None:

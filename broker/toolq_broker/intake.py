@@ -5,13 +5,11 @@ from collections.abc import Callable, Collection
 from typing import NoReturn, Protocol
 
 from toolq_broker import deliveries, messages
-from toolq_broker.deliveries import Delivery
+from toolq_broker.deliveries import Delivery, Wish
 from toolq_broker.lease import Lease
 from toolq_broker.link import Link
 from toolq_broker.wakeup import Wakeup
 from toolq_core.limits import Limits, QueueTerms
-
-_LARGEST_BATCH = 256
 
 
 class Demand(Protocol):
@@ -20,8 +18,15 @@ class Demand(Protocol):
     name: str
     limits: Limits
 
-    def credit(self, server: str) -> int:
-        """How many of this server's calls could start right now."""
+    @property
+    def policy_stamp(self) -> str: ...
+
+    def policy_is_stale(self) -> None: ...
+
+    def wish(self, server: str) -> Wish | None:
+        """What could start right now. None if nothing could, however many calls waited."""
+
+    def backlog_seen(self, server: str, waiting: int) -> None: ...
 
     def terms(self, server: str) -> QueueTerms: ...
 
@@ -39,6 +44,7 @@ class Intake:
         self._loop = asyncio.get_running_loop()
         self._consumers: dict[str, Callable[[Delivery], object]] = {}
         self._maybe_waiting: set[str] = set()
+        self._timers: dict[str, asyncio.TimerHandle] = {}
         self._reconciled_connects = 0
         self._reconcile_due = False
 
@@ -67,22 +73,34 @@ class Intake:
                 await self._reconcile()
             self._maybe_waiting &= self._consumers.keys()
             takes = [
-                self._take(server, credit, self._consumers[server])
+                self._take(server, wish, self._consumers[server])
                 for server in self._maybe_waiting
-                if (credit := self._demand.credit(server)) > 0
+                if (wish := self._demand.wish(server)) is not None
             ]
             await (takes[0] if len(takes) == 1 else asyncio.gather(*takes))
 
-    async def _take(self, server: str, credit: int, deliver: Callable[[Delivery], object]) -> None:
+    async def _take(self, server: str, wish: Wish, deliver: Callable[[Delivery], object]) -> None:
         self._maybe_waiting.discard(server)
         demand = self._demand
-        taken = await deliveries.take(self._link, self._lease.id, demand.name, server, min(credit, _LARGEST_BATCH))
+        taken = await deliveries.take(self._link, self._lease.id, demand.name, server, wish, demand.policy_stamp)
+        if taken is None:
+            demand.policy_is_stale()
+            return
         for delivery in taken.deliveries:
             deliver(delivery)
         if taken.messages:
             await messages.adopt(self._link, server, taken.messages, demand.terms(server), demand.limits)
-        if taken.more:
+        if taken.again_after is not None and server not in self._timers:
+            self._timers[server] = self._loop.call_later(taken.again_after, self._on_timer, server)
+        if taken.waiting and not wish.slots:
+            demand.backlog_seen(server, taken.waiting)
+            self._maybe_waiting.add(server)
+        if taken.waiting and (wish.slots or taken.deliveries or taken.messages):
             self.notice(server)
+
+    def _on_timer(self, server: str) -> None:
+        del self._timers[server]
+        self.notice(server)
 
     async def _reconcile(self) -> None:
         """Mends what a lost reply or a lost message left uneven. No take is under way meanwhile."""

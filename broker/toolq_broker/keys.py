@@ -10,6 +10,10 @@ FORMAT = 1
 PRIORITY_STEPS = (0, 3, 6, 9)
 PRIORITY_SEPARATOR = "\x06\x16"
 QUEUE_PREFIX = "toolq."
+# One more list, past Celery's last step, has the calls that wait to open a session.
+OPENING_STEP = 12
+# The upper bounds of the histograms' buckets.
+BUCKETS_MS = (1, 2, 5, 10, 25, 50, 100, 250, 500, 1000, 2500, 5000, 10_000, 30_000, 60_000, 300_000)
 
 
 class Keys:
@@ -26,6 +30,21 @@ class Keys:
         self.format = own + "format"
         # Hash: the retention settings, from the registry. Permanent.
         self.retention = own + "retention"
+        # Hash: the policy from the registry, its stamp, and the quotas and switches that scripts read. Permanent.
+        self.policy = own + "policy"
+        # Hash: a pinned server to the digest of its accepted tool list. Kept until it is listed without `pin`.
+        self.pins = own + "pins"
+        # Sorted set of `server NAME` and `agent NAME`: infinity while paused, and then for a day when it resumed.
+        self.pauses = own + "pauses"
+        # + agent. Sorted set of a paused agent's calls, by age. Emptied when it resumes, and bounded by maxQueued.
+        self.parked = own + "parked:"
+        # Set of the agents whose parked calls are on their way back. Emptied as they are.
+        self.resuming = own + "resuming"
+        # Hash: agent to the number of its open calls, if it has any.
+        self.pending = own + "pending"
+        # + agent, + server. Sorted sets of the calls that count against a rate. Bounded by its count, and expire.
+        self.agent_rate = own + "agent-rate:"
+        self.server_rate = own + "server-rate:"
 
         # + server (+ priority). List of `call:ID` references, and of Celery messages not yet adopted.
         # Bounded by maxQueued, and emptied by the queue timeout.
@@ -40,6 +59,12 @@ class Keys:
         self.finished = own + "finished"
         # Sorted set of the same entries, by when they ended, which is the order of eviction.
         self.ended = own + "ended"
+        # Sorted sets, by age, of the calls that wait for approval, and of the interrupted ones that nobody has
+        # retried. An entry goes with its state or its record.
+        self.held = own + "held"
+        self.interrupted = own + "interrupted"
+        # + server. List of its last 100 failed or interrupted calls. Expires a day after the last.
+        self.failures = own + "failures:"
         # Hash: the bytes held by `open` and by `finished` calls. Permanent.
         self.bytes = own + "bytes"
         # + digest of agent and key. String: `ID FINGERPRINT`. Expires keysMs after the call's final state.
@@ -52,9 +77,14 @@ class Keys:
         self.questions = own + "questions:"
         self.answers = own + "answers:"
         # + id. Hash: a 2025 client's terms, log level, subscriptions and open requests. Expires after an idle day.
-        self.session = own + "session:"
+        self.client_session = own + "client-session:"
         # Sorted set of those sessions, by expiry. Keeps at most 100,000.
-        self.sessions = own + "sessions"
+        self.client_sessions = own + "client-sessions"
+        # + digest of agent, name and server. Hash: which lease has a session's connection, or why it was lost.
+        # Deleted when it is closed; a lost one expires after interruptedMs.
+        self.session = own + "session:"
+        # + the same digest. List of the session's open calls, in order. At most 1,000.
+        self.session_calls = own + "session-calls:"
         # + server. Sorted set of the URIs whose updates someone wants, by expiry. Expires in a minute unless renewed.
         self.watched = own + "watched:"
         # Sorted set of final calls whose chain, chord or callbacks haven't been sent on. Emptied as they are.
@@ -62,8 +92,13 @@ class Keys:
 
         # Sorted set of workers' leases, by expiry; 0 while one is being recovered. Emptied by recovery.
         self.leases = own + "leases"
-        # + lease. Set of the calls that it holds. Goes with the lease.
-        self.held = own + "held:"
+        # + lease. Sets of the calls that it has taken, and of the sessions that it has opened. Go with the lease.
+        self.taken = own + "taken:"
+        self.hosted = own + "hosted:"
+        # + lease + `:` + server. List of references to the calls whose turn has come in those sessions.
+        self.turns = own + "turns:"
+        # + server. Hash: lease to the slots or sessions that it last had free. A field goes with its lease.
+        self.rooms = own + "rooms:"
         # + lease + `:` + server. List of references that only this worker can serve. Goes with the lease.
         self.routed = own + "routed:"
         # + lease. Hash: server to the worker's report on it. Goes with the lease.
@@ -88,7 +123,11 @@ class Keys:
         # String: the id of the registry that may publish. Expires in seconds.
         self.registry = own + "registry"
 
-        # Stream: one entry per final state. Bounded by auditEntries.
+        # Set of the servers that the manifest names. Permanent.
+        self.servers = own + "servers"
+        # + server, or nothing for the calls of none. Hash: the counters behind the metrics. Goes with its server.
+        self.counters = own + "counters:"
+        # Stream: one entry per final state, change of policy and operator's action. Bounded by auditEntries.
         self.audit = own + "audit"
         # Stream of events. Keeps about the last 20,000.
         self.events = own + "events"
@@ -110,7 +149,7 @@ class Keys:
 
     def queue_lists(self, server: str) -> list[str]:
         queue = self.queue + server
-        return [f"{queue}{PRIORITY_SEPARATOR}{step}" if step else queue for step in PRIORITY_STEPS]
+        return [f"{queue}{PRIORITY_SEPARATOR}{step}" if step else queue for step in (*PRIORITY_STEPS, OPENING_STEP)]
 
     def server_of_list(self, name: bytes) -> str:
         return name.decode(errors="replace").removeprefix(self.queue).partition(PRIORITY_SEPARATOR)[0]

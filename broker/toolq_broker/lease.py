@@ -17,6 +17,7 @@ class Lease:
         # A worker gets a new lease when it loses one, and keeps its inbox.
         self.inbox = secrets.token_hex(8)
         self.id = ""
+        self.workers = 1  # how many the fleet has, as of the last heartbeat
         self._link = link
         # On the worker's own link, a heartbeat could wait behind large results for longer than it may.
         self._heart = Link(link.address)
@@ -40,7 +41,7 @@ class Lease:
         return True
 
     async def held(self, lease_id: str) -> set[str]:
-        return {call_id.decode() for call_id in await self._link.command("SMEMBERS", self._link.keys.held + lease_id)}
+        return {call_id.decode() for call_id in await self._link.command("SMEMBERS", self._link.keys.taken + lease_id)}
 
     async def disown(self, lease_id: str, call_id: str) -> None:
         """Gives up a call that Redis counts as held, and that this worker doesn't have."""
@@ -59,5 +60,5 @@ class Lease:
             "heartbeat", lease=lease_id, life_ms=int(LIFE * 1000), opening=1 if opening else None
         )
         if renewed:
-            self._good_until = asked_at + LIFE
+            self._good_until, self.workers = asked_at + LIFE, renewed
         return bool(renewed)

@@ -8,7 +8,7 @@ from typing import Any
 
 import msgspec
 
-from toolq_broker.calls import TOOLS_CALL, checked_name, key_digest, milliseconds
+from toolq_broker.calls import TOOLS_CALL, checked_name, key_digest, milliseconds, session_digest
 from toolq_broker.keys import PRIORITY_SEPARATOR
 from toolq_broker.link import Link, Value
 from toolq_core.arguments import encode_arguments
@@ -39,8 +39,17 @@ class Envelope(msgspec.Struct):
 
 
 async def adopt(
-    link: Link, server: str, messages: Iterable[tuple[bytes, int, bytes]], terms: QueueTerms, limits: Limits
+    link: Link,
+    server: str,
+    messages: Iterable[tuple[bytes, int, bytes]],
+    terms: QueueTerms,
+    limits: Limits,
+    *,
+    from_front: bool = True,
 ) -> None:
+    """A session's calls keep the order of their adoption, so only messages read `from_front` may join one."""
+    stateful = server if terms.has_sessions else None
+    read = ((name, index, message, _read(message, limits, stateful)) for name, index, message in messages)
     await asyncio.gather(
         *(
             link.run(
@@ -53,14 +62,15 @@ async def adopt(
                 priority=name.partition(PRIORITY_SEPARATOR.encode())[2] or None,
                 queue_timeout=terms.queue_timeout_ms,
                 max_queued=terms.max_queued,
-                **_read(message, limits),
+                **fields,
             )
-            for name, index, message in messages
+            for name, index, message, fields in read
+            if from_front or not fields.get("session")
         )
     )
 
 
-def _read(message: bytes, limits: Limits) -> Fields:
+def _read(message: bytes, limits: Limits, stateful_server: str | None) -> Fields:
     """A record's fields. If the message is bad but has an id, they are those of a call that has failed."""
     fields: Fields = {"tool": ""}
     try:
@@ -74,6 +84,8 @@ def _read(message: bytes, limits: Limits) -> Fields:
         if headers.get("task") != TASK_NAME:
             raise ValueError(f"its task is {headers.get('task')!r}, and this queue runs only {TASK_NAME}")
         _read_call(headers, args, kwargs, limits, fields)
+        if stateful_server and kwargs.get("session") is not None:
+            fields["session"] = session_digest(kwargs.get("agent"), kwargs["session"], stateful_server)
     except _UNREADABLE as error:
         reason = f"The Celery message is malformed: {one_line(str(error), 300)}."
         too_deep = isinstance(error, RecursionError)
@@ -119,8 +131,6 @@ def _read_call(
     fields["tool"] = checked_name("tool's name", args[0])
     if unknown := kwargs.keys() - _OPTIONS:
         raise InvalidArguments(f"{TASK_NAME} has no option {min(unknown)[:80]!r}; it has {', '.join(_OPTIONS)}.")
-    if kwargs.get("session") is not None:
-        raise InvalidArguments("This version of toolq has no sessions. Leave `session` out.")
     agent = fields["agent"] = None if kwargs.get("agent") is None else checked_name("agent", kwargs["agent"])
     time_limits = headers.get("timelimit")
     time_limit = next(filter(None, time_limits), None) if isinstance(time_limits, list) else None

@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 import msgspec
 
-from toolq_broker.keys import FORMAT, PRIORITY_SEPARATOR, Keys
+from toolq_broker.keys import BUCKETS_MS, FORMAT, OPENING_STEP, PRIORITY_SEPARATOR, Keys
 from toolq_core.limits import Retention
 
 _NEEDS = re.compile(r"^-- needs: (.+)$", re.MULTILINE)
@@ -37,6 +37,8 @@ def build(name: str, prefix: str) -> Script:
             "" if name in _STOPPED_BY_FULL_REDIS else "#!lua flags=allow-oom",
             f"local FORMAT = {FORMAT}",
             f"local PRIORITY_SEPARATOR = '{PRIORITY_SEPARATOR}'",
+            f"local OPENING_STEP = '{OPENING_STEP}'",
+            f"local BUCKETS_MS = {{{', '.join(map(str, BUCKETS_MS))}}}",
             f"local DEFAULT_RETENTION = {_table(msgspec.structs.asdict(Retention()))}",
             f"local key = {_table(used)}",
             body,

@@ -5,8 +5,8 @@ from collections import defaultdict
 
 import msgspec
 
-from toolq_broker import streams
-from toolq_broker.catalog import read_reports
+from toolq_broker import controls, streams
+from toolq_broker.catalog import read_manifest, read_reports
 from toolq_broker.keys import QUEUE_PREFIX
 from toolq_broker.link import Link
 from toolq_core.fleet import Manifest, Replica, ServerState
@@ -22,6 +22,9 @@ class ServerStatus(msgspec.Struct, rename="camel"):
     state: str  # that of its best replica
     queue: str
     queued: int
+    oldest_wait_ms: int
+    paused: bool
+    withheld: tuple[str, ...]
     tools: int
     unavailable: str | None
     attempt: int
@@ -43,6 +46,8 @@ class FleetStatus(msgspec.Struct, rename="camel"):
     registry: bool
     servers: list[ServerStatus]
     workers: list[WorkerStatus]
+    held: int
+    paused_agents: list[str]
     malformed: int
     last_malformed: list[dict[str, str]]
 
@@ -50,7 +55,7 @@ class FleetStatus(msgspec.Struct, rename="camel"):
 async def read_status(link: Link) -> FleetStatus:
     keys = link.keys
     _, reports = await read_reports(link)
-    manifest = msgspec.json.decode(await link.command("HGET", keys.catalog, "manifest") or b"{}", type=Manifest)
+    manifest = await read_manifest(link)
     by_server: dict[str, list[Replica]] = defaultdict(list)
     by_lease: dict[str, list[Replica]] = defaultdict(list)
     for replica in sorted(reports, key=lambda each: (each.state.rank, each.worker, each.server)):
@@ -64,10 +69,12 @@ async def read_status(link: Link) -> FleetStatus:
         servers=await asyncio.gather(*(_server_status(link, name, by_server[name], manifest) for name in names)),
         workers=[
             WorkerStatus(
-                own[0].worker, sorted(each.server for each in own), await link.command("SCARD", keys.held + lease)
+                own[0].worker, sorted(each.server for each in own), await link.command("SCARD", keys.taken + lease)
             )
             for lease, own in by_lease.items()
         ],
+        held=await link.command("ZCARD", keys.held),
+        paused_agents=await controls.read_paused(link, "agent"),
         malformed=await link.command("XLEN", keys.malformed),
         last_malformed=[
             {"server": entry.fields.get("server", ""), "reason": entry.fields["reason"]}
@@ -77,7 +84,7 @@ async def read_status(link: Link) -> FleetStatus:
 
 
 async def _server_status(link: Link, name: str, replicas: list[Replica], manifest: Manifest) -> ServerStatus:
-    lengths = await asyncio.gather(*(link.command("LLEN", each) for each in link.keys.queue_lists(name)))
+    queued, oldest_wait_ms, is_paused = await link.run("read_backlog", server=name)
     stderr = await streams.latest(link, link.keys.logs + name, _STDERR_LINES)
     warnings = list(dict.fromkeys(problem for replica in replicas for problem in replica.problems))
     if len({replica.identity for replica in replicas} - {None}) > 1:
@@ -89,7 +96,10 @@ async def _server_status(link: Link, name: str, replicas: list[Replica], manifes
         name,
         best.state if replicas else NO_WORKER,
         QUEUE_PREFIX + name,
-        sum(lengths),
+        queued,
+        oldest_wait_ms,
+        bool(is_paused),
+        manifest.listed[name].withheld if name in manifest.listed else (),
         best.tools,
         manifest.unavailable.get(name),
         best.attempt,

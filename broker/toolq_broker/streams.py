@@ -1,8 +1,8 @@
-"""Reading the fleet's streams: events, the audit trail, servers' logs, and malformed messages."""
+"""Reading the fleet's streams."""
 
 from collections.abc import AsyncGenerator, Awaitable, Callable
 from contextlib import aclosing
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import msgspec
 
@@ -11,7 +11,6 @@ from toolq_core.events import Event
 
 _PAGE = 1000
 _BLOCK_MS = 2000
-_AUDIT_NUMBERS = ("generation", "attempt", "waitMs", "runMs")
 
 
 class Entry(NamedTuple):
@@ -54,14 +53,6 @@ async def read(
 
 def as_event(entry: Entry) -> Event:
     return msgspec.convert({**entry.fields, "id": entry.id, "time": entry.time}, Event, strict=False)
-
-
-def as_audit_entry(entry: Entry) -> dict[str, Any]:
-    fields: dict[str, Any] = dict(entry.fields)
-    facts = msgspec.json.decode(fields.pop("facts", "{}"))
-    facts.pop("maxOutputBytes", None)
-    numbers = {name: int(fields[name]) for name in _AUDIT_NUMBERS}
-    return {"id": fields.pop("callId"), "time": entry.time, **fields, **facts, **numbers, "cursor": entry.id}
 
 
 def _entry(entry_id: bytes, values: list[bytes]) -> Entry:

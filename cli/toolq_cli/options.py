@@ -1,9 +1,15 @@
 """The options that commands share."""
 
+import re
+import time
+from datetime import datetime
 from pathlib import Path
 from typing import Annotated
 
 from typer import Argument, Option
+
+from toolq_core.calls import State
+from toolq_core.errors import UsageError
 
 Configs = Annotated[list[Path], Argument(metavar="CONFIG...", help="Config files; later ones win, key by key.")]
 Redis = Annotated[
@@ -15,3 +21,18 @@ Json = Annotated[bool, Option("--json", help="Print JSON.")]
 Agent = Annotated[str | None, Option(metavar="NAME")]
 Server = Annotated[str | None, Option(metavar="NAME")]
 LogLevel = Annotated[str, Option(envvar="TOOLQ_LOG_LEVEL", metavar="LEVEL", help="debug, info, warning or error.")]
+ServerName = Annotated[str, Argument(metavar="SERVER")]
+Follow = Annotated[bool, Option("--follow", "-f", help="Go on printing new entries.")]
+InState = Annotated[State | None, Option("--state")]
+Since = Annotated[str | None, Option(metavar="WHEN", help="An age such as 90s, 15m, 2h or 1d, or an ISO time.")]
+
+
+def moment(since: str | None) -> float | None:
+    if since is None:
+        return None
+    if age := re.fullmatch(r"(\d+(?:\.\d+)?)([smhd]?)", since):
+        return time.time() - float(age[1]) * {"": 1, "s": 1, "m": 60, "h": 3600, "d": 86_400}[age[2]]
+    try:
+        return datetime.fromisoformat(since).timestamp()
+    except ValueError:
+        raise UsageError(f"--since takes an age such as 15m, or an ISO time; {since!r} is neither.") from None

@@ -12,9 +12,9 @@ from toolq_core.errors import ToolqError, UsageError
 from toolq_core.text import one_line, printable
 
 _STYLES = {
-    "green": ("connected", "completed"),
-    "yellow": ("connecting", "backoff", "draining", "running", "interrupted"),
-    "red": ("disabled", "failed", "no_worker"),
+    "green": ("connected", "idle", "completed", "in"),
+    "yellow": ("connecting", "backoff", "draining", "running", "held", "interrupted"),
+    "red": ("disabled", "failed", "no_worker", "out"),
 }
 
 

@@ -1,10 +1,12 @@
 """Run MCP tool calls as durable jobs. This package is all of toolq's public API."""
 
-from toolq._async_client import AsyncCall, AsyncClient
+from toolq._async_client import AsyncClient
+from toolq._call import AsyncCall
 from toolq._plugins import PluginScope, ToolCall, plugin, tool
+from toolq._sessions import AsyncSession
 from toolq._skill_folders import read_skill
 from toolq._skills import AsyncSkills
-from toolq._sync_client import Call, Client, Skills
+from toolq._sync_client import Call, Client, Session, Skills
 from toolq_core.calls import CallInfo, State
 from toolq_core.errors import (
     BrokerUnavailable,
@@ -18,6 +20,8 @@ from toolq_core.errors import (
     RateLimited,
     ServerError,
     ServerUnavailable,
+    SessionLost,
+    SessionRequired,
     Timeout,
     TooLarge,
     ToolqError,
@@ -34,6 +38,7 @@ from toolq_core.tools import Catalog, Tool
 __all__ = [
     "AsyncCall",
     "AsyncClient",
+    "AsyncSession",
     "AsyncSkills",
     "BrokerUnavailable",
     "Call",
@@ -53,6 +58,9 @@ __all__ = [
     "Result",
     "ServerError",
     "ServerUnavailable",
+    "Session",
+    "SessionLost",
+    "SessionRequired",
     "Skill",
     "SkillInfo",
     "SkillProvider",

@@ -6,12 +6,13 @@ from collections.abc import Awaitable, Callable, Mapping
 from typing import Any
 
 from toolq_broker.catalog import CatalogCache
-from toolq_core.errors import BrokerUnavailable, InvalidArguments, ToolqError
+from toolq_core.errors import BrokerUnavailable, Denied, InvalidArguments, RateLimited, ToolqError
 from toolq_core.names import could_belong_to, public_name
+from toolq_core.tools import Tool
 
 Item = dict[str, Any]
-# Sends a method and its params to a server, with a limit on the seconds of waiting and of running.
-Send = Callable[[str, str, Mapping[str, Any], float | None], Awaitable[Item]]
+# Sends, for an agent and to a server, a method and its params, with a limit on the seconds of waiting and of running.
+Send = Callable[[str | None, str, str, Mapping[str, Any], float | None], Awaitable[Item]]
 
 # Each list's method: the capability that it needs, and the key of its items.
 LISTS = {
@@ -26,47 +27,59 @@ _REMEMBERED_SECONDS = 30.0
 
 
 class Library:
+    """It lists and routes only among what the agent may use. Workers refuse the rest."""
+
     def __init__(self, cache: CatalogCache, send: Send) -> None:
         self._cache = cache
         self._send = send
         self._remembered: dict[tuple[str, str], tuple[float, list[Item]]] = {}
 
-    def servers_with(self, capability: str) -> list[str]:
-        return [name for name, listing in self._cache.manifest.listed.items() if capability in listing.capabilities]
+    def servers_with(self, capability: str, agent: str | None) -> list[str]:
+        manifest = self._cache.manifest
+        offering = (name for name, listing in manifest.listed.items() if capability in listing.capabilities)
+        if capability == "resources":
+            return [server for server in offering if self.allows(agent, server, "resources/list", {})]
+        return list(filter(manifest.policy.of(agent).may_reach, offering))
 
-    async def list_all(self, method: str, server: str | None) -> list[Item]:
+    def allows(self, agent: str | None, server: str, method: str, params: Mapping[str, Any]) -> bool:
+        subject = Tool.for_permission(server, method, params)
+        return subject is None or self._cache.manifest.policy.decide(agent, subject).is_allowed
+
+    async def list_all(self, agent: str | None, method: str, server: str | None) -> list[Item]:
         """One server's items as they are, or every server's. A server that doesn't answer is left out of those."""
+        servers = self.servers_with(LISTS[method][0], agent)
         if server:
-            return await self._list(method, server) if server in self.servers_with(LISTS[method][0]) else []
-        found = await self._list_each(method, self.servers_with(LISTS[method][0]), max_age=0)
-        return [
-            item
-            | {"_meta": {**item.get("_meta", {}), "toolq/server": owner}}
-            | ({"name": public_name(owner, item["name"])} if method == "prompts/list" else {})
-            for owner, item in found
-        ]
+            found = [(server, item) for item in await self._list(agent, method, server)] if server in servers else []
+        else:
+            found = await self._list_each(agent, method, servers, max_age=0)
+        if method == "prompts/list":
+            found = [(owner, item) for owner, item in found if self.allows(agent, owner, "prompts/get", item)]
+        return [item if server else _as_the_fleets(item, owner, method) for owner, item in found]
 
-    async def route(self, method: str, params: Mapping[str, Any]) -> tuple[str, Item]:
+    async def route(self, agent: str | None, method: str, params: Mapping[str, Any]) -> tuple[str, Item]:
         """The server for a request that names a URI or a prompt's public name, and the params that it should get."""
+        self._cache.manifest.policy.require_agent(agent)
         target: Any = params.get("ref") if method == "completion/complete" else params
         match target:
             case {"uri": str(uri)} if method != "prompts/get":
-                return await self.server_of(uri), dict(params)
+                return await self.server_of(agent, uri), dict(params)
             case {"name": str(name)}:
-                server, own_name = await self._find_prompt(name)
+                server, own_name = await self._find_prompt(agent, name)
                 named = {**target, "name": own_name}
                 return server, {**params, "ref": named} if method == "completion/complete" else named
         raise InvalidArguments(f"{method} names no resource and no prompt.")
 
-    async def server_of(self, uri: str) -> str:
+    async def server_of(self, agent: str | None, uri: str) -> str:
         """URIs aren't rewritten, because results link to them. If two servers have one, the first by name answers."""
-        servers = self.servers_with("resources")
+        servers = self.servers_with("resources", agent)
         if len(servers) == 1:
             return servers[0]
+        if not servers and any("resources" in each.capabilities for each in self._cache.manifest.listed.values()):
+            raise Denied("The agent may use no server's resources. `mcp__SERVER__/resources` in `allow` grants them.")
         for max_age in (_REMEMBERED_SECONDS, 0):
             resources, templates = await asyncio.gather(
-                self._list_each("resources/list", servers, max_age),
-                self._list_each("resources/templates/list", servers, max_age),
+                self._list_each(agent, "resources/list", servers, max_age),
+                self._list_each(agent, "resources/templates/list", servers, max_age),
             )
             for server, item in resources:
                 if item.get("uri") == uri:
@@ -76,20 +89,22 @@ class Library:
                 return max(fitting, key=lambda fit: fit[0])[1]
         raise InvalidArguments(f"No server lists the resource {uri[:200]!r}. Name its server.")
 
-    async def _find_prompt(self, name: str) -> tuple[str, str]:
-        servers = [server for server in self.servers_with("prompts") if could_belong_to(server, name)]
+    async def _find_prompt(self, agent: str | None, name: str) -> tuple[str, str]:
+        servers = [server for server in self.servers_with("prompts", agent) if could_belong_to(server, name)]
         for max_age in (_REMEMBERED_SECONDS, 0):
-            for server, item in await self._list_each("prompts/list", servers, max_age):
+            for server, item in await self._list_each(agent, "prompts/list", servers, max_age):
                 if public_name(server, item["name"]) == name:
                     return server, item["name"]
         raise InvalidArguments(f"No prompt is named {name[:200]!r}.")
 
-    async def _list_each(self, method: str, servers: list[str], max_age: float) -> list[tuple[str, Item]]:
+    async def _list_each(
+        self, agent: str | None, method: str, servers: list[str], max_age: float
+    ) -> list[tuple[str, Item]]:
         async def items_of(server: str) -> list[Item]:
             listed_at, items = self._remembered.get((method, server), (float("-inf"), []))
             try:
-                return items if time.monotonic() - listed_at < max_age else await self._list(method, server)
-            except BrokerUnavailable:
+                return items if time.monotonic() - listed_at < max_age else await self._list(agent, method, server)
+            except (BrokerUnavailable, RateLimited):
                 raise
             except ToolqError:
                 # So that a busy server doesn't hold up each request for its neighbours.
@@ -99,11 +114,11 @@ class Library:
         lists = await asyncio.gather(*map(items_of, servers))
         return [(server, item) for server, items in zip(servers, lists, strict=True) for item in items]
 
-    async def _list(self, method: str, server: str) -> list[Item]:
+    async def _list(self, agent: str | None, method: str, server: str) -> list[Item]:
         items: list[Item] = []
         params: Item = {}
         for _ in range(_MOST_PAGES):
-            page = await self._send(server, method, params, _LIST_SECONDS)
+            page = await self._send(agent, server, method, params, _LIST_SECONDS)
             listed = page.get(LISTS[method][1])
             items += filter(_is_usable, listed if isinstance(listed, list) else ())
             if not isinstance(cursor := page.get("nextCursor"), str) or cursor == params.get("cursor"):
@@ -111,6 +126,11 @@ class Library:
             params = {"cursor": cursor}
         self._remembered[method, server] = (time.monotonic(), items)
         return items
+
+
+def _as_the_fleets(item: Item, server: str, method: str) -> Item:
+    named = {"name": public_name(server, item["name"])} if method == "prompts/list" else {}
+    return item | {"_meta": {**item.get("_meta", {}), "toolq/server": server}} | named
 
 
 def _is_usable(item: object) -> bool:

@@ -13,7 +13,6 @@ from typing import TYPE_CHECKING, Any
 
 import msgspec
 
-from toolq._listener import RECHECK_SECONDS
 from toolq._skill_folders import read_tree
 from toolq_broker import skills as stored
 from toolq_broker.calls import checked_name
@@ -47,13 +46,11 @@ class AsyncSkills:
     async def watch(self) -> AsyncGenerator[SkillSnapshot, None]:
         """Yields the current snapshot, and then each one that differs."""
         seen = None
-        with self._client._listener.watching() as changed:
-            while not self._client._closed:
-                snapshot = await self.snapshot()
-                if seen != (current := (snapshot.digest, snapshot.complete)):
-                    seen = current
-                    yield snapshot
-                await changed.wait(RECHECK_SECONDS)
+        async for _ in self._client._rechecks():
+            snapshot = await self.snapshot()
+            if seen != (current := (snapshot.digest, snapshot.complete)):
+                seen = current
+                yield snapshot
 
     async def get(self, name: str, *, files: bool = False) -> Skill:
         """The skill with its body, and if asked with its bundled files, all of one version."""

@@ -8,7 +8,9 @@ from collections.abc import AsyncGenerator, Collection, Coroutine, Iterable, Ite
 from pathlib import Path
 from typing import Any, Self, TypeVar
 
-from toolq._async_client import Arguments, AsyncCall, AsyncClient
+from toolq._async_client import Arguments, AsyncClient
+from toolq._call import AsyncCall
+from toolq._sessions import AsyncSession
 from toolq._skills import AsyncSkills
 from toolq_core.calls import CallInfo, State
 from toolq_core.events import Event
@@ -106,9 +108,18 @@ class Client:
         timeout: float | None = None,
         queue_timeout: float | None = None,
         priority: int = 0,
+        session: str | None = None,
     ) -> Result:
         return self._portal.run(
-            self._client.call(name, arguments, key=key, timeout=timeout, queue_timeout=queue_timeout, priority=priority)
+            self._client.call(
+                name,
+                arguments,
+                key=key,
+                timeout=timeout,
+                queue_timeout=queue_timeout,
+                priority=priority,
+                session=session,
+            )
         )
 
     def submit(
@@ -120,12 +131,23 @@ class Client:
         timeout: float | None = None,
         queue_timeout: float | None = None,
         priority: int = 0,
+        session: str | None = None,
         answers: Collection[str] = (),
     ) -> "Call":
         submitted = self._client.submit(
-            name, arguments, key=key, timeout=timeout, queue_timeout=queue_timeout, priority=priority, answers=answers
+            name,
+            arguments,
+            key=key,
+            timeout=timeout,
+            queue_timeout=queue_timeout,
+            priority=priority,
+            session=session,
+            answers=answers,
         )
         return Call(self._portal.run(submitted), self._portal)
+
+    def session(self, name: str | None = None) -> "Session":
+        return Session(self._client.session(name), self._portal)
 
     def get(self, call_id: str) -> "Call":
         return Call(self._client.get(call_id), self._portal)
@@ -165,6 +187,30 @@ class Client:
 
     def events(self, after: str | None = None) -> Iterator[Event]:
         return self._portal.iterate(self._client.events(after))
+
+
+class Session:
+    """`AsyncSession`, without `await`."""
+
+    def __init__(self, session: AsyncSession, portal: _Portal) -> None:
+        self.name = session.name
+        self._session = session
+        self._portal = portal
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def call(self, name: str, arguments: "Arguments" = None, **options: Any) -> Result:
+        return self._portal.run(self._session.call(name, arguments, **options))
+
+    def submit(self, name: str, arguments: "Arguments" = None, **options: Any) -> "Call":
+        return Call(self._portal.run(self._session.submit(name, arguments, **options)), self._portal)
+
+    def close(self) -> bool:
+        return self._portal.run(self._session.aclose())
 
 
 class Skills:
@@ -230,8 +276,17 @@ class Call:
     def cancel(self) -> bool:
         return self._portal.run(self._call.cancel())
 
-    def retry(self) -> "Call":
-        return Call(self._portal.run(self._call.retry()), self._portal)
+    def arguments(self) -> dict[str, Any] | None:
+        return self._portal.run(self._call.arguments())
+
+    def approve(self, *, by: str | None = None, reason: str | None = None) -> bool:
+        return self._portal.run(self._call.approve(by=by, reason=reason))
+
+    def deny(self, *, by: str | None = None, reason: str | None = None) -> bool:
+        return self._portal.run(self._call.deny(by=by, reason=reason))
+
+    def retry(self, *, by: str | None = None) -> "Call":
+        return Call(self._portal.run(self._call.retry(by=by)), self._portal)
 
     def events(self) -> Iterator[Event]:
         return self._portal.iterate(self._call.events())

@@ -23,6 +23,7 @@ def signature(
     server: str | None = None,
     agent: str | None = None,
     key: str | None = None,
+    session: str | None = None,
     timeout: float | None = None,
     app: Celery | None = None,
 ) -> "Signature[Any]":
@@ -35,14 +36,17 @@ def signature(
     if server is None:
         on_redis = str(conf.broker_url).startswith(("redis", "unix"))
         namespace = conf.broker_transport_options.get("global_keyprefix", "")
-        server = _server_of(name, conf.broker_url if on_redis else None, namespace if on_redis else None)
+        server = _server_of(name, conf.broker_url if on_redis else None, namespace if on_redis else None, agent)
     # As text, because kombu would revive an object that has `__type__` and `__value__`.
     text = encode_arguments(arguments, Limits(arguments_bytes=2**29, nesting=512)).json.decode()
-    options = {option: value for option, value in {"agent": agent, "key": key, "timeout": timeout}.items() if value}
+    given = {"agent": agent, "key": key, "session": session, "timeout": timeout}
+    options = {option: value for option, value in given.items() if value}
     return Signature(TASK_NAME, (name, text), options, immutable=True, app=app, queue=QUEUE_PREFIX + server)
 
 
 @lru_cache(maxsize=4096)  # a public name is made from its server's, so the answer never changes
-def _server_of(name: str, url: str | None, namespace: str | None) -> str:
-    with Client(url, namespace=namespace) as fleet:
-        return fleet.tools()[name].server
+def _server_of(name: str, url: str | None, namespace: str | None, agent: str | None) -> str:
+    with Client(url, namespace=namespace, agent=agent) as fleet:
+        if name in (catalog := fleet.tools()):
+            return catalog[name].server
+        raise fleet._client._cache.offering.refusal(agent, name)

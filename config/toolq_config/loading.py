@@ -1,7 +1,6 @@
 """Several files merged into one config. A server with a problem is reported, and the rest load."""
 
 import difflib
-from collections import ChainMap
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import partial
@@ -11,18 +10,16 @@ from typing import Any, Literal, NamedTuple
 from pydantic import BaseModel, ValidationError
 from pydantic.alias_generators import to_camel
 
-from toolq_config import dialects, models
+from toolq_config import agents, dialects, models
 from toolq_config.documents import ConfigError, read_document
 from toolq_config.models import FleetSettings, ServerSettings
 from toolq_config.urls import check_url, transport_of_url
 from toolq_config.variables import has_placeholder
-from toolq_core.fleet import AgentView
 from toolq_core.limits import Limits, Retention
+from toolq_core.policy import Policy
 
 _LONGEST_NAME = 128
 _IDENTITY = ("command", "url", "python")
-# Reading past these would leave a fleet without a guard that its operator believes it has.
-_UNSUPPORTED_SERVER_KEYS = ("rate", "sessions", "pin")
 _OTHER_CLIENTS_KEYS = {"inputs", "mcp", "globalShortcut", "preferences"}
 _CLIENT_FOLDERS = {".claude", ".codex", ".cursor", ".gemini", ".kiro", ".roo", ".vscode", ".windsurf", ".zed"}
 
@@ -51,6 +48,7 @@ class Config:
     paths: tuple[Path, ...]
     servers: dict[str, ServerEntry]
     fleet: FleetSettings
+    policy: Policy  # without the pins, which live in Redis
     plugin_folder: Path
     skills_folder: Path
     problems: list[Problem]
@@ -64,23 +62,12 @@ class Config:
         return Retention(**dict(self.fleet.retention))
 
     @property
-    def agent_views(self) -> dict[str, AgentView]:
-        views = {}
-        for agent, layers in self.agent_layers.items():
-            stated = (
-                self.fleet.agents[name].model_dump(include=set(AgentView.__struct_fields__), exclude_unset=True)
-                for name in layers
-            )
-            views[agent] = AgentView(**ChainMap(*stated))
-        return views
+    def agent_layers(self) -> dict[str, tuple[str, ...]]:
+        return agents.lineages(self.fleet.agents or {})
 
     @property
-    def agent_layers(self) -> dict[str, tuple[str, ...]]:
-        return {agent: self.fleet.lineage(agent) for agent in self.fleet.agents}
-
-    def admits(self, agent: str | None) -> bool:
-        agents = self.fleet.agents
-        return not agents or agent in agents or "default" in agents
+    def pinned(self) -> set[str]:
+        return {name for name, entry in self.servers.items() if entry.settings and entry.settings.pin}
 
     @property
     def enabled(self) -> dict[str, ServerEntry]:
@@ -105,7 +92,7 @@ def load(paths: Sequence[Path]) -> Config:
             raise ConfigError(f"{path} must hold a mapping, with its servers under `mcpServers`.")
         names = _add_servers(document, path, drafts, problems)
         own = _fleet_keys(document, path, names, problems) if isinstance(document, dict) else {}
-        fleet = _merge(fleet, own)
+        fleet = _merge(fleet, agents.add_earlier_patterns(fleet, own))
         plugin_folder = _folder_of(path) if "plugins" in own else plugin_folder
         skills_folder = _folder_of(path) if "skills" in own else skills_folder
         try:
@@ -113,13 +100,15 @@ def load(paths: Sequence[Path]) -> Config:
         except ValidationError as error:
             raise ConfigError(f"{path}: {_describe(error, '')}.") from None
     try:
-        settings.check_agents()
+        # Only now, because a later file may complete an earlier one's agents.
+        policy = agents.policy_of(settings)
     except ValueError as error:
         raise ConfigError(f"{error}.") from None
     servers = {name: _validate(name, draft, problems) for name, draft in drafts.items()}
+    problems += [Problem(None, "warning", doubt) for doubt in agents.doubts(settings, servers)]
     if not servers and not settings.plugins and not settings.skills:
         problems.append(Problem(None, "warning", "No server is configured. List them under `mcpServers`"))
-    return Config(tuple(paths), servers, settings, plugin_folder, skills_folder, problems)
+    return Config(tuple(paths), servers, settings, policy, plugin_folder, skills_folder, problems)
 
 
 def _folder_of(path: Path) -> Path:
@@ -176,6 +165,11 @@ def _fleet_keys(document: dict[str, Any], path: Path, servers: set[str], problem
     ours = _keys_of(FleetSettings)
     own: dict[str, Any] = {}
     for key, value in document.items():
+        if key == "agents" and (value is None or agents.are_ours(value)):
+            # Skipping this block, because it is empty or in another client's file, would allow everything.
+            dialects.refuse_repeated(document, key, path)
+            own[key] = agents.checked(value or {}, path)
+            continue
         if dialects.is_comment(key, None) or key in theirs or (key in servers and not found[0].wrapper):
             continue
         if key in ours or key in dialects.WRAPPERS:
@@ -192,11 +186,8 @@ def _validate(name: str, draft: _Draft, problems: list[Problem]) -> ServerEntry:
     entry, error, settings = dict(draft.entry), draft.error, None
     known = _keys_of(ServerSettings)
     for key in [key for key in entry if key not in known]:
-        value = entry.pop(key)
-        if key not in _UNSUPPORTED_SERVER_KEYS:
-            problems.append(Problem(name, "warning", _unknown_key(key, [*known, "timeout"]) + "; it is ignored"))
-        elif value:
-            error = error or f"this version of toolq doesn't support `{key}`; remove it"
+        del entry[key]
+        problems.append(Problem(name, "warning", _unknown_key(key, [*known, "timeout"]) + "; it is ignored"))
     if not 0 < len(name) <= _LONGEST_NAME or not name.isprintable():
         error = f"a server's name must be printable text of 1 to {_LONGEST_NAME} characters"
     try:
@@ -249,7 +240,8 @@ def _describe(error: ValidationError, root: str) -> str:
     every_key = [key for block in models.Block.__subclasses__() for key in _keys_of(block)]
     faults = []
     for fault in error.errors()[:5]:
-        path = ".".join(filter(None, [root, *map(str, fault["loc"])]))
+        steps = (str(step) for step in fault["loc"] if step not in ("count", "bounds", "[key]"))  # not the user's keys
+        path = ".".join(filter(None, [root, *steps]))
         message = fault["msg"].removeprefix("Value error, ").replace("Input should", "should")
         if fault["type"] == "extra_forbidden":
             key = str(fault["loc"][-1])

@@ -1,17 +1,24 @@
 """toolq's own dialect. Every other one is translated into it."""
 
+import re
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, model_validator
+from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Discriminator, Field, Tag, model_validator
 from pydantic.alias_generators import to_camel
 
 from toolq_config.documents import Written
-from toolq_config.urls import check_url
+from toolq_config.urls import check_trusted_url, check_url
 from toolq_config.variables import has_placeholder
 from toolq_core import limits
+from toolq_core.policy import AgentPolicy, Policy
 from toolq_core.risk import Risk
 
 LONGEST_MS = 2_147_483_647
+
+_RATE = re.compile(r"([0-9]{1,7}) ?/ ?([0-9]{1,6})? ?([a-z]+)")
+_UNITS_MS = {"s": 1000, "sec": 1000, "second": 1000, "m": 60_000, "min": 60_000, "minute": 60_000}
+_UNITS_MS |= {"h": 3_600_000, "hour": 3_600_000, "d": 86_400_000, "day": 86_400_000}
+_LARGEST_RATE = 1_000_000
 
 Transport = Literal["stdio", "streamable-http", "sse", "websocket", "python"]
 
@@ -34,11 +41,30 @@ def _not_boolean(value: object) -> object:
     return value
 
 
+def parse_rate(text: str) -> limits.Rate:
+    found = _RATE.fullmatch(text.strip().lower())
+    if not found or found[3] not in _UNITS_MS:
+        raise ValueError("should look like 50/s, 100/m, 5000/h, 10000/d or 20/10s")
+    rate = limits.Rate(int(found[1]), int(found[2] or 1) * _UNITS_MS[found[3]])
+    if not (0 < rate.count <= _LARGEST_RATE and 0 < rate.span_ms <= LONGEST_MS):
+        raise ValueError(f"should allow 1 to {_LARGEST_RATE:,} calls, in a span of up to 24 days")
+    return rate
+
+
+def _is_rate(text: str) -> str:
+    parse_rate(text)
+    return text
+
+
 Text = Annotated[
     str, BeforeValidator(_as_text, json_schema_input_type=str | float | bool), AfterValidator(_without_nul)
 ]
 Count = Annotated[int, Field(gt=0), BeforeValidator(_not_boolean)]
 Milliseconds = Annotated[float, Field(gt=0, le=LONGEST_MS, allow_inf_nan=False), BeforeValidator(_not_boolean)]
+RateText = Annotated[Text, AfterValidator(_is_rate)]
+Name = Annotated[Text, Field(pattern=r"^\PC{1,200}$")]
+Pattern = Annotated[Text, Field(min_length=1, max_length=300)]
+TrustedUrl = Annotated[Text, AfterValidator(check_trusted_url)]
 
 
 class Block(BaseModel):
@@ -94,6 +120,41 @@ class ToolSettings(Block):
     tool_call_timeout_ms: Milliseconds | None = None
 
 
+class Connections(Block):
+    """A pool that grows with the backlog, and shrinks when idle."""
+
+    min: Annotated[int, Field(ge=0, le=256), BeforeValidator(_not_boolean)] = 1
+    max: Annotated[Count, Field(le=256)]
+    idle_ms: Milliseconds = 300_000
+
+    @model_validator(mode="after")
+    def _bounds_are_ordered(self) -> Self:
+        if self.min > self.max:
+            raise ValueError("min must be at most max")
+        return self
+
+
+class SessionSettings(Block):
+    """A private connection for each session."""
+
+    max: Annotated[Count, Field(le=4096)] = 16
+    """Per worker."""
+    idle_ms: Milliseconds = 600_000
+
+
+ConnectionCount = Annotated[
+    Annotated[Count, Field(le=256), Tag("count")] | Annotated[Connections, Tag("bounds")],
+    Discriminator(lambda given: "bounds" if isinstance(given, dict | Connections) else "count"),
+]
+OptionalSessions = Annotated[
+    SessionSettings | None,
+    BeforeValidator(
+        lambda given: ({} if given else None) if isinstance(given, bool) else given,
+        json_schema_input_type=SessionSettings | bool | None,
+    ),
+]
+
+
 class ServerSettings(Block):
     enabled: bool = True
     transport: Transport | None = None
@@ -124,10 +185,15 @@ class ServerSettings(Block):
     fail_on_startup_error: bool = False
     reconnect: Reconnect = Field(default_factory=Reconnect)
     health_check: HealthCheck = Field(default_factory=HealthCheck)
-    connections: Annotated[Count, Field(le=256)] = 1
+    connections: ConnectionCount = 1
     """Per worker."""
     concurrency: Count = 64
     """Calls in flight per connection."""
+    rate: RateText | None = None
+    """Such as 50/s, across the whole fleet. Further calls wait."""
+    sessions: OptionalSessions = None
+    pin: bool = False
+    """Whether a tool that is new or has changed is withheld until `toolq accept`."""
     max_queued: Count = limits.QueueTerms().max_queued
     max_output_bytes: Count | None = 64_000
     """Of a result's text rendering. The result itself stays whole."""
@@ -147,11 +213,22 @@ class ServerSettings(Block):
             raise ValueError(f"`{given[0]}` is empty")
         if self.transport and given[0] != {"stdio": "command", "python": "python"}.get(self.transport, "url"):
             raise ValueError(f"the transport {self.transport} doesn't go with `{given[0]}`")
+        if self.python and self.sessions:
+            raise ValueError("Python tools share their worker's process, so they can't have `sessions`")
         return self
 
     @property
     def terms(self) -> limits.QueueTerms:
-        return limits.QueueTerms(max(1, round(self.queue_timeout_ms)), self.max_queued)
+        return limits.QueueTerms(max(1, round(self.queue_timeout_ms)), self.max_queued, bool(self.sessions))
+
+    @property
+    def fleet_rate(self) -> limits.Rate | None:
+        return parse_rate(self.rate) if self.rate else None
+
+    @property
+    def connection_bounds(self) -> Connections:
+        given = self.connections
+        return given if isinstance(given, Connections) else Connections(min=given, max=given)
 
     @property
     def retry_disabled_after_ms(self) -> float | None:
@@ -195,8 +272,18 @@ class LimitSettings(Block):
 class AgentSettings(Block):
     extends: Text | None = None
     """The agent whose settings and skills it starts from. A token is never inherited."""
-    allow: list[Literal["*", "mcp__*"]] = []
-    """This version has no narrower permissions, so each agent must have or inherit a grant of everything."""
+    allow: list[Pattern] = []
+    """Patterns of public names, such as mcp__git__*. Like `deny` and `requireApproval`, they add up along `extends`
+    and across files."""
+    deny: list[Pattern] = []
+    risks: list[Risk] | None = None
+    """By default, any. A tool that is `read` only by a guess counts as `execute`."""
+    require_approval: list[Pattern] = []
+    approval_timeout_ms: Annotated[Count, Field(le=LONGEST_MS)] = AgentPolicy().approval_timeout_ms
+    rate: RateText | None = None
+    """Such as 100/s, across the whole fleet. Further calls are refused."""
+    max_pending: Annotated[Count, Field(le=10**9)] | None = None
+    """The most calls that it may have open."""
     token: Text | None = None
     """Its bearer token at the gateway."""
     discovery: Literal["list", "search"] = "list"
@@ -205,6 +292,34 @@ class AgentSettings(Block):
     """SERVER__TOOL at the gateway, for clients that add their own prefix."""
     max_output_bytes: Count | None = None
     """Where the gateway cuts the text of this agent's results."""
+
+
+class JwtSettings(Block):
+    """The gateway takes JWTs that this issuer has signed for this audience."""
+
+    issuer: TrustedUrl
+    audience: Annotated[Text, Field(min_length=1)]
+    jwks_url: TrustedUrl | None = None
+    """By default, the one in the issuer's metadata."""
+    agent_claim: Text = "sub"
+    """The claim that names the agent."""
+    resource: TrustedUrl | None = None
+    """The gateway's public URL, without /mcp. By default, the one that a request came to."""
+
+
+class AuditSettings(Block):
+    """Whether the start of each call's payloads is kept."""
+
+    arguments: bool = False
+    results: bool = False
+
+
+class FlowerSettings(Block):
+    arguments: bool = False
+    """Whether its pages show the start of each call's."""
+    results: bool = False
+    events_per_second: Count = Policy().flower_events_per_second
+    """For the whole fleet. Past it, Flower gets every failure and a sample of the successes."""
 
 
 class SkillSettings(Block):
@@ -230,27 +345,18 @@ class SkillSettings(Block):
 
 class FleetSettings(Block):
     skills: list[SkillSettings] = []
-    agents: dict[str, AgentSettings] = {}
+    agents: dict[Name, AgentSettings] | None = None
+    """Without this block everything is allowed."""
+    jwt: JwtSettings | None = None
+    metrics_token: Text | None = None
+    """The bearer token for the gateway's /metrics, which has none to give beyond loopback without it."""
+    audit: AuditSettings = Field(default_factory=AuditSettings)
+    flower: FlowerSettings = Field(default_factory=FlowerSettings)
     plugins: list[PluginSettings] = []
     retention: RetentionSettings = Field(default_factory=RetentionSettings)
     limits: LimitSettings = Field(default_factory=LimitSettings)
     drain_timeout_ms: Milliseconds = 30_000
     """How long a stopping worker lets its running calls finish."""
-
-    def lineage(self, agent: str) -> tuple[str, ...]:
-        """The agent, and then those that it extends."""
-        names = [agent]
-        while (parent := self.agents[names[-1]].extends) is not None:
-            if parent not in self.agents or parent in names:
-                raise ValueError(f"agents.{names[-1]}.extends: {parent!r} is unknown, or extends it in turn")
-            names.append(parent)
-        return tuple(names)
-
-    def check_agents(self) -> None:
-        """Apart from validation, because a later file may complete an earlier one's agents."""
-        for agent in self.agents:
-            if not any(self.agents[name].allow for name in self.lineage(agent)):
-                raise ValueError(f'agents.{agent}.allow: this version needs ["*"] here, or in an agent that it extends')
 
 
 def json_schema() -> dict[str, Any]:

@@ -2,11 +2,21 @@
 
 from urllib.parse import urlsplit
 
+from toolq_core.network import is_loopback
+
 _SCHEMES = {"streamable-http": ("http", "https"), "sse": ("http", "https"), "websocket": ("ws", "wss")}
 
 
 def transport_of_url(url: str) -> str:
     return "websocket" if url.lower().startswith(("ws://", "wss://")) else "streamable-http"
+
+
+def check_trusted_url(url: str) -> str:
+    """For where an issuer's keys come from: whoever could change them on the way could be any agent."""
+    check_url(url, "streamable-http")
+    if not url.startswith("https://") and not is_loopback(urlsplit(url).hostname or ""):
+        raise ValueError("must start with https://")
+    return url
 
 
 def check_url(url: str, transport: str | None) -> None:

@@ -13,6 +13,7 @@ class State(StrEnum):
 
     SCHEDULED = "scheduled"
     QUEUED = "queued"
+    HELD = "held"
     RUNNING = "running"
     INPUT_REQUIRED = "input_required"
     COMPLETED = "completed"
@@ -67,6 +68,8 @@ class CallInfo(msgspec.Struct, frozen=True, rename="camel"):
     retry_of: str | None = None
     retried_as: str | None = None
     same_as: str | None = None
+    decided_by: str | None = None  # who approved or denied it
+    held_digest: str | None = None  # of the arguments that were put to them
     upstream: str | None = None  # the server's own JSON-RPC error, as JSON
 
     @property

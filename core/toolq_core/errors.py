@@ -71,6 +71,14 @@ class Interrupted(ToolqError):
     code = "interrupted"
 
 
+class SessionRequired(ToolqError):
+    code = "session_required"
+
+
+class SessionLost(ToolqError):
+    code = "session_lost"
+
+
 class UnknownCall(ToolqError):
     code = "unknown_call"
 

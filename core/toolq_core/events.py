@@ -6,7 +6,7 @@ import msgspec
 
 
 class Event(msgspec.Struct, frozen=True, rename="camel", omit_defaults=True):
-    """`type` is `tool_start`, `tool_progress`, `tool_log`, `tool_result`, `server_state`, or `…_changed`."""
+    """docs/clients.md lists the types, and the fields of each."""
 
     id: str
     type: str
@@ -25,6 +25,7 @@ class Event(msgspec.Struct, frozen=True, rename="camel", omit_defaults=True):
     progress: float | None = None
     total: float | None = None
     generation: int | None = None
+    by: str | None = None
 
     def to_json(self) -> dict[str, Any]:
         return dict(msgspec.to_builtins(self))

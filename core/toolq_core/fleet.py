@@ -5,10 +5,12 @@ from enum import StrEnum
 import msgspec
 
 from toolq_core.limits import Limits, QueueTerms
+from toolq_core.policy import Policy
 
 
 class ServerState(StrEnum):
     CONNECTED = "connected"
+    IDLE = "idle"  # it has no connection, and the next call will make one
     CONNECTING = "connecting"
     BACKOFF = "backoff"
     DRAINING = "draining"
@@ -20,6 +22,10 @@ class ServerState(StrEnum):
         """Lower is nearer to taking calls."""
         return list(ServerState).index(self)
 
+    @property
+    def is_ready(self) -> bool:
+        return self in (ServerState.CONNECTED, ServerState.IDLE)
+
 
 class Replica(msgspec.Struct, frozen=True, rename="camel"):
     """One worker's report on one server."""
@@ -28,6 +34,7 @@ class Replica(msgspec.Struct, frozen=True, rename="camel"):
     worker: str
     state: ServerState
     lease: str = ""
+    version: str | None = None  # of toolq
     transport: str | None = None
     identity: str | None = None  # a digest of the command or URL, which themselves stay out of Redis
     digest: str | None = None  # of its tool list
@@ -35,15 +42,18 @@ class Replica(msgspec.Struct, frozen=True, rename="camel"):
     tools: int = 0
     protocol: str | None = None
     connections: int = 0
+    sessions: int = 0
     slots: int = 0
     pids: tuple[int, ...] = ()
     attempt: int = 0
+    reconnects: int = 0
     next_retry: float | None = None  # seconds since the epoch
     last_error: str | None = None
     problems: tuple[str, ...] = ()
     capabilities: tuple[str, ...] = ()
     instructions: str | None = None
     terms: QueueTerms = QueueTerms()
+    is_pinned: bool = False
 
 
 class Listing(msgspec.Struct, frozen=True, rename="camel"):
@@ -54,14 +64,8 @@ class Listing(msgspec.Struct, frozen=True, rename="camel"):
     unserved_since: int | None = None
     capabilities: tuple[str, ...] = ()
     instructions: str | None = None
-
-
-class AgentView(msgspec.Struct, frozen=True, rename="camel"):
-    """How the gateway shows the fleet to one agent."""
-
-    discovery: str = "list"
-    short_names: bool = False
-    max_output_bytes: int | None = None
+    is_pinned: bool = False  # by its worker's config
+    withheld: tuple[str, ...] = ()  # the tools that differ from the accepted ones
 
 
 class Closure(msgspec.Struct, frozen=True, rename="camel"):
@@ -72,7 +76,7 @@ class Closure(msgspec.Struct, frozen=True, rename="camel"):
 
 
 class Manifest(msgspec.Struct, frozen=True, rename="camel"):
-    """The registry's word on the fleet. `generation` moves only when the listed tools do."""
+    """The registry's word on the fleet. `generation` moves only when the offered tools do."""
 
     generation: int = 0
     listed: dict[str, Listing] = {}
@@ -80,10 +84,13 @@ class Manifest(msgspec.Struct, frozen=True, rename="camel"):
     closed: dict[str, Closure] = {}
     configured: tuple[str, ...] = ()
     limits: Limits = Limits()
-    agents: dict[str, AgentView] = {}
+    policy: Policy = Policy()
+    version: str | None = None  # of the registry's toolq
 
-    def view_for(self, agent: str | None) -> AgentView:
-        return self.agents.get(agent or "") or self.agents.get("default") or AgentView()
+    @property
+    def offered(self) -> dict[str, tuple[str, tuple[str, ...]]]:
+        """Differs for a server exactly when the tools that it offers do."""
+        return {server: (listing.digest, listing.withheld) for server, listing in self.listed.items()}
 
     @property
     def digests(self) -> dict[str, str]:

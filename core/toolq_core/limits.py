@@ -55,6 +55,14 @@ class QueueTerms(msgspec.Struct, frozen=True, rename="camel"):
 
     queue_timeout_ms: int = 300_000
     max_queued: int = 100_000
+    has_sessions: bool = False
+
+
+class Rate(msgspec.Struct, frozen=True, rename="camel"):
+    """At most `count` calls in any span of this length."""
+
+    count: int
+    span_ms: int
 
 
 _NOT_STRUCTURE = bytes(set(range(256)) - set(b'"[]{}'))

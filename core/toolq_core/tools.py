@@ -7,8 +7,8 @@ from typing import Any, Literal, Self
 import msgspec
 
 from toolq_core.calls import ToolFacts
-from toolq_core.errors import ServerUnavailable, ToolqError, UnknownTool
-from toolq_core.names import could_belong_to, suggest
+from toolq_core.errors import ServerUnavailable, SessionRequired, ToolqError, UnknownTool
+from toolq_core.names import could_belong_to, public_name, suggest
 from toolq_core.ranking import Index
 from toolq_core.risk import Risk, RiskSource
 
@@ -27,6 +27,20 @@ class Tool(msgspec.Struct, frozen=True, dict=True, rename="camel"):
     def for_method(cls, server: str, method: str) -> Self:
         """Reading resources and prompts goes the way of tools, each method as one that is safe to repeat."""
         return cls(method, server, "", "read", "config", True, {"name": method})
+
+    @classmethod
+    def for_permission(cls, server: str, method: str, params: Mapping[str, Any]) -> Self | None:
+        """What a policy judges such a request as. A prompt goes by its public name, and a server's resources by
+        `mcp__SERVER__/resources`, which is no tool's. None for the list of prompts, whose items are judged."""
+        match method, params:
+            case "prompts/list", _:
+                return None
+            case ("prompts/get", {"name": prompt}) | (
+                "completion/complete",
+                {"ref": {"type": "ref/prompt", "name": prompt}},
+            ):
+                return cls(public_name(server, str(prompt)), server, "", "read", "config", True, {"name": prompt})
+        return cls(f"mcp__{server}__/resources", server, "", "read", "config", True, {"name": "/resources"})
 
     @property
     def remote_name(self) -> str:
@@ -83,7 +97,7 @@ class Catalog:
     def __getitem__(self, name: str) -> Tool:
         """The tool with this public name. Raises `UnknownTool` or `ServerUnavailable`."""
         if name not in self._tools:
-            raise self._explain_missing(name)
+            raise self.explain_missing(name)
         return self._tools[name]
 
     def __repr__(self) -> str:
@@ -119,7 +133,7 @@ class Catalog:
             {"name": tool.name, "description": tool.description, "input_schema": tool.input_schema} for tool in self
         ]
 
-    def _explain_missing(self, name: str) -> ToolqError:
+    def explain_missing(self, name: str) -> ToolqError:
         for server, reason in self.unavailable.items():
             if could_belong_to(server, name):
                 return server_unavailable(server, reason)
@@ -137,6 +151,10 @@ def _searched_texts(tool: Tool) -> Iterator[tuple[str, float]]:
 
 def unknown_tool(name: str, known: Iterable[str]) -> UnknownTool:
     return UnknownTool(f"No tool is named {name[:200]!r}.{suggest(name, known)} `toolq tools` lists them.")
+
+
+def session_required(server: str) -> SessionRequired:
+    return SessionRequired(f"Server {server!r} keeps a state for each session, and the call names none. Give it one.")
 
 
 def server_unavailable(server: str, reason: str) -> ServerUnavailable:

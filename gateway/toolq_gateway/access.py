@@ -2,16 +2,24 @@
 
 import hashlib
 import os
+import re
 from collections.abc import Collection, Mapping
-from urllib.parse import urlsplit
+from functools import lru_cache
+from urllib.parse import quote, urlsplit
 
-from mcp_types import INVALID_REQUEST
+from mcp_types import INTERNAL_ERROR, INVALID_REQUEST
 
 from toolq_config.loading import Config
 from toolq_config.variables import Variables
 from toolq_core.errors import UsageError
 from toolq_core.network import is_loopback
-from toolq_gateway.exchange import RpcError
+from toolq_core.policy import DEFAULT_AGENT
+from toolq_gateway.exchange import Json, RpcError
+from toolq_gateway.issuer import BadToken, Issuer, IssuerUnreachable
+
+METADATA_PATH = "/.well-known/oauth-protected-resource"
+
+_METRICS = ""  # among the holders of tokens, a name that no agent can have
 
 
 class Access:
@@ -20,44 +28,113 @@ class Access:
         self._hosts = {name.lower() for name in allowed_hosts}
         self._origins = {origin.lower().rstrip("/") for origin in allowed_origins}
         self._agents_by_digest: dict[bytes, str] = {}
+        self._issuer: Issuer | None = None
+        self._metrics_digest: bytes | None = None
         self._needs_token = True
 
     @property
-    def has_tokens(self) -> bool:
-        return bool(self._agents_by_digest)
+    def tells_agents_apart(self) -> bool:
+        return bool(self._agents_by_digest or self._issuer)
 
     def configure(self, config: Config | None) -> None:
-        agents = config.fleet.agents if config else {}
-        variables = Variables(os.environ, config.plugin_folder) if config else None
-        tokens = {name: variables.expand(agent.token) for name, agent in agents.items() if agent.token and variables}
-        if variables and variables.missing:
-            raise UsageError(f"Set the variable {min(variables.missing)}, which holds an agent's token.")
-        if not all(tokens.values()) or len(set(tokens.values())) < len(tokens):
-            raise UsageError("Each agent's token must be its own, and not empty.")
-        if not tokens and not is_loopback(self._host):
-            raise UsageError(f"The gateway needs authentication to listen on {self._host}. Give an agent a `token`.")
+        agents, jwt = (config.fleet.agents, config.fleet.jwt) if config else (None, None)
+        tokens = _tokens(config) if config else {}
+        metrics_token = tokens.pop(_METRICS, None)
+        if not tokens and not jwt and not is_loopback(self._host):
+            raise UsageError(
+                f"The gateway needs authentication to listen on {self._host}. Give an agent a `token`, or set `jwt`."
+            )
         self._agents_by_digest = {_digest(token): name for name, token in tokens.items()}
-        is_open = not agents or ("default" in agents and "default" not in tokens)
-        self._needs_token = not is_open or not is_loopback(self._host)
+        self._metrics_digest = _digest(metrics_token) if metrics_token else None
+        if jwt != (self._issuer and self._issuer.settings):
+            self._issuer = Issuer(jwt) if jwt else None
+        is_open = agents is None or (DEFAULT_AGENT in agents and DEFAULT_AGENT not in tokens)
+        self._needs_token = bool(jwt) or not is_open or not is_loopback(self._host)
 
-    def agent_for(self, headers: Mapping[str, str]) -> str | None:
-        """Raises `RpcError` for a request that a web page may have made, or that has no right token."""
+    def check_site(self, headers: Mapping[str, str]) -> None:
+        """Raises `RpcError` for a request that a web page may have made."""
         host, origin = _host_name(f"//{headers.get('host', '')}"), headers.get("origin")
         # Beyond loopback every request has a token, which a page that rebinds a name doesn't.
-        if not (is_loopback(host) or host in self._hosts or (not self._hosts and not is_loopback(self._host))):
+        if not (_is_loopback(host) or host in self._hosts or (not self._hosts and not _is_loopback(self._host))):
             raise RpcError(INVALID_REQUEST, "This Host isn't allowed. See --allow-host.", status=421)
-        if origin is not None and origin.lower() not in self._origins and not is_loopback(_host_name(origin)):
+        if origin is not None and origin.lower() not in self._origins and not _is_loopback(_host_name(origin)):
             raise RpcError(INVALID_REQUEST, "This Origin isn't allowed. See --allow-origin.", status=403)
-        scheme, _, token = headers.get("authorization", "").partition(" ")
-        agent = self._agents_by_digest.get(_digest(token.strip())) if token and scheme.lower() == "bearer" else None
-        if agent is None and (self._needs_token or (token and self.has_tokens)):
-            raise RpcError(INVALID_REQUEST, "Give an agent's token, as `Authorization: Bearer TOKEN`.", status=401)
-        return agent
+
+    def check_scraper(self, headers: Mapping[str, str]) -> None:
+        """The metrics name every server and tool, so an agent's token doesn't open them."""
+        is_open = self._metrics_digest is None and _is_loopback(self._host)
+        if not is_open and _digest(_bearer(headers)) != self._metrics_digest:
+            raise RpcError(INVALID_REQUEST, "Give the config's `metricsToken`, as a bearer token.", status=401)
+
+    async def agent_for(self, headers: Mapping[str, str]) -> str | None:
+        """Raises `RpcError` for a request that has no right token."""
+        if not (token := _bearer(headers)) or not self.tells_agents_apart:
+            if self._needs_token:
+                raise unidentified()
+            return None
+        if agent := self._agents_by_digest.get(digest := _digest(token)):
+            return agent
+        try:
+            if self._issuer is None:
+                raise BadToken("it is no agent's")
+            return await self._issuer.agent_of(token, digest)
+        except BadToken as error:
+            raise RpcError(INVALID_REQUEST, f"The token is refused: {error}.", status=401) from None
+        except IssuerUnreachable:
+            raise RpcError(INTERNAL_ERROR, "The issuer's keys can't be read just now.", status=503) from None
+
+    def challenge(self, headers: Mapping[str, str], path: str) -> str:
+        """The WWW-Authenticate header of a 401."""
+        params = ['error="invalid_token"'] if _bearer(headers) else []
+        if self._issuer:
+            params.append(f'resource_metadata="{self._public_url(headers)}{METADATA_PATH}{quote(path)}"')
+        return f"Bearer {', '.join(params)}".rstrip()
+
+    def metadata(self, headers: Mapping[str, str], path: str) -> Json:
+        """RFC 9728's, for the resource at this path."""
+        if self._issuer is None:
+            raise RpcError(INVALID_REQUEST, "This gateway has no issuer of tokens.", status=404)
+        return {
+            "resource": self._public_url(headers) + quote(path),
+            "authorization_servers": [self._issuer.settings.issuer],
+            "bearer_methods_supported": ["header"],
+            "resource_name": "toolq",
+        }
+
+    def _public_url(self, headers: Mapping[str, str]) -> str:
+        if self._issuer and self._issuer.settings.resource:
+            return self._issuer.settings.resource.rstrip("/").removesuffix("/mcp")
+        scheme = "https" if headers.get("x-forwarded-proto") == "https" else "http"
+        return f"{scheme}://{re.sub(r'[^]A-Za-z0-9.:[-]', '', headers.get('host', ''))}"
+
+
+def unidentified() -> RpcError:
+    return RpcError(INVALID_REQUEST, "Give an agent's token, as `Authorization: Bearer TOKEN`.", status=401)
+
+
+def _bearer(headers: Mapping[str, str]) -> str:
+    scheme, _, token = headers.get("authorization", "").partition(" ")
+    return token.strip() if scheme.lower() == "bearer" else ""
+
+
+def _tokens(config: Config) -> dict[str, str]:
+    variables = Variables(os.environ, config.plugin_folder)
+    written = {name: agent.token for name, agent in (config.fleet.agents or {}).items()}
+    written[_METRICS] = config.fleet.metrics_token
+    tokens = {name: variables.expand(token).strip() for name, token in written.items() if token is not None}
+    if variables.missing:
+        raise UsageError(f"Set the variable {min(variables.missing)}, which holds a token.")
+    if not all(tokens.values()) or len(set(tokens.values())) < len(tokens):
+        raise UsageError("Each agent's token must be its own, and not empty.")
+    return tokens
 
 
 def _digest(token: str) -> bytes:
     """Looked up by digest, so the time that a lookup takes says nothing of a token."""
     return hashlib.sha256(token.encode()).digest()
+
+
+_is_loopback = lru_cache(maxsize=64)(is_loopback)
 
 
 def _host_name(url: str) -> str:

@@ -11,7 +11,8 @@ import msgspec
 from toolq_broker.subscriber import Subscriber
 from toolq_broker.wakeup import Wakeup
 from toolq_core.errors import BrokerUnavailable
-from toolq_gateway.exchange import Json, notification
+from toolq_core.fleet import Manifest
+from toolq_gateway.exchange import Caller, Json, notification
 from toolq_gateway.fleet import Fleet
 from toolq_gateway.sessions import Sessions
 
@@ -27,13 +28,17 @@ _RENEW_SECONDS = 20.0
 
 @dataclass(eq=False)
 class Audience:
-    server: str | None
+    caller: Caller
     methods: Collection[str]
     send: Callable[[Json], None]
     meta: Json = field(default_factory=dict)
     resources: set[tuple[str, str]] = field(default_factory=set)  # each server and URI
     session: str | None = None
     wakeup: Wakeup = field(default_factory=Wakeup)
+
+    def notify(self, method: str, uri: str | None) -> None:
+        params = {"uri": uri, "_meta": self.meta}
+        self.send(notification(method, {name: value for name, value in params.items() if value}))
 
 
 class Changes:
@@ -48,8 +53,7 @@ class Changes:
         subscriber = Subscriber(link.address, {link.keys.changes_channel: self._on_change}, on_connect=self._wake_all)
         async with anyio.create_task_group() as tasks:
             tasks.start_soon(subscriber.run)
-            tasks.start_soon(self._follow_skills)
-            await self._follow_tools()
+            await self._follow_registry()
 
     def close(self) -> None:
         """Ends the streams, whose clients will open them again on another gateway."""
@@ -75,23 +79,29 @@ class Changes:
         link, life_ms = self._fleet.link, int(3000 * _RENEW_SECONDS)
         await asyncio.gather(*(link.run("watch", server=server, uri=uri, life_ms=life_ms) for server, uri in resources))
 
-    async def _follow_tools(self) -> None:
-        known = self._fleet.manifest.digests
+    async def _follow_registry(self) -> None:
+        known = self._fleet.published
         while True:
             with suppress(BrokerUnavailable):
-                async for _ in self._fleet.watch():
-                    before, known = known, self._fleet.manifest.digests
-                    if changed := {server for server, _ in before.items() ^ known.items()}:
-                        self._tell(changed, TOOLS_CHANGED, None)
+                async for published in self._fleet.publications():
+                    if published != known:
+                        self._tell_of_publication(*known, *published)
+                    known = published
             await anyio.sleep(0.2)
 
-    async def _follow_skills(self) -> None:
-        while True:
-            with suppress(BrokerUnavailable):
-                async for _ in self._fleet.watch_skills():
-                    for method in LIST_CHANGES.values():
-                        self._tell(set(), method, None)
-            await anyio.sleep(0.2)
+    def _tell_of_publication(self, before: Manifest, skills_before: int, now: Manifest, skills: int) -> None:
+        changed = {server for server, _ in before.offered.items() ^ now.offered.items()}
+        for audience in self._audiences:
+            own = now.policy.of(audience.caller.agent)
+            if own != before.policy.of(audience.caller.agent) or (
+                skills != skills_before and not audience.caller.server
+            ):
+                methods = list(LIST_CHANGES.values())
+            else:
+                methods = [TOOLS_CHANGED] if any(self._concerns(audience, server) for server in changed) else []
+            for method in methods:
+                if method in audience.methods:
+                    audience.notify(method, None)
 
     def _on_change(self, message: bytes) -> None:
         match msgspec.json.decode(message):
@@ -100,17 +110,22 @@ class Changes:
                     if audience.session == session:
                         audience.wakeup.set()
             case {"server": server, "method": method, "uri": uri}:
-                self._tell({server}, method, uri)
+                self._tell(server, method, uri)
 
-    def _tell(self, servers: set[str], method: str, uri: str | None) -> None:
+    def _tell(self, server: str, method: str, uri: str | None) -> None:
+        library = self._fleet.library
         for audience in self._audiences:
             if uri is None:
-                is_wanted = method in audience.methods and audience.server in (None, *servers)
+                is_wanted = method in audience.methods and self._concerns(audience, server)
             else:
-                is_wanted = any((server, uri) in audience.resources for server in servers)
+                agent = audience.caller.agent
+                is_wanted = (server, uri) in audience.resources and library.allows(agent, server, "resources/read", {})
             if is_wanted:
-                params = {"uri": uri, "_meta": audience.meta}
-                audience.send(notification(method, {name: value for name, value in params.items() if value}))
+                audience.notify(method, uri)
+
+    def _concerns(self, audience: Audience, server: str) -> bool:
+        agent, own_server = audience.caller
+        return own_server in (None, server) and self._fleet.manifest.policy.of(agent).may_reach(server)
 
     def _wake_all(self) -> None:
         for audience in self._audiences:

@@ -65,6 +65,7 @@ class Endpoint:
             session=session.id if session else None,
             headers=headers,
             meta=params.get("_meta", {}),
+            own_session=_tool_session_of(session.id) if session else None,
         )
 
     async def respond(self, exchange: Exchange) -> tuple[int, Json]:
@@ -94,8 +95,16 @@ class Endpoint:
             with suppress(BrokerUnavailable):
                 await self.fleet.cancel(exchange.call_id)
 
+    async def close_session(self, caller: Caller, session_id: str) -> None:
+        await self.sessions.close(session_id)
+        await self.fleet.close_session(caller.agent, _tool_session_of(session_id))
+
     async def stream_changes(self, caller: Caller, session_id: str, send: Send) -> None:
-        await self.changes.serve(Audience(caller.server, LIST_CHANGES.values(), send, session=session_id))
+        await self.changes.serve(Audience(caller, LIST_CHANGES.values(), send, session=session_id))
+
+
+def _tool_session_of(session_id: str) -> str:
+    return f"mcp {session_id}"
 
 
 @asynccontextmanager

@@ -13,6 +13,7 @@ from toolq_core.limits import Limits
 Json = dict[str, Any]
 
 TASKS = "io.modelcontextprotocol/tasks"
+TOOL_SESSION_HEADER = "toolq-session"
 # A request wraps its arguments in an envelope, `_meta` and two levels.
 ENVELOPE_BYTES = 65_536
 _ENVELOPE_LEVELS = 2
@@ -47,6 +48,11 @@ class Exchange:
     headers: Mapping[str, str] | None = None
     meta: Json = field(default_factory=dict)
     call_id: str | None = None  # the call to cancel if the caller gives up
+    own_session: str | None = None  # the session at stateful servers that the caller's connection stands for
+
+    @property
+    def tool_session(self) -> object:
+        return self.meta.get("toolq/session") or (self.headers or {}).get(TOOL_SESSION_HEADER) or self.own_session
 
     @property
     def takes_tasks(self) -> bool:

@@ -1,20 +1,21 @@
 """The gateway's hold on the fleet: one client, whose connections all callers share."""
 
-from collections.abc import AsyncIterator
-from functools import cached_property, partial
+from collections.abc import AsyncGenerator, Collection
 from typing import Any
 
-from toolq._async_client import AsyncCall, AsyncClient
+from toolq._async_client import AsyncClient
+from toolq._call import AsyncCall
 from toolq._library import Library
-from toolq._listener import RECHECK_SECONDS, OnNews
+from toolq._listener import OnNews
 from toolq._skills import AsyncSkills
 from toolq_broker import calls
 from toolq_broker.calls import Submission
 from toolq_broker.link import Link
+from toolq_core.errors import ToolqError
 from toolq_core.fleet import Manifest
 from toolq_core.names import suggest
+from toolq_core.offering import Offering
 from toolq_core.results import Result
-from toolq_core.tools import Catalog
 
 
 class Fleet(AsyncClient):
@@ -28,49 +29,48 @@ class Fleet(AsyncClient):
     def manifest(self) -> Manifest:
         return self._cache.manifest
 
-    @cached_property
-    def _libraries(self) -> dict[str | None, Library]:
-        return {}
+    @property
+    def library(self) -> Library:
+        return self._library
 
-    def library_for(self, agent: str | None) -> Library:
-        """Lists are asked for in the caller's name, as calls are. Only configured agents get this far."""
-        if agent not in self._libraries:
-            self._libraries[agent] = Library(self._cache, partial(self._send_method, agent))
-        return self._libraries[agent]
-
-    async def complaint_about(self, server: str) -> str | None:
-        """None if the fleet has such a server."""
-        if server in self.manifest.listed:
+    async def complaint_about(self, server: str, agent: str | None) -> str | None:
+        """None if the fleet has such a server, and the agent may know of it."""
+        if server in self.manifest.listed and self.manifest.policy.of(agent).may_reach(server):
             return None
-        await self.tools()
-        known = [*self.manifest.listed, *self.manifest.unavailable]
+        await self.offering(recheck=True)
+        manifest = self.manifest
+        known = list(filter(manifest.policy.of(agent).may_reach, [*manifest.listed, *manifest.unavailable]))
         return None if server in known else f"No server is named {server[:200]!r}.{suggest(server, known)}"
 
     def skills_of(self, agent: str | None) -> AsyncSkills:
         return AsyncSkills(self, self._skill_cache, agent)
 
-    async def watch_skills(self) -> AsyncIterator[None]:
-        """Yields whenever any agent's skills may have changed."""
-        with self._listener.watching() as changed:
-            while True:
-                seen = self._skill_cache.manifest.generation
-                await changed.wait(RECHECK_SECONDS)
-                await self._skill_cache.refresh()
-                if seen != self._skill_cache.manifest.generation:
-                    yield
+    @property
+    def published(self) -> tuple[Manifest, int]:
+        """The manifest, and the skills' generation."""
+        return self.manifest, self._skill_cache.manifest.generation
 
-    async def catalog(self, *, recheck: bool = False) -> Catalog:
-        """At no cost, unless it has changed or is due a recheck."""
-        if recheck:
+    async def publications(self) -> AsyncGenerator[tuple[Manifest, int], None]:
+        """Now, and whenever either may have changed."""
+        async for _ in self._rechecks():
             await self.tools()
-        await self._freshen()
-        return self._cache.catalog
+            yield self.published
 
-    async def prepare(self, name: str, arguments: object, agent: str | None, key: Any) -> Submission:
-        return await self._prepare(name, arguments, agent, key=key)
+    async def offering(self, *, recheck: bool = False) -> Offering:
+        """At no cost, unless it has changed or is due a recheck."""
+        await (self._recheck() if recheck else self._freshen())
+        return self._cache.offering
 
-    def prepare_method(self, server: str, method: str, params: dict[str, Any], agent: str | None) -> Submission:
-        return self._prepare_method(agent, server, method, params)
+    async def prepare(self, name: str, arguments: object, agent: str | None, key: Any, session: Any) -> Submission:
+        return await self._prepare(name, arguments, agent, key=key, session=session)
+
+    def prepare_method(
+        self, server: str, method: str, params: dict[str, Any], agent: str | None, session: Any
+    ) -> Submission:
+        return self._prepare_method(agent, server, method, params, session)
+
+    async def audit_refusal(self, refusal: ToolqError, name: str, arguments: object, agent: str | None) -> None:
+        await self._audit_refusal(refusal, name, arguments, agent)
 
     async def run(self, submission: Submission, on_news: OnNews) -> Result:
         return await self._run(submission, on_news)
@@ -80,3 +80,6 @@ class Fleet(AsyncClient):
 
     async def cancel(self, call_id: str) -> None:
         await calls.cancel(self._link, call_id)
+
+    async def close_session(self, agent: str | None, name: str, servers: Collection[str] | None = None) -> None:
+        await self._close_session(agent, name, servers)

@@ -1,23 +1,22 @@
 """Streamable HTTP, as a bare ASGI app, so that a request costs little and no session lives in this process."""
 
 import asyncio
-import re
 from collections.abc import Awaitable, Callable
-from contextlib import aclosing, suppress
+from contextlib import suppress
+from functools import partial
 from urllib.parse import parse_qs
 
-import msgspec
 from mcp.shared.inbound import find_duplicated_routing_header
 from mcp_types import HEADER_MISMATCH, INTERNAL_ERROR, INVALID_REQUEST, PROTOCOL_VERSION_META_KEY
 from mcp_types.version import HANDSHAKE_PROTOCOL_VERSIONS
 
-from toolq_broker import streams
-from toolq_core.errors import BrokerUnavailable
+from toolq_broker import metrics
+from toolq_core.errors import BrokerUnavailable, InvalidArguments
 from toolq_gateway import results
-from toolq_gateway.access import Access
-from toolq_gateway.changes import Audience
+from toolq_gateway.access import METADATA_PATH, Access, unidentified
 from toolq_gateway.endpoint import Endpoint
-from toolq_gateway.exchange import ENVELOPE_BYTES, Caller, Json, RpcError, parse_message, too_large
+from toolq_gateway.events import stream_events
+from toolq_gateway.exchange import ENVELOPE_BYTES, TOOL_SESSION_HEADER, Caller, Json, RpcError, parse_message, too_large
 from toolq_gateway.reply import Disconnected, Message, Reply
 from toolq_gateway.sessions import Session
 
@@ -40,9 +39,9 @@ class HttpApp:
         try:
             await self._route(scope, reply)
         except RpcError as error:
-            if error.status == 401:
-                reply.headers.append((b"www-authenticate", b"Bearer"))
             await reply.finish(error.status, error.response(None))
+        except InvalidArguments as error:
+            await reply.finish(400, RpcError(INVALID_REQUEST, error.message).response(None))
         except BrokerUnavailable as error:
             await reply.finish(503, RpcError(INTERNAL_ERROR, f"{error.code}: {error}").response(None))
         except Disconnected:
@@ -56,28 +55,58 @@ class HttpApp:
             return await self._report_readiness(reply)
         pairs = [(name.decode("latin-1"), value.decode("latin-1").strip()) for name, value in scope["headers"]]
         headers = dict(pairs)
-        agent = self._access.agent_for(headers)
+        self._access.check_site(headers)
+        if path.startswith(METADATA_PATH):
+            return await reply.finish(200, self._access.metadata(headers, path.removeprefix(METADATA_PATH)))
+        try:
+            if path == "/metrics":
+                self._access.check_scraper(headers)
+                return await reply.finish_with(metrics.CONTENT_TYPE, await metrics.exposition(self._fleet.link))
+            agent = await self._identify(headers)
+        except RpcError as error:
+            if error.status == 401:
+                reply.headers.append((b"www-authenticate", self._access.challenge(headers, path).encode()))
+            raise
         if len(headers) < len(pairs) and (repeated := find_duplicated_routing_header(pairs)):
             raise RpcError(HEADER_MISMATCH, f"The {repeated} header appears more than once.", status=400)
         if path == "/events" and method == "GET":
             after = (
                 headers.get("last-event-id") or parse_qs(scope["query_string"].decode("latin-1")).get("after", [""])[0]
             )
-            return await self._stream_events(reply, agent, after)
+            reply.before_each_write = partial(self._confirm, headers, agent)
+            return await stream_events(self._endpoint, reply, agent, after, own_only=self._access.tells_agents_apart)
         if path != "/mcp" and not path.startswith("/mcp/"):
             raise RpcError(INVALID_REQUEST, "The fleet is at /mcp, and each server at /mcp/SERVER.", status=404)
-        caller = Caller(agent, await self._server_named(path[5:].removesuffix("/")))
+        caller = Caller(agent, await self._server_named(path[5:].removesuffix("/"), agent))
         if method == "POST":
             return await self._post(reply, headers, caller)
+        if method == "DELETE" and TOOL_SESSION_HEADER in headers:
+            await self._fleet.close_session(agent, headers[TOOL_SESSION_HEADER])
+            return await reply.finish(200)
         if method not in ("GET", "DELETE") or not (session := await self._session(headers, caller)):
             reply.headers.append((b"allow", b"POST"))
             raise RpcError(INVALID_REQUEST, "Without a session, only POST is allowed.", status=405)
         if method == "DELETE":
-            await self._endpoint.sessions.close(session.id)
+            await self._endpoint.close_session(caller, session.id)
         else:
             await reply.write(b": listening\n\n")
+            reply.before_each_write = partial(self._confirm, headers, agent)
             await reply.during(self._endpoint.stream_changes(caller, session.id, reply.post))
         return await reply.finish(200)
+
+    async def _identify(self, headers: Headers) -> str | None:
+        agent = await self._access.agent_for(headers)
+        if not self._fleet.manifest.policy.admits(agent):
+            await self._fleet.offering(recheck=True)
+            if not self._fleet.manifest.policy.admits(agent):
+                refusal = f"denied: the agent {agent!r} isn't in the fleet's `agents`, which has no `default`."
+                raise unidentified() if agent is None else RpcError(INVALID_REQUEST, refusal, status=403)
+        return agent
+
+    async def _confirm(self, headers: Headers, agent: str | None) -> None:
+        """A stream that has no end of its own lasts only as long as its token."""
+        if await self._identify(headers) != agent:
+            raise unidentified()
 
     async def _post(self, reply: Reply, headers: Headers, caller: Caller) -> None:
         if not headers.get("content-type", "").lower().startswith("application/json"):
@@ -108,6 +137,8 @@ class HttpApp:
             if session:
                 await endpoint.take_note(message, caller, session)
             return await reply.finish(202)
+        if message["method"] == "subscriptions/listen":
+            reply.before_each_write = partial(self._confirm, headers, caller.agent)
         if is_modern:
             exchange = endpoint.modern(message, caller, reply.post, headers)
         else:
@@ -131,8 +162,8 @@ class HttpApp:
             return session
         raise RpcError(INVALID_REQUEST, "This session has ended. Send `initialize` again.", status=404)
 
-    async def _server_named(self, name: str) -> str | None:
-        if name and (complaint := await self._fleet.complaint_about(name)):
+    async def _server_named(self, name: str, agent: str | None) -> str | None:
+        if name and (complaint := await self._fleet.complaint_about(name, agent)):
             raise RpcError(INVALID_REQUEST, complaint, status=404)
         return name or None
 
@@ -143,33 +174,3 @@ class HttpApp:
             problem = "" if is_published else "no catalog has been published; start `toolq registry`"
         problem = "this gateway is stopping" if self._endpoint.changes.is_closing else problem
         await reply.finish(503 if problem else 200, {"status": problem or "ok"})
-
-    async def _stream_events(self, reply: Reply, agent: str | None, after: str) -> None:
-        if not re.fullmatch(r"([0-9]{1,18}(-[0-9]{1,18})?)?", after):
-            raise RpcError(INVALID_REQUEST, "That isn't an event's id.", status=400)
-        after = after or await streams.end_of(self._fleet.link, self._fleet.link.keys.events)
-
-        async def forward() -> None:
-            # Each write waits for the reader, so a slow one holds a page of events and no more.
-            async with aclosing(self._fleet.events(after)) as events:
-                async for event in events:
-                    if not self._access.has_tokens or event.call_id is None or event.agent == agent:
-                        fields = (event.id.encode(), event.type.encode(), msgspec.json.encode(event))
-                        await reply.write(b"id: %b\nevent: %b\ndata: %b\n\n" % fields)
-
-        async def until_closing() -> None:
-            parts = [
-                asyncio.ensure_future(each)
-                for each in (forward(), self._endpoint.changes.serve(Audience(None, (), reply.post)))
-            ]
-            try:
-                for done in (await asyncio.wait(parts, return_when=asyncio.FIRST_COMPLETED))[0]:
-                    with suppress(BrokerUnavailable):  # the client resumes by its last id
-                        done.result()
-            finally:
-                for part in parts:
-                    part.cancel()
-
-        await reply.write(b": listening\n\n")
-        await reply.during(until_closing())
-        await reply.finish(200)

@@ -9,11 +9,10 @@ from mcp_types.version import HANDSHAKE_PROTOCOL_VERSIONS, MODERN_PROTOCOL_VERSI
 
 from toolq._library import LISTS
 from toolq_broker.calls import Submission
-from toolq_core.errors import InvalidArguments, ToolqError, UnknownTool
-from toolq_core.names import could_belong_to
+from toolq_core.errors import Denied, InvalidArguments, SessionLost, ToolqError, UnknownTool
 from toolq_core.results import Result
 from toolq_core.skill_catalog import SKILL_TOOL
-from toolq_core.tools import Tool, server_unavailable, unknown_tool
+from toolq_core.tools import Tool, unknown_tool
 from toolq_gateway import results, views
 from toolq_gateway.changes import LIST_CHANGES, Audience, Changes
 from toolq_gateway.exchange import TASKS, Exchange, Json, RpcError, notification
@@ -113,7 +112,7 @@ class Methods:
             if "uri" in exchange.params
             else None
         )
-        is_callers_fault = isinstance(error, UnknownTool | InvalidArguments)
+        is_callers_fault = isinstance(error, UnknownTool | InvalidArguments | Denied)
         raise RpcError(INVALID_PARAMS if is_callers_fault else INTERNAL_ERROR, f"{error.code}: {error.message}", data)
 
     async def _initialize(self, exchange: Exchange) -> Json:
@@ -154,8 +153,10 @@ class Methods:
         return {}
 
     async def _view(self, exchange: Exchange, *, recheck: bool = False) -> views.View:
-        catalog = await self._fleet.catalog(recheck=recheck)
-        return views.view_of(catalog, exchange.caller.server, self._fleet.manifest.view_for(exchange.caller.agent))
+        agent, server = exchange.caller
+        catalog = (await self._fleet.offering(recheck=recheck)).for_agent(agent)
+        own = self._fleet.manifest.policy.of(agent)
+        return views.view_of(catalog, server, own.discovery == "search", own.short_names)
 
     async def _list_tools(self, exchange: Exchange) -> Json:
         listed = (await self._view(exchange, recheck=True)).definitions(is_modern=exchange.is_modern)
@@ -164,72 +165,79 @@ class Methods:
 
     async def _call_tool(self, exchange: Exchange) -> Json:
         name, arguments = exchange.params.get("name"), exchange.params.get("arguments")
-        view = await self._view(exchange)
+        agent, view = exchange.caller.agent, await self._view(exchange)
         given = arguments if isinstance(arguments, dict) else {}
         if name == SKILL_TOOL and not exchange.caller.server:
-            return await self._fleet.skills_of(exchange.caller.agent)._run_tool(given)
+            return await self._fleet.skills_of(agent)._run_tool(given)
         is_direct = not view.is_behind_search or name not in (views.SEARCH, views.DESCRIBE, views.CALL)
         if is_direct:
-            tool = await self._find_tool(exchange, view, name)
+            tool = await self._find_tool(exchange, view, name, arguments)
             mirrors = exchange.is_modern and exchange.headers and tool.has_header_params
             if mirrors and (rejection := validate_mcp_param_headers(tool.input_schema, given, exchange.headers or {})):
                 raise RpcError(rejection.code, rejection.message, status=400)
         elif name == views.SEARCH:
             return view.search(str(given.get("query", "")), given.get("limit"))
         else:
+            arguments = given.get("arguments")
             try:
-                tool = await self._find_tool(exchange, view, given.get("name"))
+                tool = await self._find_tool(exchange, view, given.get("name"), arguments)
             except UnknownTool as error:
                 return results.error_result(error)  # here the name is the model's argument
             if name == views.DESCRIBE:
                 return view.describe(tool)
-            arguments = given.get("arguments")
         key = exchange.meta.get("toolq/key") or (exchange.headers or {}).get("idempotency-key")
-        outcome = await self._relay(
-            exchange, await self._fleet.prepare(tool.name, arguments, exchange.caller.agent, key)
-        )
-        if not isinstance(outcome, Result):
+        submission = await self._fleet.prepare(tool.name, arguments, agent, key, exchange.tool_session)
+        if not isinstance(outcome := await self._relay(exchange, submission), Result):
             return outcome
-        return results.tool_result(
-            outcome, is_modern=exchange.is_modern, max_output_bytes=view.settings.max_output_bytes
-        )
+        limit = self._fleet.manifest.policy.of(agent).max_output_bytes
+        return results.tool_result(outcome, is_modern=exchange.is_modern, max_output_bytes=limit)
 
-    async def _find_tool(self, exchange: Exchange, view: views.View, name: object) -> Tool:
-        name = str(name)
+    async def _find_tool(self, exchange: Exchange, view: views.View, name: object, arguments: object) -> Tool:
+        name, (agent, server) = str(name), exchange.caller
         if tool := view.tools.get(name) or (view := await self._view(exchange, recheck=True)).tools.get(name):
             return tool
-        public = f"mcp__{name}" if view.settings.short_names else name
-        for server, reason in self._fleet.manifest.unavailable.items():
-            if server == exchange.caller.server or (not exchange.caller.server and could_belong_to(server, public)):
-                raise server_unavailable(server, reason)
-        raise unknown_tool(name, view.tools)
+        offering, public = await self._fleet.offering(), view.public_name_of(name)
+        refusal = offering.refusal(agent, public)
+        is_elsewhere = public in offering.tools and server not in (None, offering.tools[public].server)
+        if isinstance(refusal, UnknownTool) or is_elsewhere or public in offering.for_agent(agent):
+            refusal = unknown_tool(name, view.tools)  # with the names that this caller knows them by
+        await self._fleet.audit_refusal(refusal, public, arguments, agent)
+        raise refusal
 
     async def _list(self, exchange: Exchange) -> Json:
-        await self._fleet.catalog()
-        library = self._fleet.library_for(exchange.caller.agent)
-        items = await library.list_all(exchange.method, exchange.caller.server)
+        await self._fleet.offering()
+        items = await self._fleet.library.list_all(exchange.caller.agent, exchange.method, exchange.caller.server)
         return {LISTS[exchange.method][1]: [*items, *await self._skills.items(exchange)]}
 
     async def _forward(self, exchange: Exchange) -> Json:
-        await self._fleet.catalog()
+        await self._fleet.offering()
         if from_skill := await self._skills.serve(exchange):
             return from_skill
-        method, server = exchange.method, exchange.caller.server
+        method, (agent, server), library = exchange.method, exchange.caller, self._fleet.library
         params = {
             name: value
             for name, value in exchange.params.items()
             if name not in ("_meta", "inputResponses", "requestState")
         }
-        library = self._fleet.library_for(exchange.caller.agent)
         if server is None:
-            server, params = await library.route(method, params)
-        if method == "completion/complete" and server not in library.servers_with("completions"):
+            server, params = await library.route(agent, method, params)
+        if method == "completion/complete" and server not in library.servers_with("completions", agent):
             return {"completion": {"values": []}}
-        outcome = await self._relay(exchange, self._fleet.prepare_method(server, method, params, exchange.caller.agent))
+        outcome = await self._relay(
+            exchange, self._fleet.prepare_method(server, method, params, agent, exchange.tool_session)
+        )
         return results.without_upstream_marks(outcome.raw) if isinstance(outcome, Result) else outcome
 
     async def _relay(self, exchange: Exchange, submission: Submission) -> Result | Json:
-        return await Relay(exchange, self._fleet, self._sessions, self._tasks).run(submission)
+        try:
+            return await Relay(exchange, self._fleet, self._sessions, self._tasks).run(submission)
+        except SessionLost as error:
+            if exchange.own_session is None or exchange.tool_session != exchange.own_session:
+                raise
+            # A client can't rename the session that its connection stands for. It has been told, and starts afresh.
+            await self._fleet.close_session(exchange.caller.agent, exchange.own_session, [submission.tool.server])
+            told = error.message.partition(" Start a new session")[0] + " The next call starts with a fresh one."
+            raise SessionLost(told, call_id=error.call_id, may_have_run=error.may_have_run) from None
 
     async def _subscribe(self, exchange: Exchange) -> Json:
         if not exchange.session:
@@ -249,7 +257,7 @@ class Methods:
             raise RpcError(INVALID_PARAMS, "`subscriptions/listen` needs `notifications`.")
         honoured: Json = {name: True for name in LIST_CHANGES if wanted.get(name) is True}
         meta = {_SUBSCRIPTION_ID: exchange.id}
-        audience = Audience(exchange.caller.server, [LIST_CHANGES[name] for name in honoured], exchange.send, meta)
+        audience = Audience(exchange.caller, [LIST_CHANGES[name] for name in honoured], exchange.send, meta)
         if uris := wanted.get("resourceSubscriptions"):
             audience.resources = await self._locate(exchange, uris)
             await self._changes.watch(audience.resources)
@@ -267,6 +275,8 @@ class Methods:
             or not all(isinstance(uri, str) and len(uri) <= _LONGEST_URI for uri in uris)
         ):
             raise RpcError(INVALID_PARAMS, f"Give up to {_MOST_WATCHED} URIs, each of up to {_LONGEST_URI} characters.")
-        await self._fleet.catalog()
-        library = self._fleet.library_for(exchange.caller.agent)
-        return {(exchange.caller.server or await library.server_of(uri), uri) for uri in uris}
+        await self._fleet.offering()
+        (agent, server), library = exchange.caller, self._fleet.library
+        if server and not library.allows(agent, server, "resources/read", {}):
+            raise Denied(f"The agent may not use the resources of server {server!r}.")
+        return {(server or await library.server_of(agent, uri), uri) for uri in uris}

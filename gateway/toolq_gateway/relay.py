@@ -123,6 +123,9 @@ class Relay:
                 exchange.send(notification("notifications/progress", {"progressToken": token, **news}))
             case "log" if exchange.log_level and news["level"] in LOG_LEVELS[LOG_LEVELS.index(exchange.log_level) :]:
                 exchange.send(notification("notifications/message", news))
+            case "held" if exchange.log_level in LOG_LEVELS[: LOG_LEVELS.index("notice") + 1]:
+                said = {"level": "notice", "logger": "toolq", "data": f"Call {call_id} waits for a person's approval."}
+                exchange.send(notification("notifications/message", said))
             case "withdrawn" if not exchange.is_modern:
                 question_id = call_id + QUESTION_SEPARATOR + news["name"]
                 exchange.send(notification("notifications/cancelled", {"requestId": question_id}))

@@ -28,10 +28,11 @@ class Disconnected(Exception):
 
 
 class Reply:
-    __slots__ = ("_is_stream", "_receive", "_send", "_unsent", "_wakeup", "headers")
+    __slots__ = ("_is_stream", "_receive", "_send", "_unsent", "_wakeup", "before_each_write", "headers")
 
     def __init__(self, receive: Callable[[], Awaitable[Message]], send: Callable[[Message], Awaitable[None]]) -> None:
         self.headers = [(b"x-content-type-options", b"nosniff")]
+        self.before_each_write: Callable[[], Awaitable[None]] | None = None  # may end a stream by raising
         self._receive = receive
         self._send = send
         self._is_stream = False
@@ -79,6 +80,8 @@ class Reply:
 
     async def write(self, chunk: bytes) -> None:
         """Waits while the client isn't reading."""
+        if self.before_each_write:
+            await self.before_each_write()
         if not self._is_stream:
             self._is_stream = True
             await self._send({"type": "http.response.start", "status": 200, "headers": self.headers + _STREAM_HEADERS})
@@ -86,12 +89,14 @@ class Reply:
 
     async def finish(self, status: int, message: object = None) -> None:
         if self._is_stream:
-            body = b"" if message is None else _event(message)
+            await self._send({"type": "http.response.body", "body": b"" if message is None else _event(message)})
         else:
-            body = b"" if message is None else _encode(message)
-            described = [(b"content-type", b"application/json"), (b"content-length", b"%d" % len(body))]
-            headers = self.headers + described[0 if body else 1 :]
-            await self._send({"type": "http.response.start", "status": status, "headers": headers})
+            await self.finish_with("application/json", b"" if message is None else _encode(message), status)
+
+    async def finish_with(self, content_type: str, body: bytes, status: int = 200) -> None:
+        described = [(b"content-type", content_type.encode()), (b"content-length", b"%d" % len(body))]
+        headers = self.headers + described[0 if body else 1 :]
+        await self._send({"type": "http.response.start", "status": status, "headers": headers})
         await self._send({"type": "http.response.body", "body": body})
 
     async def _wait_for_disconnect(self) -> None:

@@ -82,6 +82,8 @@ async def serve_http(fleet: Fleet, config: Config | None, access: Access, host: 
 
 async def serve_stdio(fleet: Fleet, server: str | None) -> None:
     async with open_endpoint(fleet) as endpoint:
-        if server and (complaint := await fleet.complaint_about(server)):
+        if not fleet.manifest.policy.admits(fleet.agent):
+            raise UsageError("The fleet has an `agents` block with no `default`. Give --agent the name of one of them.")
+        if server and (complaint := await fleet.complaint_about(server, fleet.agent)):
             raise UsageError(complaint)
         await StdioServer(endpoint, Caller(fleet.agent, server)).run()

@@ -31,22 +31,22 @@ class Sessions:
 
     async def open(self, caller: Caller, capabilities: Json) -> str:
         session_id = secrets.token_hex(16)
-        await self._link.run("session", id=session_id, terms=msgspec.json.encode(_Terms(*caller, capabilities)))
+        await self._link.run("client_session", id=session_id, terms=msgspec.json.encode(_Terms(*caller, capabilities)))
         return session_id
 
     async def read(self, session_id: str, caller: Caller) -> Session | None:
         """None if it has ended, or is another agent's or another endpoint's."""
-        stored = await self._link.run("session", id=session_id[:64])
+        stored = await self._link.run("client_session", id=session_id[:64])
         if not stored or Caller((terms := msgspec.json.decode(stored[0], type=_Terms)).agent, terms.server) != caller:
             return None
         return Session(session_id, terms.capabilities, stored[1] and stored[1].decode())
 
     async def close(self, session_id: str) -> None:
-        await self._link.run("session", id=session_id, close=1)
+        await self._link.run("client_session", id=session_id, close=1)
         await self._announce(session_id)
 
     async def set_log_level(self, session_id: str, level: str) -> None:
-        await self._link.run("session", id=session_id, field="level", value=level)
+        await self._link.run("client_session", id=session_id, field="level", value=level)
 
     def note_call(self, session_id: str, request_id: object, call_id: str) -> None:
         """So that a cancellation finds its call through any gateway. An empty id forgets it."""
@@ -55,25 +55,27 @@ class Sessions:
             if not noted.exception() and noted.result() == b"taken":
                 self._link.run("cancel", id=call_id).add_done_callback(asyncio.Future.exception)
 
-        noting = self._link.run("session", id=session_id, field=_request_field(request_id), value=call_id)
+        noting = self._link.run("client_session", id=session_id, field=_request_field(request_id), value=call_id)
         noting.add_done_callback(cancel_if_overtaken)
 
     async def cancel_request(self, session_id: str, request_id: object) -> None:
         """It may have overtaken its request, whose call is then cancelled as it is noted."""
-        stored = await self._link.run("session", id=session_id, field=_request_field(request_id), take=1)
+        stored = await self._link.run("client_session", id=session_id, field=_request_field(request_id), take=1)
         if stored and stored[2]:
             await calls.cancel(self._link, stored[2].decode())
 
     async def watch(self, session_id: str, uri: str, server: str) -> None:
         """An empty server stops watching."""
-        await self._link.run("session", id=session_id, field=_WATCHING + uri, value=server)
+        await self._link.run("client_session", id=session_id, field=_WATCHING + uri, value=server)
         await self._announce(session_id)
 
     async def watched(self, session_id: str) -> set[tuple[str, str]] | None:
         """Each server and URI. None if the session has ended."""
-        if not await self._link.run("session", id=session_id):
+        if not await self._link.run("client_session", id=session_id):
             return None
-        stored = list(map(bytes.decode, await self._link.command("HGETALL", self._link.keys.session + session_id)))
+        stored = list(
+            map(bytes.decode, await self._link.command("HGETALL", self._link.keys.client_session + session_id))
+        )
         fields = zip(stored[::2], stored[1::2], strict=True)
         return {(server, name.removeprefix(_WATCHING)) for name, server in fields if name.startswith(_WATCHING)}
 

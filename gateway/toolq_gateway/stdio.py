@@ -8,6 +8,7 @@ import msgspec
 from anyio.abc import TaskGroup
 from mcp_types import INTERNAL_ERROR, PROTOCOL_VERSION_META_KEY
 
+from toolq_broker.calls import new_id
 from toolq_core.errors import BrokerUnavailable
 from toolq_gateway.endpoint import Endpoint
 from toolq_gateway.exchange import ENVELOPE_BYTES, Caller, Exchange, Json, RpcError, parse_message
@@ -24,6 +25,7 @@ class StdioServer:
         self._endpoint = endpoint
         self._caller = caller
         self._session: Session | None = None
+        self._own_session = f"stdio {new_id()}"
         self._open: dict[str | int, tuple[Exchange, anyio.CancelScope]] = {}
 
     async def run(self) -> None:
@@ -43,8 +45,9 @@ class StdioServer:
                 while self._open:  # noqa: ASYNC110
                     await anyio.sleep(0.02)
             self._tasks.cancel_scope.cancel()
-        if self._session:
-            with suppress(BrokerUnavailable):
+        with suppress(BrokerUnavailable):
+            await self._endpoint.fleet.close_session(self._caller.agent, self._own_session)
+            if self._session:
                 await self._endpoint.sessions.close(self._session.id)
 
     def _read_line(self) -> bytes:
@@ -84,6 +87,7 @@ class StdioServer:
                 _write((await self._endpoint.respond(exchange))[1])
             self._open.pop(exchange.id, None)
 
+        exchange.own_session = self._own_session
         self._open[exchange.id] = (exchange, scope := anyio.CancelScope())
         self._tasks.start_soon(respond)
 

@@ -35,7 +35,7 @@ class Tasks:
         if info.state is State.INPUT_REQUIRED:
             task["inputRequests"] = await calls.read_questions(self._fleet.link, info.id)
         elif task["status"] in ("completed", "failed"):
-            limit = self._fleet.manifest.view_for(info.agent).max_output_bytes
+            limit = self._fleet.manifest.policy.of(info.agent).max_output_bytes
             try:
                 task["result"] = results.tool_result(
                     await self._fleet.get(info.id).result(), is_modern=True, max_output_bytes=limit
@@ -84,6 +84,7 @@ class Tasks:
         return {
             "taskId": info.id,
             "status": _STATUS.get(info.state, "working"),
+            **({"statusMessage": "It waits for a person's approval."} if info.state is State.HELD else {}),
             "createdAt": _timestamp(info.created),
             "lastUpdatedAt": _timestamp(info.finished or info.started or info.created),
             "ttlMs": max(0, int(time.time() * 1000) - info.created) + left_ms,

@@ -4,7 +4,7 @@ from functools import lru_cache
 
 import msgspec
 
-from toolq_core.fleet import AgentView
+from toolq_core.names import public_name
 from toolq_core.results import text_block
 from toolq_core.tools import Catalog, Tool
 from toolq_gateway.exchange import Json
@@ -46,9 +46,9 @@ _DISCOVERY_TOOLS = [
 
 
 class View:
-    def __init__(self, catalog: Catalog, server: str | None, settings: AgentView) -> None:
-        self.settings = settings
-        self.is_behind_search = settings.discovery == "search" and server is None
+    def __init__(self, catalog: Catalog, server: str | None, by_search: bool, has_short_names: bool) -> None:
+        self.is_behind_search = by_search and server is None
+        self._has_short_names = has_short_names
         self._catalog = catalog
         self._server = server
         self.tools = {self._name_of(tool): tool for tool in catalog if server in (None, tool.server)}
@@ -67,10 +67,15 @@ class View:
     def describe(self, tool: Tool) -> Json:
         return _as_result(self._define(tool, is_modern=True))
 
+    def public_name_of(self, name: str) -> str:
+        if self._server:
+            return public_name(self._server, name)
+        return f"mcp__{name}" if self._has_short_names else name
+
     def _name_of(self, tool: Tool) -> str:
         if self._server:
             return tool.remote_name
-        return tool.name.removeprefix("mcp__") if self.settings.short_names else tool.name
+        return tool.name.removeprefix("mcp__") if self._has_short_names else tool.name
 
     def _define(self, tool: Tool, is_modern: bool) -> Json:
         definition = tool.definition | {
@@ -86,7 +91,7 @@ class View:
         return definition
 
 
-view_of = lru_cache(maxsize=64)(View)
+view_of = lru_cache(maxsize=256)(View)
 
 
 def _as_result(value: Json) -> Json:

@@ -24,7 +24,7 @@ class Backlogs:
 
     async def run(self) -> NoReturn:
         while True:
-            more = self._publisher.is_leading and await self._tend_all()
+            more = self._publisher.is_leading and self._publisher.has_published and await self._tend_all()
             await anyio.sleep(0 if more else _INTERVAL)
 
     async def _tend_all(self) -> bool:
@@ -48,17 +48,19 @@ class Backlogs:
     async def _tend(self, server: str, name: str) -> bool:
         manifest, config = self._publisher.manifest, self._publisher.config
         closure = manifest.closed.get(server)
+        skip = self._read_up_to[name]
         more, self._read_up_to[name], found = await self._link.run(
             "tend_queue",
             list=name,
-            skip=self._read_up_to[name],
+            skip=skip,
             closed=server_unavailable(server, closure.reason).message if closure else None,
         )
-        await messages.adopt(self._link, server, found, self._terms(server), config.limits)
+        await messages.adopt(self._link, server, found, self._terms(server), config.limits, from_front=not skip)
         return bool(more or found)
 
     def _terms(self, server: str) -> QueueTerms:
         if listing := self._publisher.manifest.listed.get(server):
             return listing.terms
         entry = self._publisher.config.servers.get(server)
-        return entry.settings.terms if entry and entry.settings else QueueTerms()
+        # A worker runs a session's call as any other if its server has no sessions, but not the other way round.
+        return entry.settings.terms if entry and entry.settings else QueueTerms(has_sessions=True)

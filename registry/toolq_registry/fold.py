@@ -1,4 +1,4 @@
-"""From the workers' reports to the next manifest. A pure function."""
+"""From the workers' reports to the servers of the next manifest. A pure function."""
 
 from collections import defaultdict
 from collections.abc import Collection, Iterable, Mapping
@@ -57,7 +57,7 @@ def fold(
 
     # A server that left the config is remembered as having been in it until its workers have left too.
     lingering = [server for server in previous.configured if server in listed or server in unavailable]
-    manifest = Manifest(
+    return Manifest(
         previous.generation,
         dict(sorted(listed.items())),
         unavailable,
@@ -65,7 +65,6 @@ def fold(
         tuple(sorted({*configured, *lingering})),
         limits,
     )
-    return manifest if manifest.digests == previous.digests else replace(manifest, generation=previous.generation + 1)
 
 
 def _by_seniority(previous: Manifest, by_server: Mapping[str, list[Replica]], configured: Collection[str]) -> list[str]:
@@ -82,7 +81,8 @@ def _listing(before: Listing | None, live: list[Replica], now: int) -> Listing |
     if with_tools := [replica for replica in live if replica.digest]:
         # The newest list wins, but not from a worker that is leaving while another stays.
         newest = max(with_tools, key=lambda each: (each.state is not ServerState.DRAINING, each.listed_at, each.digest))
-        return Listing(newest.digest or "", newest.terms, None, newest.capabilities, newest.instructions)
+        is_pinned = any(replica.is_pinned for replica in with_tools)
+        return Listing(newest.digest or "", newest.terms, None, newest.capabilities, newest.instructions, is_pinned)
     if before is None or live:
         return before and replace(before, unserved_since=None)
     # As in a deploy: the tools stay listed, and their calls wait.

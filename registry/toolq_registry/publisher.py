@@ -2,6 +2,8 @@
 
 import logging
 import secrets
+import socket
+from importlib.metadata import version
 from typing import NoReturn
 
 import anyio
@@ -15,9 +17,11 @@ from toolq_core.errors import BrokerUnavailable
 from toolq_core.fleet import Manifest
 from toolq_core.limits import Retention
 from toolq_registry.fold import fold
+from toolq_registry.pins import Pins
 
 log = logging.getLogger("toolq.registry")
 
+_VERSION = version("toolq")
 _LEAD_SECONDS = 3.0
 _RECHECK_SECONDS = 0.5
 _PACE_SECONDS = 0.02
@@ -34,6 +38,12 @@ class Publisher:
         self.id = secrets.token_hex(8)
         self._cache = catalog.CatalogCache(link)
         self._names: dict[str, frozenset[str]] = {}
+        self._by = f"registry@{socket.gethostname()}"
+        self._pins = Pins(link, self._by)
+
+    @property
+    def has_published(self) -> bool:
+        return bool(self._cache.stamp)
 
     @property
     def manifest(self) -> Manifest:
@@ -66,10 +76,17 @@ class Publisher:
         if not await self._learn_names({*previous.digests.values(), *filter(None, (each.digest for each in replicas))}):
             return
         manifest = fold(previous, replicas, self._names, self.config.enabled, self.config.limits, now)
-        manifest = replace(manifest, agents=self.config.agent_views)
+        if not (pinned := await self._pins.apply(manifest.listed, self.config.pinned)):
+            return
+        manifest = replace(
+            manifest, listed=pinned[0], policy=replace(self.config.policy, pins=pinned[1]), version=_VERSION
+        )
+        if manifest.offered != previous.offered:
+            manifest = replace(manifest, generation=previous.generation + 1)
         if manifest != previous or not cache.stamp:
-            published = await catalog.publish(
-                self._link, self.id, "tools", manifest, manifest.digests.values(), replaces=cache.stamp
+            changes = manifest.policy.changes_since(previous.policy)
+            published = await catalog.publish_tools(
+                self._link, self.id, manifest, replaces=cache.stamp, policy_changes=changes, by=self._by
             )
             if published and manifest.generation != previous.generation:
                 log.info("Published generation %d", manifest.generation)
@@ -81,7 +98,7 @@ class Publisher:
         for digest in digests - self._names.keys():
             if (tools := await catalog.read_tool_list(self._link, digest)) is None:
                 return False
-            self._names[digest] = frozenset(tool.name for tool in tools)
+            self._names[digest] = frozenset(tools)
         return True
 
     async def _retention(self) -> Retention:

@@ -6,7 +6,7 @@ from toolq_broker.deliveries import Delivery
 from toolq_cli.main import main
 
 
-async def claim_nothing(delivery, tool):
+async def claim_nothing(delivery, tool, policy):
     return True
 
 

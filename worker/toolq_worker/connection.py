@@ -36,6 +36,10 @@ class Renew(Exception):
     """The connection has ended through no fault of the server's, and another should be made at once."""
 
 
+class Surplus(Exception):
+    """The connection has been idle, and its pool can do without it."""
+
+
 class Connection(Protocol):
     protocol: str | None
     pid: int | None

@@ -23,6 +23,7 @@ class Job:
         self.started_at: float | None = None
         self.abandoned: str | None = None
         self.state: State | None = None
+        self.shown: dict[str, str] = {}  # the start of its `arguments` and `results`, if Flower may show them
         self.error: ToolqError | None = None
         self.ended_at: float | None = None
 

@@ -1,6 +1,7 @@
 """One live connection in a pool: its tools, its calls in flight, and its health."""
 
 import asyncio
+import math
 import time
 from collections.abc import Callable
 from contextlib import suppress
@@ -30,6 +31,7 @@ class Line:
     ) -> None:
         self.connection = connection
         self.busy = 0
+        self.idle_since = time.monotonic()  # infinite while it has calls
         self.list_error: str | None = None
         self._launch = launch
         self._transport = transport
@@ -46,13 +48,19 @@ class Line:
     def is_open(self) -> bool:
         return not (self._retired or self._silent or self.connection.ended.done())
 
+    @property
+    def is_over(self) -> bool:
+        return self._retired or self.connection.ended.done()
+
     def occupy(self) -> None:
         self.busy += 1
+        self.idle_since = math.inf
         self._idle.clear()
 
     def vacate(self) -> None:
         self.busy -= 1
         if not self.busy:
+            self.idle_since = time.monotonic()
             self._idle.set()
 
     async def retire(self) -> None:

@@ -1,6 +1,7 @@
-"""The one path of every call: validate → before-hooks → claim → execute → normalize → after-hooks → finish.
+"""The one path of every call: validate → permit → before-hooks → claim → execute → normalize → after-hooks → finish.
 
-Finishing writes the audit entry, in the same step as the final state.
+A call that needs approval is held before its claim. When it comes back, its hooks' work is in the arguments that
+were approved, so they don't run again. Finishing writes the audit entry, in the same step as the final state.
 """
 
 import asyncio
@@ -19,19 +20,19 @@ from toolq._plugins import RawResult, ToolCall
 from toolq_broker import catalog
 from toolq_broker.calls import TOOLS_CALL
 from toolq_broker.lease import Lease
-from toolq_core.arguments import encode_arguments
+from toolq_core.arguments import Arguments, encode_arguments
 from toolq_core.calls import State
 from toolq_core.errors import Denied, InvalidArguments, ServerError, Timeout, ToolqError, describe, error_class
-from toolq_core.fleet import ServerState
 from toolq_core.limits import Limits
 from toolq_core.results import is_input_required, normalize
-from toolq_core.tools import Tool, unknown_tool
+from toolq_core.tools import Tool, session_required, unknown_tool
 from toolq_worker.connection import Lost, Request, Unsent
 from toolq_worker.conversation import Conversation
 from toolq_worker.job import Job
 from toolq_worker.line import Line
 from toolq_worker.offers import Offer
 from toolq_worker.plugins import Hooks
+from toolq_worker.rules import Rules
 from toolq_worker.server_pool import ServerPool
 
 log = logging.getLogger("toolq.calls")
@@ -39,10 +40,9 @@ log = logging.getLogger("toolq.calls")
 _MOST_REFUSALS = 4
 _LONGEST_PAUSE = 300.0
 _LONGEST_ERROR_DATA = 4096
-_READ_METHODS = {
-    *("resources/list", "resources/templates/list", "resources/read"),
-    *("prompts/list", "prompts/get", "completion/complete"),
-}
+_LONGEST_SHOWN = 1024
+_CONTENT_METHODS = {"resources/read", "prompts/get"}
+_READ_METHODS = {*_CONTENT_METHODS, "resources/list", "resources/templates/list", "prompts/list", "completion/complete"}
 
 Step = Callable[[], Awaitable[State | None]]
 
@@ -52,12 +52,21 @@ class _Elsewhere(Exception):
         self.lease = lease
 
 
+class _NeedsApproval(Exception):
+    def __init__(self, tool: Tool, arguments: Arguments) -> None:
+        self.tool = tool
+        self.arguments = arguments
+
+
 class Run:
     """One job, on the line where it has a slot."""
 
-    __slots__ = ("_hooks", "_job", "_lease", "_limits", "_line", "_pool", "_sent")
+    __slots__ = ("_hooks", "_job", "_lease", "_limits", "_line", "_pool", "_rules", "_sent")
 
-    def __init__(self, job: Job, pool: ServerPool, line: Line, hooks: Hooks, lease: Lease, limits: Limits) -> None:
+    def __init__(
+        self, job: Job, pool: ServerPool, line: Line, hooks: Hooks, rules: Rules, lease: Lease, limits: Limits
+    ) -> None:
+        self._rules = rules
         self._job = job
         self._pool = pool
         self._line = line
@@ -69,9 +78,15 @@ class Run:
     async def work(self) -> Step:
         """Does all that needs the slot. Returns the step that records how it went."""
         job, delivery = self._job, self._job.delivery
+        shown = self._rules.policy.flower
+        if shown.arguments:
+            job.shown["arguments"] = delivery.arguments[:_LONGEST_SHOWN].decode(errors="ignore")
         try:
             with job.scope:
-                return partial(delivery.complete, await self._result())
+                result = await self._result()
+                if shown.results:
+                    job.shown["results"] = result[:_LONGEST_SHOWN].decode(errors="ignore")
+                return partial(delivery.complete, result)
             if job.abandoned:
                 return partial(delivery.abandon, job.abandoned) if self._sent else delivery.release
             if job.conversation and job.conversation.is_asking:
@@ -79,6 +94,9 @@ class Run:
             return self._failure(Timeout("The call ran past its timeout, and was cancelled. Allow it more time."))
         except _Elsewhere as elsewhere:
             return partial(delivery.release, to=elsewhere.lease)
+        except _NeedsApproval as held:
+            life_ms = self._rules.policy.of(delivery.agent).approval_timeout_ms
+            return partial(delivery.hold, held.tool, held.arguments, life_ms)
         except Unsent as unsent:
             return self._after_unsent(unsent)
         except Lost as lost:
@@ -103,18 +121,24 @@ class Run:
             return await self._read()
         offer = self._line.offers.by_name.get(delivery.tool) or await self._seek_elsewhere()
         tool = job.tool = offer.tool
+        # Before the arguments, or their faults would describe a tool to an agent that may not see it.
+        verdict = self._rules.require(delivery.agent, tool)
+        if self._pool.sessions and not delivery.seat:
+            raise session_required(tool.server)
         if offer.needs_tasks:
             raise ServerError(f"{tool.name} runs only as one of its server's own tasks, which toolq doesn't use.")
         call = ToolCall(delivery.id, tool, delivery.agent, msgspec.json.decode(delivery.arguments))
         offer.validate(call.arguments)
         arguments = delivery.arguments
-        if hooks.before:
+        if hooks.before and not delivery.is_approved:
             self._start_clock(offer)
             for before in hooks.before:
                 await self._run_hook(before, call)
             job.scope.deadline = math.inf
             arguments = encode_arguments(call.arguments, self._limits).json
             offer.validate(msgspec.json.decode(arguments))
+        if verdict.needs_approval and not delivery.is_approved:
+            raise _NeedsApproval(tool, encode_arguments(arguments.decode(), self._limits))
         if delivery.earlier_attempts > 1:
             async with self._pool.suspects:
                 return await self._claim_and_execute(offer, call, arguments)
@@ -126,12 +150,19 @@ class Run:
         if delivery.method not in _READ_METHODS:
             raise InvalidArguments(f"toolq doesn't run {delivery.method[:80]!r}.")
         job.tool = Tool.for_method(delivery.server, delivery.method)
+        policy, params = self._rules.policy, msgspec.json.decode(delivery.arguments)
+        if subject := Tool.for_permission(delivery.server, delivery.method, params):
+            verdict = policy.require(delivery.agent, subject)
+            if verdict.needs_approval and not delivery.is_approved and delivery.method in _CONTENT_METHODS:
+                raise _NeedsApproval(job.tool, encode_arguments(params, self._limits))
+        elif not policy.of(delivery.agent).may_reach(delivery.server):
+            raise Denied(f"The agent may use nothing of server {delivery.server!r}.")
         offer = Offer(job.tool, self._pool.launch.settings.tool_call_timeout_ms)
         await self._claim(offer)
         return await self._execute(offer, delivery.arguments)
 
     async def _claim(self, offer: Offer) -> None:
-        if not self._line.is_open or not await self._job.delivery.claim(offer.tool):
+        if not self._line.is_open or not await self._job.delivery.claim(offer.tool, self._rules.stamp):
             raise Unsent("its worker let it go")
         self._job.started_at = time.time()
         self._start_clock(offer)
@@ -184,23 +215,30 @@ class Run:
 
     async def _seek_elsewhere(self) -> Offer:
         """During a rolling upgrade, another replica may have a tool that this one lacks."""
-        delivery = self._job.delivery
+        delivery, policy = self._job.delivery, self._rules.policy
+        policy.require_agent(delivery.agent)
+        offers = self._line.offers.by_name.items()
+        unknown = unknown_tool(
+            delivery.tool, (name for name, each in offers if policy.decide(delivery.agent, each.tool).is_allowed)
+        )
+        if delivery.seat:
+            raise unknown
         if self._pool.has(delivery.tool):
             await anyio.sleep(0.05)  # the line that has it is busy
             raise Unsent("no connection that has the tool was free")
         _, replicas = await catalog.read_reports(delivery.link, delivery.server)
         own = self._line.offers.published.digest
         for digest in {replica.digest for replica in replicas if replica.digest} - {own}:
-            if any(tool.name == delivery.tool for tool in await catalog.read_tool_list(delivery.link, digest) or ()):
+            if delivery.tool in (await catalog.read_tool_list(delivery.link, digest) or ()):
                 others = [
                     replica for replica in replicas if replica.digest == digest and replica.lease != delivery.lease
                 ]
-                if live := [replica for replica in others if replica.state is ServerState.CONNECTED]:
+                if live := [replica for replica in others if replica.state.is_ready]:
                     raise _Elsewhere(live[delivery.turn % len(live)].lease)
                 if others:
                     await anyio.sleep(0.25)
                     raise Unsent("the only replica that has the tool was reconnecting")
-        raise unknown_tool(delivery.tool, self._line.offers.by_name)
+        raise unknown
 
     async def _run_hook(self, hook: Callable[..., Any], *arguments: object) -> Any:
         try:

@@ -95,7 +95,8 @@ class Reporter:
             _log(report)
         for problem in set(report.problems) - set(before.problems if before else ()):
             log.warning("%s: %s", server, problem)
-        await catalog.announce(self._link, self._lease.id, report, tools, is_news=is_news)
+        reconnects = max(0, report.reconnects - (before.reconnects if before else 0))
+        await catalog.announce(self._link, self._lease.id, report, tools, is_news=is_news, new_reconnects=reconnects)
 
 
 def _log(report: Replica) -> None:

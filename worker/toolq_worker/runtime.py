@@ -14,7 +14,7 @@ from anyio.abc import TaskGroup
 
 from toolq_broker import calls
 from toolq_broker.address import Address
-from toolq_broker.deliveries import Delivery
+from toolq_broker.deliveries import Delivery, Seat, Wish
 from toolq_broker.intake import Intake
 from toolq_broker.janitor import Janitor
 from toolq_broker.lease import RENEW_EVERY, Lease
@@ -22,15 +22,19 @@ from toolq_broker.link import Link
 from toolq_broker.subscriber import Subscriber
 from toolq_config.loading import Config
 from toolq_config.watching import ConfigWatcher
-from toolq_core.errors import BrokerUnavailable, Denied, UsageError
+from toolq_core.errors import BrokerUnavailable, ToolqError, UsageError
 from toolq_core.limits import QueueTerms
 from toolq_core.names import suggest
+from toolq_worker.connection import Unsent
 from toolq_worker.job import Job
 from toolq_worker.line import Line
 from toolq_worker.pipeline import Run, Step
 from toolq_worker.plugins import Plugins
 from toolq_worker.reporter import Reporter
+from toolq_worker.rules import RuleBook
+from toolq_worker.server_pool import ServerPool
 from toolq_worker.servers import Servers
+from toolq_worker.sessions import Session
 from toolq_worker.warden import Warden
 
 log = logging.getLogger("toolq.worker")
@@ -62,6 +66,7 @@ class Runtime:
         self._lease = Lease(self._link)
         self.intake = Intake(self._link, self._lease, self)
         self.watcher = ConfigWatcher(config)
+        self.rules = RuleBook(self._link, self._hosts, self._on_new_rules)
         self._reporter = Reporter(self._link, self._lease, name)
         self._janitor = Janitor(self._link, _SWEEP_SECONDS)
         self._jobs: dict[Job, None] = {}
@@ -88,6 +93,10 @@ class Runtime:
     def slots(self) -> int:
         return sum(pool.slots for pool in list(self._servers.pools.values()))
 
+    @property
+    def workers_in_fleet(self) -> int:
+        return self._lease.workers
+
     def stop(self) -> None:
         """Drains. Asked a second time, it stops waiting for the running calls."""
         if self._stopping.is_set():
@@ -99,14 +108,16 @@ class Runtime:
         self._jobs[job] = None
         self.unseen_jobs.append(job)
         pool = self._servers.pools.get(delivery.server)
-        line = pool.pick(delivery.tool) if pool and not self._plugins.is_swapping else None
-        if not self._config.admits(delivery.agent):
-            refusal = Denied(f"The agent {delivery.agent!r} isn't in the config's `agents`, which has no `default`.")
-            self._tasks.start_soon(self._record, job, partial(delivery.fail, refusal, None), name="call")
-        elif pool and line:
+        if seat := delivery.seat:
+            session = (
+                pool.sessions.find_or_open(self._link, seat, may_open=pool.is_taking)
+                if pool and pool.sessions
+                else None
+            )
+            self._tasks.start_soon(self._work_in_session, job, seat, pool, session, name="call")
+        elif pool and pool.is_taking and not self._plugins.is_swapping and (line := pool.lines.pick(delivery.tool)):
             line.occupy()
-            run = Run(job, pool, line, self._plugins.hooks, self._lease, self.limits)
-            self._tasks.start_soon(self._work, job, run, line, name="call")
+            self._tasks.start_soon(self._work, job, self._run_of(job, pool, line), line, name="call")
         else:
             self._tasks.start_soon(self._record, job, delivery.release, name="call")
 
@@ -115,9 +126,22 @@ class Runtime:
 
     # What the intake and the pools need.
 
-    def credit(self, server: str) -> int:
+    @property
+    def policy_stamp(self) -> str:
+        return self.rules.current.stamp
+
+    def policy_is_stale(self) -> None:
+        self.rules.wakeup.set()
+
+    def wish(self, server: str) -> Wish | None:
         pool = self._servers.pools.get(server)
-        return pool.credit if pool and not self._plugins.is_swapping else 0
+        if pool is None or self._plugins.is_swapping:
+            return None
+        return pool.wish if self.rules.current.cover(server, must_be_pinned=pool.launch.settings.pin) else None
+
+    def backlog_seen(self, server: str, waiting: int) -> None:
+        if (pool := self._servers.pools.get(server)) and pool.is_taking:
+            pool.lines.grow(waiting)
 
     def terms(self, server: str) -> QueueTerms:
         pool = self._servers.pools.get(server)
@@ -144,15 +168,17 @@ class Runtime:
         return frozenset(map(bytes.decode, await self._link.command("ZRANGE", self._link.keys.watched + server, 0, -1)))
 
     async def _serve(self, ready: Callable[[], object]) -> None:
-        inbox = {self._link.keys.inbox_channel + self._lease.inbox: self._on_inbox}
+        keys = self._link.keys
+        channels: dict[str, Callable[[bytes], None]] = {
+            keys.inbox_channel + self._lease.inbox: self._on_inbox,
+            keys.catalog_channel: self.rules.wakeup.set,
+        }
         subscriber = Subscriber(
-            self._link.address,
-            inbox,
-            on_connect=lambda: self.intake.recheck(reconcile=True),
-            on_queue_write=self.intake.notice,
+            self._link.address, channels, on_connect=self._on_subscribed, on_queue_write=self.intake.notice
         )
-        for loop in (self._keep_lease, subscriber.run, self.intake.run, self._reporter.run, self._janitor.run):
-            self._tasks.start_soon(loop)
+        self._tasks.start_soon(self._keep_lease)
+        for part in (subscriber, self.intake, self.rules, self._reporter, self._janitor):
+            self._tasks.start_soon(part.run)
         await self._apply(self._config)
         for name in set(self._only) - self._reporter.sources.keys():
             raise UsageError(f"The config has no enabled server named {name!r}.{suggest(name, self._config.enabled)}")
@@ -167,10 +193,12 @@ class Runtime:
 
     async def _drain(self) -> None:
         log.info("Draining; calls in flight: %d", len(self._jobs))
-        self._servers.retire_all()
+        self._servers.drain_all()
         self._grace.deadline = anyio.current_time() + self._config.fleet.drain_timeout_ms / 1000
         with self._grace:
+            await self._servers.sessions_closed()
             await self._jobs_are_done()
+        self._servers.retire_all()
         for job in self._jobs:
             job.abandon("its worker stopped before the server answered")
         with anyio.move_on_after(_PARTING_SECONDS):
@@ -182,6 +210,28 @@ class Runtime:
         while self._jobs:
             self._no_jobs.clear()
             await self._no_jobs.wait()
+
+    def _run_of(self, job: Job, pool: ServerPool, line: Line) -> Run:
+        return Run(job, pool, line, self._plugins.hooks, self.rules.current, self._lease, self.limits)
+
+    async def _work_in_session(self, job: Job, seat: Seat, pool: ServerPool | None, session: Session | None) -> None:
+        step: Step = job.delivery.release
+        if pool is None or session is None:
+            cause = "its worker no longer has its connection"
+            await self._link.run("end_session", id=seat.session, opening=seat.opening, cause=cause)
+            return await self._record(job, step)
+        try:
+            async with session.turn() as line:
+                if not self._plugins.is_swapping:
+                    step = await self._run_of(job, pool, line).work()
+        except Unsent:
+            pass
+        except ToolqError as error:
+            job.error, step = error, partial(job.delivery.fail, error, None)
+        if seat.is_unused and not job.started_at:
+            # It was refused or held, and its session has no state that is worth a process.
+            await session.end("no call reached it")
+        return await self._record(job, step)
 
     async def _work(self, job: Job, run: Run, line: Line) -> None:
         try:
@@ -223,10 +273,21 @@ class Runtime:
             if not subscriber.tracking:
                 self.intake.recheck()
 
+    def _on_subscribed(self) -> None:
+        self.rules.wakeup.set()
+        self.intake.recheck(reconcile=True)
+
+    def _on_new_rules(self) -> None:
+        rules = self.rules.current
+        if rules.stamp and rules.policy.agents is None and self._config.fleet.agents is not None:
+            log.warning("This config's `agents` isn't in force: only the registry's is, and that has none")
+        self.intake.recheck()
+
     def _on_inbox(self, message: bytes) -> None:
         command, _, subject = message.decode(errors="replace").partition("\n")
         handlers = {"cancel": self.abort, "take": self.intake.notice, "restart": self._servers.restart}
         handlers |= {"answer": self._fetch_answers, "watch": self._servers.recheck_watched}
+        handlers |= {"session": self._servers.wake_session}
         if handler := handlers.get(command):
             handler(subject)
 

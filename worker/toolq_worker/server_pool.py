@@ -1,15 +1,17 @@
-"""One server's supervised connections in one worker, and the credit that their free slots give."""
+"""One server in one worker: its shared connections, its sessions, and the calls that it has room for."""
 
 import asyncio
 import math
 import time
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable
 from functools import partial
+from importlib.metadata import version
 from typing import NoReturn, Protocol
 
 import anyio
 
 from toolq_broker.catalog import ToolList
+from toolq_broker.deliveries import Wish
 from toolq_broker.wakeup import Wakeup
 from toolq_config.launch import Launch
 from toolq_core.errors import ServerUnavailable
@@ -18,13 +20,15 @@ from toolq_core.limits import Limits
 from toolq_core.text import Masker, one_line
 from toolq_worker.connection import Connection, Dial, Lost
 from toolq_worker.line import Line
+from toolq_worker.lines import Lines
 from toolq_worker.mcp_connection import Dialer
 from toolq_worker.native import Toolbox, dial_native
-from toolq_worker.supervisor import Supervisor
+from toolq_worker.sessions import Sessions
 from toolq_worker.warden import Warden
 
 _FORWARDED = ("resources", "prompts", "completions")
 _WATCHED_RECHECK_SECONDS = 10.0
+_VERSION = version("toolq")
 
 
 class StartupFailure(ServerUnavailable):
@@ -58,100 +62,114 @@ class ServerPool:
         # kills the server doesn't use up the attempts of the others.
         self.suspects = asyncio.Lock()
         self._worker = worker
+        self._changed = partial(worker.pool_changed, launch.name)
         self._must_start = at_startup and settings.fail_on_startup_error
         self._dial: Dial = (
             partial(dial_native, launch, toolbox)
             if launch.transport == "python"
             else Dialer(launch, worker.warden, lambda: worker.limits, self._log)
         )
-        self._supervisors = [
-            Supervisor(self._attempt, settings.reconnect, settings.retry_disabled_after_ms, self._on_supervisor_change)
-            for _ in range(settings.connections)
-        ]
-        self._lines: list[Line] = []
-        self._latest: Line | None = None  # the one that listed its tools last
+        self.lines = Lines(settings, self._connect_shared, self._on_new_line, self._on_lines_change)
+        self.sessions: Sessions | None = None
+        if settings.sessions:
+            self.sessions = Sessions(settings.sessions, self._connect_private, self.clean, self._changed)
+        self._latest: Line | None = None  # the shared one that listed its tools last
         self._paused_until = 0.0
         self._restarting = 0
+        self._is_draining = False
         self._retiring = asyncio.Event()
 
     @property
     def slots(self) -> int:
-        return len(self._lines) * self.launch.settings.concurrency
+        return len(self.lines) * self.launch.settings.concurrency
 
     @property
-    def credit(self) -> int:
-        if self._retiring.is_set() or time.monotonic() < self._paused_until:
-            return 0
-        concurrency = self.launch.settings.concurrency
-        return sum(max(0, concurrency - line.busy) for line in self._lines if line.is_open)
+    def is_taking(self) -> bool:
+        """Whether it takes anything new. The calls of its open sessions aren't new."""
+        return not self._is_draining and not self._restarting
 
-    def pick(self, tool: str) -> Line | None:
-        """The least busy line with a free slot, and one that has the tool if any does."""
-        concurrency = self.launch.settings.concurrency
-        free = [line for line in self._lines if line.is_open and line.busy < concurrency]
-        if self._retiring.is_set() or not free:
+    @property
+    def wish(self) -> Wish | None:
+        """None if asking Redis would be of no use."""
+        if time.monotonic() < self._paused_until:
             return None
-        return free[0] if len(free) == 1 else min(free, key=lambda line: (tool not in line.offers.by_name, line.busy))
+        is_taking, sessions = self.is_taking, self.sessions
+        slots = self.lines.free_slots if is_taking else 0
+        room = sessions.room if sessions and is_taking and self.lines.state.is_ready else 0
+        if slots or room or (sessions and sessions.open) or (is_taking and self.lines.may_grow):
+            return Wish(slots, room if sessions else None, self.launch.settings.fleet_rate)
+        return None
 
     def has(self, tool: str) -> bool:
-        return any(tool in line.offers.by_name for line in self._lines)
+        return any(tool in line.offers.by_name for line in self.lines)
 
     def pause(self, seconds: float) -> None:
         self._paused_until = max(self._paused_until, time.monotonic() + seconds)
-        asyncio.get_running_loop().call_later(seconds + 0.01, self._worker.pool_changed, self.launch.name)
+        asyncio.get_running_loop().call_later(seconds + 0.01, self._changed)
+
+    def drain(self) -> None:
+        """Takes nothing new, and goes on serving its open sessions."""
+        self._is_draining = True
+        self._changed()
 
     def retire(self) -> None:
         """Takes no more calls, and closes once those in flight have finished."""
         self._retiring.set()
-        self._worker.pool_changed(self.launch.name)
+        self.drain()
 
     async def restart(self) -> None:
         self._restarting += 1
-        self._worker.pool_changed(self.launch.name)
-        await self._retire_lines()
+        self._changed()
+        await self._finish_calls("the server was restarted")
         self._restarting -= 1
-        for supervisor in self._supervisors:
-            supervisor.restart()
+        if not self._retiring.is_set():
+            self.lines.restart()
 
     async def run(self, predecessor: "ServerPool | None") -> None:
         try:
             if predecessor:
                 await predecessor.closed.wait()
             async with anyio.create_task_group() as tasks:
-                for supervisor in self._supervisors if not self._retiring.is_set() else ():
-                    tasks.start_soon(supervisor.run)
+                if self.sessions:
+                    self.sessions.tasks = tasks
+                if not self._retiring.is_set():
+                    self.lines.start(tasks)
                 tasks.start_soon(self._follow_watched)
                 await self._retiring.wait()
-                await self._retire_lines()
+                await self._finish_calls("its worker stopped, or the server's config changed")
                 tasks.cancel_scope.cancel()
         finally:
             self.closed.set()
 
     def report(self) -> tuple[Replica, ToolList | None]:
-        best = min(self._supervisors, key=lambda supervisor: supervisor.state.rank)
-        latest = self._latest
+        supervisors = sorted(self.lines.supervisors, key=lambda supervisor: supervisor.state.rank)
+        latest, settings = self._latest, self.launch.settings
         offers = latest.offers if latest else None
         problems = (*latest.offers.problems, *filter(None, [latest.list_error])) if latest else ()
-        error = next(filter(None, (supervisor.last_error for supervisor in (best, *self._supervisors))), None)
+        error = next(filter(None, (supervisor.last_error for supervisor in supervisors)), None)
         return Replica(
             self.launch.name,
             self._worker.name,
-            ServerState.DRAINING if self._retiring.is_set() or self._restarting else best.state,
+            self.lines.state if self.is_taking else ServerState.DRAINING,
+            version=_VERSION,
             transport=self._transport,
             identity=self.launch.identity,
             digest=offers.published.digest if offers else None,
             tools=len(offers.by_name) if offers else 0,
             protocol=latest.connection.protocol if latest else None,
-            connections=len(self._lines),
+            connections=len(self.lines),
+            sessions=len(self.sessions.open) if self.sessions else 0,
             slots=self.slots,
-            pids=tuple(line.connection.pid for line in self._lines if line.connection.pid),
-            attempt=best.failures,
-            next_retry=best.next_retry,
+            pids=tuple(line.connection.pid for line in self.lines if line.connection.pid),
+            attempt=supervisors[0].failures if supervisors else 0,
+            reconnects=self.lines.reconnects,
+            next_retry=supervisors[0].next_retry if supervisors else None,
             last_error=error and self.clean(error),
             problems=tuple(map(self.clean, problems)),
             capabilities=tuple(kind for kind in _FORWARDED if latest and kind in latest.connection.capabilities),
             instructions=latest.connection.instructions if latest else None,
-            terms=self.launch.settings.terms,
+            terms=settings.terms,
+            is_pinned=settings.pin,
         ), offers.published if offers else None
 
     def clean(self, text: str) -> str:
@@ -162,49 +180,58 @@ class ServerPool:
     def _transport(self) -> str:
         return getattr(self._dial, "transport", self.launch.transport)
 
-    async def _attempt(self, connected: Callable[[], None]) -> None:
+    async def _connect_shared(self, serve: Callable[[Line], Awaitable[None]]) -> None:
+        await self._connect(serve, self._on_line_change, partial(self._worker.server_announced, self.launch.name))
+
+    async def _connect_private(self, serve: Callable[[Line], Awaitable[None]]) -> None:
+        """What a session's server says of its tools and resources is the session's own business."""
+        await self._connect(serve, lambda line: None, lambda method, uri: None)
+
+    async def _connect(
+        self,
+        serve: Callable[[Line], Awaitable[None]],
+        on_change: Callable[[Line], None],
+        relay: Callable[[str, str | None], None],
+    ) -> None:
         async def use(connection: Connection) -> None:
-            relay = partial(self._worker.server_announced, self.launch.name)
-            line = Line(connection, self.launch, self._transport, self._on_line_change, relay)
+            line = Line(connection, self.launch, self._transport, on_change, relay)
             await line.sync_tools()
             starting.deadline = math.inf
-            self._lines.append(line)
-            self._latest, self._must_start = line, False
-            try:
-                connected()
-                self.watched_changed.set()
-                await line.serve()
-            finally:
-                self._lines.remove(line)
-                self._worker.pool_changed(self.launch.name)
+            await serve(line)
 
         seconds = self.launch.settings.startup_timeout_ms / 1000
         with anyio.move_on_after(seconds) as starting:
             await self._dial(use)
-        raise Lost(f"it didn't start and list its tools within {seconds:g} s; see startupTimeoutMs")
+        if starting.cancelled_caught:
+            raise Lost(f"it didn't start and list its tools within {seconds:g} s; see startupTimeoutMs")
 
     async def _follow_watched(self) -> NoReturn:
         while True:
             await self.watched_changed.wait(_WATCHED_RECHECK_SECONDS)
-            if lines := [line for line in self._lines if "resources" in line.connection.capabilities]:
+            if lines := [line for line in self.lines if "resources" in line.connection.capabilities]:
                 uris = await self._worker.watched_resources(self.launch.name)
                 with anyio.move_on_after(_WATCHED_RECHECK_SECONDS):
                     await asyncio.gather(*(line.connection.watch(uris) for line in lines))
 
-    async def _retire_lines(self) -> None:
-        await asyncio.gather(*(line.retire() for line in self._lines))
+    async def _finish_calls(self, cause: str) -> None:
+        ending = [self.sessions.end_all(cause)] if self.sessions else []
+        await asyncio.gather(*(line.retire() for line in self.lines), *ending)
+
+    def _on_new_line(self, line: Line) -> None:
+        self._latest, self._must_start = line, False
+        self.watched_changed.set()
 
     def _on_line_change(self, line: Line) -> None:
         self._latest = line
-        self._worker.pool_changed(self.launch.name)
+        self._changed()
 
-    def _on_supervisor_change(self) -> None:
-        errors = [supervisor.last_error for supervisor in self._supervisors if supervisor.last_error]
+    def _on_lines_change(self) -> None:
+        errors = [supervisor.last_error for supervisor in self.lines.supervisors if supervisor.last_error]
         if self._must_start and errors:
             raise StartupFailure(f"Server {self.launch.name!r} didn't start: {self.clean(errors[0])}")
-        if all(supervisor.state is ServerState.DISABLED for supervisor in self._supervisors):
+        if self.lines.state is ServerState.DISABLED:
             self._latest = None
-        self._worker.pool_changed(self.launch.name)
+        self._changed()
 
     def _log(self, text: str) -> None:
         self._worker.server_said(self.launch.name, self.mask(text))

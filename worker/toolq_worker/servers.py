@@ -73,6 +73,20 @@ class Servers:
         if pool := self.pools.get(name):
             pool.watched_changed.set()
 
+    def wake_session(self, opening: str) -> None:
+        for pool in self._unclosed:
+            if pool.sessions and (session := pool.sessions.open.get(opening)):
+                session.wakeup.set()
+
+    def drain_all(self) -> None:
+        for pool in self._unclosed:
+            pool.drain() if pool.sessions else pool.retire()
+
+    async def sessions_closed(self) -> None:
+        for pool in list(self._unclosed):
+            if pool.sessions:
+                await pool.sessions.all_closed()
+
     def retire_all(self) -> None:
         for pool in self._unclosed:
             pool.retire()

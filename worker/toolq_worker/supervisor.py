@@ -4,18 +4,18 @@ import math
 import random
 import time
 from collections.abc import Awaitable, Callable
-from typing import NoReturn
 
 import anyio
 
 from toolq_config.models import Reconnect
 from toolq_core.errors import describe, root_cause
 from toolq_core.fleet import ServerState
-from toolq_worker.connection import Renew
+from toolq_worker.connection import Renew, Surplus
 from toolq_worker.warden import Undead
 
-# Connects, says so by calling its argument, and raises when the connection is over.
-Attempt = Callable[[Callable[[], None]], Awaitable[None]]
+# Connects, and raises when the connection is over. It says that it has connected by calling its argument, which
+# tells it whether that was a reconnect.
+Attempt = Callable[[Callable[[], bool]], Awaitable[None]]
 
 
 class Supervisor:
@@ -31,16 +31,20 @@ class Supervisor:
         self._retry_disabled_ms = retry_disabled_ms
         self._on_change = on_change
         self._connected_at = math.inf
+        self._has_connected = False
         self._round = anyio.CancelScope()
 
     def restart(self) -> None:
         """Ends the connection, or the wait for the next, and starts afresh."""
         self._round.cancel()
 
-    async def run(self) -> NoReturn:
+    async def run(self) -> None:
+        """Returns if the connection is no longer needed."""
         while True:
             self._round = anyio.CancelScope()
             error = await self._connect()
+            if isinstance(error, Surplus):
+                return
             if self._round.cancel_called and not isinstance(error, Undead):
                 self.failures = 0
             elif not isinstance(error, Renew):
@@ -56,9 +60,10 @@ class Supervisor:
             return root_cause(error)
         return None
 
-    def _on_connected(self) -> None:
-        self._connected_at = time.monotonic()
+    def _on_connected(self) -> bool:
+        is_reconnect, self._has_connected, self._connected_at = self._has_connected, True, time.monotonic()
         self._enter(ServerState.CONNECTED)
+        return is_reconnect
 
     async def _rest(self, error: BaseException | None) -> None:
         policy = self._policy

@@ -29,30 +29,35 @@ local function refusal(request, ahead)
     request.key, request.same_as = nil, not code and holder or nil
     return code, message
   end
-  message = overload(request, ahead)
-  return message and 'overloaded', message
+  return charge(request, ahead)
 end
 
--- True if the call should now wait on the queue.
+-- True if the call should now wait where its message was.
 local function admit(request, ahead)
-  local code, message = refusal(request, ahead)
+  local code, message, retry_after = refusal(request, ahead)
   if not code then
-    return create(request).state == 'queued' and not request.same_as
+    local call = create(request)
+    local is_queued = call.state == 'queued' and not call.same_as
+    if is_queued and call.session then
+      line_up(call)
+    end
+    return is_queued and not call.session
   end
   request.key = nil
-  if code == 'overloaded' then
+  if retry_after then
     request.arguments = nil
   end
-  settle(create(request), {state = code == 'cancelled' and code or 'failed', code = code, message = message})
+  local state = code == 'cancelled' and code or 'failed'
+  settle(create(request), {state = state, code = code, message = message, retry_after = retry_after})
 end
 
 -- The places of messages that aren't to wait. Closing them takes one pass over a list, for the whole batch.
 local gaps = {}
-after_batch = function()
+after_batch(function()
   for list, count in pairs(gaps) do
     redis.call('LREM', list, -count, REFERENCE)
   end
-end
+end)
 
 local function run(request)
   local index = find(request)

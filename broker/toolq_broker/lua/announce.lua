@@ -1,4 +1,4 @@
--- needs: reports
+-- needs: reports tally
 -- A worker's report on a server; without one, it withdraws. Replies `tools` to ask for the list itself.
 
 local function run(request)
@@ -20,9 +20,14 @@ local function run(request)
   else
     redis.call('HDEL', key.digests .. lease, server)
   end
+  if request.reconnects and redis.call('HGET', key.reports .. lease, server) ~= request.report then
+    tally(key.counters .. server, 'reconnects', tonumber(request.reconnects))
+  end
   redis.call('HSET', key.reports .. lease, server, request.report)
-  if request.state ~= 'connected' then
-    return_routed(lease, server)
+  if request.is_ready then
+    redis.call('HSETNX', key.rooms .. server, lease, 0)
+  else
+    stand_aside(lease, server)
   end
   if request.is_news then
     emit(

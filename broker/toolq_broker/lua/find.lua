@@ -1,10 +1,10 @@
 -- One page of the calls in an index that match the filters. Replies with the next cursor, and `CREATED ID`s.
 
 local function run(request)
-  local index = request.final and key.finished or key.open
-  local page, found = redis.call('ZSCAN', index, request.cursor, 'COUNT', 1000), {}
+  local indexes = {open = key.open, finished = key.finished, held = key.held}
+  local page, found = redis.call('ZSCAN', indexes[request.index], request.cursor, 'COUNT', 1000), {}
   for at = 1, #page[2], 2 do
-    local id = request.final and page[2][at]:match(' (.*)$') or page[2][at]
+    local id = request.index == 'finished' and page[2][at]:match(' (.*)$') or page[2][at]
     local call = read_hash(key.call .. id, {'state', 'server', 'agent', 'created', 'asking'})
     call.state = tonumber(call.asking or 0) > 0 and 'input_required' or call.state
     local matches = call.state and tonumber(call.created) >= tonumber(request.since or 0)

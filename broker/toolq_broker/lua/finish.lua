@@ -9,7 +9,7 @@ local function keep_late_result(call, result)
   local entry = call.size .. ' ' .. call.id
   local expiry = redis.call('ZSCORE', key.finished, entry)
   store(call, 'size', call.size + #result)
-  count_bytes(expiry and 'finished' or 'open', #result)
+  tally(key.bytes, expiry and 'finished' or 'open', #result)
   for index, score in pairs(expiry and {[key.finished] = expiry, [key.ended] = now} or {}) do
     redis.call('ZREM', index, entry)
     redis.call('ZADD', index, score, (call.size + #result) .. ' ' .. call.id)

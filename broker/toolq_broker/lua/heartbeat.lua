@@ -1,4 +1,5 @@
--- Opens or renews a lease. Replies 0 for one that recovery has ended, which can never come back.
+-- Opens or renews a lease, and replies with how many are live. Replies 0 for one that recovery has ended, which
+-- can never come back.
 
 local function run(request)
   local expiry = tonumber(redis.call('ZSCORE', key.leases, request.lease))
@@ -7,5 +8,5 @@ local function run(request)
   end
   redis.call('SET', key.format, FORMAT, 'NX')
   redis.call('ZADD', key.leases, now + request.life_ms, request.lease)
-  return 1
+  return redis.call('ZCOUNT', key.leases, now, '+inf')
 end

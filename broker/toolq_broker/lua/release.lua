@@ -26,5 +26,5 @@ local function run(request)
   else
     requeue(call)
   end
-  return 'queued'
+  return FINAL[call.state] and call.state or 'queued'
 end

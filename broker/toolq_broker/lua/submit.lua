@@ -1,5 +1,6 @@
 -- needs: admit
--- Accepts a client's call. Replies with a verdict, a call's id, and for a refusal its message.
+-- Accepts a client's call. Replies with a verdict, a call's id, and for a refusal its message and the seconds
+-- until a retry.
 
 -- Redis refuses a script's first write when it is full, and none after it.
 local stamped = redis.pcall('SET', key.format, FORMAT, 'NX')
@@ -8,13 +9,15 @@ if full and not full:find('OOM', 1, true) then
   error(stamped)
 end
 
-local function refuse(request, code, message, id)
+local function refuse(request, code, message, retry_after, id)
   if not full then
     request.attempt = 0
-    audit(request, 'failed', code)
+    account_for(request, 'failed', code)
   end
-  return {code, id or request.id, message}
+  return {code, id or request.id, message, retry_after or false}
 end
+
+local backlogs = {}
 
 -- If the first sending got through, its call may by now have run and been forgotten.
 local function may_be_forgotten(request)
@@ -52,7 +55,7 @@ local function run(request)
   local holder, code, message = key_holder(request)
   holder = holder or request.retry_of and redis.call('HGET', key.call .. request.retry_of, 'retried_as')
   if code then
-    return refuse(request, code, message, holder)
+    return refuse(request, code, message, nil, holder)
   elseif holder then
     if request.context and not full then
       hand_questions_to(request.owner, holder)
@@ -61,20 +64,23 @@ local function run(request)
   elseif may_be_forgotten(request) then
     return {'unknown', request.id}
   elseif full then
-    return refuse(request, 'overloaded', 'Redis is out of memory. Try again later, or raise its maxmemory.')
+    return refuse(request, 'overloaded', 'Redis is out of memory. Try again later, or raise its maxmemory.', '1')
   end
 
-  local ahead = 0
-  for _, list in ipairs(queue_lists(request.server)) do
-    ahead = ahead + redis.call('LLEN', list)
+  local ahead, retry_after = backlogs[request.server] or backlog(request.server)
+  code, message, retry_after = charge(request, ahead)
+  backlogs[request.server] = ahead + (code and 0 or 1)
+  if code then
+    return refuse(request, code, message, retry_after)
   end
-  message = overload(request, ahead)
-  if message then
-    return refuse(request, 'overloaded', message)
-  end
-  enqueue(create(request), 'LPUSH')
+  line_up(create(request))
   if request.retry_of and redis.call('EXISTS', key.call .. request.retry_of) == 1 then
     store({id = request.retry_of}, 'retried_as', request.id)
+    redis.call('ZREM', key.interrupted, request.retry_of)
+    audit_action(
+      'call_retried', 'by', request.by, 'callId', request.retry_of, 'tool', request.tool, 'server', request.server,
+      'agent', request.agent or '', 'retriedAs', request.id
+    )
   end
   return {'accepted', request.id}
 end

@@ -1,4 +1,4 @@
--- needs: recover
+-- needs: recover parking
 -- All that happens because time has passed. Any number of processes may run it at once.
 -- Replies with whether there is more to do now, and whether a sequel waits.
 
@@ -51,16 +51,20 @@ local function attend(id)
     -- Its worker times it, however long it takes.
     redis.call('ZADD', key.open, '+inf', id)
   elseif tonumber(call.deadline) <= now then
-    expire(call)
+    if not expire(call) and call.state == 'scheduled' then
+      redis.call('ZADD', key.open, now, id)
+    end
+  elseif session_loss(call) then
+    fail(call, 'session_lost', session_loss(call))
   else
     store(call, 'state', 'queued')
     redis.call('ZADD', key.open, call.deadline, id)
-    enqueue(call, 'LPUSH')
+    line_up(call)
   end
 end
 
 local function run()
-  local more = false
+  local more = unpark()
   local lease = not leases_are_spared() and due(key.leases, 1)[1]
   if lease then
     recover(lease, 'its worker died or was cut off')

@@ -1,28 +1,57 @@
--- needs: settle
--- Moves up to `count` waiting calls of a server under a lease, in one step, so that none is ever only in a
--- worker's memory. Celery messages at the front are shown, not moved: the worker adopts them, and asks again.
--- Replies with whether more may be waiting, the calls, and the messages.
+-- needs: settle parking window
+-- Moves waiting calls of a server under a lease, in one step, so that none is ever only in a worker's memory.
+-- The worker has `count` free slots, and if the server has sessions, `room` for that many more. Celery messages
+-- at the front are shown, not moved: the worker adopts them, and asks again.
+-- Replies with how many may still be waiting, the calls, the messages, and the milliseconds after which asking
+-- again is of use; or with nothing to a worker whose policy isn't the current one.
 
-local BYTES_AT_ONCE, ENTRIES_AT_ONCE = 4000000, 2048
+local BYTES_AT_ONCE, ENTRIES_AT_ONCE, CALLS_AT_ONCE = 4000000, 2048, 256
+-- How long a new session waits for a worker that has more room than the one that asks.
+local COURTESY_MS = 1000
 local DELIVERED_FIELDS = {
   'state', 'lease', 'deadline', 'turn', 'attempt', 'tool', 'arguments', 'agent', 'timeout', 'lineage', 'has_sequel',
-  'method', 'context',
+  'method', 'context', 'created', 'session', 'parked', 'decided_by', 'bound_arguments',
 }
 
-local function hold(id, lease)
-  local call = read_hash(key.call .. id, DELIVERED_FIELDS)
-  if call.state ~= 'queued' or call.lease then
-    return
-  elseif tonumber(call.deadline) <= now then
-    return expire(load(id))
+-- The id of the session's present opening, and whether it has had no call yet. Nothing if the call can't go here.
+local function seat(call, request, may_open)
+  local name = key.session .. call.session
+  local session = read_hash(name, {'lease', 'opening', 'used'})
+  if may_open and not session.lease then
+    session.lease, session.opening = request.lease, call.turn .. ' ' .. call.id
+    redis.call('HSET', name, 'lease', session.lease, 'opening', session.opening)
+    redis.call('SADD', key.hosted .. request.lease, call.session)
   end
-  local turn = (call.turn or 0) + 1
-  redis.call('HSET', key.call .. id, 'lease', lease, 'turn', turn)
-  redis.call('SADD', key.held .. lease, id)
+  return session.lease == request.lease and {call.session, session.opening, session.used and 0 or 1}
+end
+
+local function hand_over(id, request, may_open)
+  local call = read_hash(key.call .. id, DELIVERED_FIELDS)
+  if call.state ~= 'queued' or call.lease or call.parked or (tonumber(call.deadline) <= now and expire(load(id))) then
+    return
+  end
+  call.id, call.turn = id, (call.turn or 0) + 1
+  if is_paused('agent', call.agent) then
+    return park(call)
+  end
+  local session = false
+  if call.session and request.room then
+    session = seat(call, request, may_open)
+    if not session then
+      return
+    end
+  end
+  store(call, 'lease', request.lease, 'turn', call.turn)
+  redis.call('SADD', key.taken .. request.lease, id)
+  if request.rate then
+    -- The place is kept from now, and its span starts with the claim.
+    store(call, 'rate_ms', request.rate_ms)
+    enter_window(key.server_rate .. request.server, id, math.max(tonumber(call.deadline), now + request.rate_ms))
+  end
   return {
-    id, turn, tonumber(call.attempt or 0), call.tool, call.arguments,
+    id, call.turn, tonumber(call.attempt or 0), call.tool, call.bound_arguments or call.arguments,
     call.agent or false, tonumber(call.timeout) or false, call.lineage or false, call.has_sequel or false,
-    call.method, call.context or false,
+    call.method, call.context or false, tonumber(call.created), call.decided_by and 1 or 0, session,
   }
 end
 
@@ -39,29 +68,103 @@ local function show_messages(list, count)
   return messages
 end
 
-local function run(request)
-  local calls, count, bytes, seen = {}, tonumber(request.count), 0, 0
-  if not is_live(request.lease) then
-    return {0, calls, {}}
+-- What the server's other workers last had free: in all, and the one that had most.
+local function others_room(request)
+  local rooms, total, most = redis.call('HGETALL', key.rooms .. request.server), 0, 0
+  local is_listed = false
+  for at = 1, #rooms, 2 do
+    if rooms[at] == request.lease then
+      is_listed = true
+    elseif is_live(rooms[at]) then
+      total, most = total + rooms[at + 1], math.max(most, tonumber(rooms[at + 1]))
+    end
   end
-  for _, list in ipairs({routed_list(request.lease, request.server), unpack(queue_lists(request.server))}) do
-    local entry = redis.call('RPOP', list)
-    while entry do
-      local id = referenced_id(entry)
-      if not id then
+  return total, most, is_listed and #rooms > 2
+end
+
+local function has_waited_little(list)
+  local id = referenced_id(redis.call('LINDEX', list, -1) or '')
+  return id and now - (redis.call('HGET', key.call .. id, 'created') or 0) < COURTESY_MS
+end
+
+local function run(request)
+  if policy('stamp') ~= request.policy then
+    return
+  end
+  local server, calls, messages = request.server, {}, {}
+  if not is_live(request.lease) or is_paused('server', server) then
+    return {0, calls, messages, false}
+  end
+  local allowed, again_ms, bytes, seen, is_cut_short = CALLS_AT_ONCE, false, 0, 0, false
+  if request.rate then
+    allowed, again_ms = window_room(key.server_rate .. server, request.rate, request.rate_ms)
+    if allowed == 0 then
+      return {0, calls, messages, again_ms}
+    end
+    allowed = math.min(allowed, CALLS_AT_ONCE)
+  end
+
+  -- Returns how many it took.
+  local function take_from(list, most, may_open)
+    local before = #calls
+    while #calls - before < most and not is_cut_short do
+      local entry = redis.call('RPOP', list)
+      local id = entry and referenced_id(entry)
+      if not entry then
+        break
+      elseif not id then
         redis.call('RPUSH', list, entry)
-        return {1, calls, show_messages(list, count - #calls)}
+        messages, is_cut_short = show_messages(list, math.min(most, CALLS_AT_ONCE)), true
+        break
       end
-      local call = hold(id, request.lease)
+      local call = hand_over(id, request, may_open)
       if call then
         calls[#calls + 1], bytes = call, bytes + #call[5]
       end
       seen = seen + 1
-      if #calls == count or bytes >= BYTES_AT_ONCE or seen == ENTRIES_AT_ONCE then
-        return {1, calls, {}}
+      is_cut_short = #calls >= allowed or bytes >= BYTES_AT_ONCE or seen == ENTRIES_AT_ONCE
+    end
+    return #calls - before
+  end
+
+  local free, room = tonumber(request.count), tonumber(request.room)
+  local elsewhere, roomiest, is_shared = others_room(request)
+  local lists = queue_lists(server)
+  if room then
+    take_from(turn_list(request.lease, server), math.huge)
+    local openings = table.remove(lists)
+    while room > 0 and not is_cut_short do
+      if roomiest > room and has_waited_little(openings) then
+        again_ms = COURTESY_MS / 4
+        break
+      elseif take_from(openings, 1, true) == 0 then
+        break
       end
-      entry = redis.call('RPOP', list)
+      room = room - 1
     end
   end
-  return {0, calls, {}}
+  free = free - take_from(routed_list(request.lease, server), free)
+  -- Of a backlog that the workers could all take at once, each takes its part.
+  local share = free
+  if elsewhere > 0 and free > 0 and not room then
+    share = math.min(free, math.ceil(backlog(server) * free / (free + elsewhere)))
+  end
+  local left = share
+  for _, list in ipairs(lists) do
+    left = left - take_from(list, left)
+  end
+  if is_shared then
+    redis.call('HSET', key.rooms .. server, request.lease, room or free - share + left)
+  end
+
+  local waiting = is_cut_short and 1 or 0
+  if request.count == '0' then
+    -- It asks only to learn whether another connection is worth opening.
+    for _, list in ipairs({routed_list(request.lease, server), unpack(lists)}) do
+      waiting = waiting + redis.call('LLEN', list)
+    end
+  elseif left == 0 and (share > 0 or free == 0) then
+    waiting = 1
+  end
+  return {waiting, calls, messages, again_ms or false}
 end

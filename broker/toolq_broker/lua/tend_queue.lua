@@ -13,7 +13,7 @@ local function clear_front(request)
       return 0
     end
     local call = load(id)
-    if not call or call.state ~= 'queued' or call.lease then
+    if not call or call.state ~= 'queued' or call.lease or call.parked then
       redis.call('RPOP', request.list)
     elseif request.closed then
       fail(call, 'server_unavailable', request.closed)

@@ -1,12 +1,9 @@
 """Commands that make, find and handle calls."""
 
 import asyncio
-import re
 import sys
-import time
 from collections.abc import Awaitable, Callable
 from contextlib import aclosing
-from datetime import datetime
 from typing import Annotated, Any
 
 import typer
@@ -26,8 +23,6 @@ from toolq_core.skill_catalog import SKILL_TOOL
 app = typer.Typer()
 
 CallId = Annotated[str | None, typer.Argument(metavar="[ID]")]
-InState = Annotated[State | None, typer.Option("--state")]
-Since = Annotated[str | None, typer.Option(metavar="WHEN", help="An age such as 90s, 15m, 2h or 1d, or an ISO time.")]
 DryRun = Annotated[bool, typer.Option("--dry-run", help="List the calls, and change nothing.")]
 Seconds = Annotated[float | None, typer.Option(metavar="S")]
 
@@ -42,6 +37,7 @@ def call(
     args: Annotated[str | None, typer.Option(metavar="JSON", help="The arguments, or @FILE, or - for stdin.")] = None,
     agent: options.Agent = None,
     key: Annotated[str | None, typer.Option(help="An idempotency key.")] = None,
+    session: Annotated[str | None, typer.Option(metavar="NAME", help="For a stateful server.")] = None,
     timeout: Seconds = None,
     queue_timeout: Seconds = None,
     priority: Annotated[int, typer.Option(min=0, max=9, help="0 is first.")] = 0,
@@ -61,7 +57,12 @@ def call(
         if tool in tools and not await _has_worker(tools[tool].server, redis, namespace, data_dir):
             say(f"toolq: no worker serves {tools[tool].server!r}, so the call waits. Start `toolq worker CONFIG`.")
             wait = wait or (None if no_wait else _WAIT_FOR_A_WORKER)
-        return await fleet.submit(tool, arguments, key=key, timeout=timeout, queue_timeout=wait, priority=priority)
+        accepted = await fleet.submit(
+            tool, arguments, key=key, timeout=timeout, queue_timeout=wait, priority=priority, session=session
+        )
+        if tool in tools and fleet._cache.offering.explain(agent, tools[tool]).needs_approval:
+            say(f"toolq: the call needs approval: `toolq approve {accepted.id}`")
+        return accepted
 
     def connect() -> AsyncClient:
         return AsyncClient(redis, agent=agent, namespace=namespace, data_dir=data_dir)
@@ -94,10 +95,10 @@ def result(
 
 @app.command()
 def calls(
-    state: InState = None,
+    state: options.InState = None,
     server: options.Server = None,
     agent: options.Agent = None,
-    since: Since = None,
+    since: options.Since = None,
     limit: Annotated[int, typer.Option(min=1)] = 100,
     as_json: options.Json = False,
     redis: options.Redis = None,
@@ -108,7 +109,7 @@ def calls(
 
     async def main() -> list[CallInfo]:
         async with AsyncClient(redis, namespace=namespace, data_dir=data_dir) as fleet:
-            return await fleet.calls(state=state, server=server, agent=agent, since=_moment(since), limit=limit)
+            return await fleet.calls(state=state, server=server, agent=agent, since=options.moment(since), limit=limit)
 
     _print_calls(asyncio.run(main()), as_json)
 
@@ -118,10 +119,10 @@ def _bulk_command(
 ) -> Callable[..., None]:
     def command(
         call_id: CallId = None,
-        state: InState = None,
+        state: options.InState = None,
         server: options.Server = None,
         agent: options.Agent = None,
-        since: Since = None,
+        since: options.Since = None,
         dry_run: DryRun = False,
         as_json: options.Json = False,
         redis: options.Redis = None,
@@ -138,7 +139,9 @@ def _bulk_command(
             async with AsyncClient(redis, namespace=namespace, data_dir=data_dir) as fleet:
                 if call_id:
                     return [await handle(fleet.get(call_id))]
-                found = await fleet.calls(state=state, server=server, agent=agent, since=_moment(since), limit=None)
+                found = await fleet.calls(
+                    state=state, server=server, agent=agent, since=options.moment(since), limit=None
+                )
                 chosen = [
                     fleet.get(info.id) for info in reversed(found) if applies(info) and (state or _by_default(info))
                 ]
@@ -229,17 +232,6 @@ async def _has_worker(server: str, redis: str | None, namespace: str | None, dat
     async with aclosing(Link(locate(redis, namespace, data_dir), patience=5)) as link:
         _, replicas = await catalog.read_reports(link, server)
     return any(replica.state is not ServerState.REMOVED for replica in replicas)
-
-
-def _moment(since: str | None) -> float | None:
-    if since is None:
-        return None
-    if age := re.fullmatch(r"(\d+(?:\.\d+)?)([smhd]?)", since):
-        return time.time() - float(age[1]) * {"": 1, "s": 1, "m": 60, "h": 3600, "d": 86_400}[age[2]]
-    try:
-        return datetime.fromisoformat(since).timestamp()
-    except ValueError:
-        raise UsageError(f"--since takes an age such as 15m, or an ISO time; {since!r} is neither.") from None
 
 
 def _print_calls(found: list[CallInfo], as_json: bool) -> None:

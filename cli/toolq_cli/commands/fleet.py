@@ -1,69 +1,23 @@
-"""Commands that show and steer the fleet."""
+"""Commands that show the fleet."""
 
 import asyncio
 import socket
 import time
-from collections.abc import Awaitable, Callable
-from contextlib import aclosing
-from typing import Annotated, Literal, TypeVar
+from typing import Annotated, Literal
 
 import typer
 
-from toolq import AsyncClient, Catalog, Event, ServerUnavailable, ToolqError
+from toolq import AsyncClient, Event, ToolqError
 from toolq_broker import streams
-from toolq_broker.address import Address
 from toolq_broker.link import Link
 from toolq_broker.local import locate
 from toolq_broker.status import NO_WORKER, FleetStatus, ServerStatus, read_status
 from toolq_cli import options
-from toolq_cli.output import clock, print_json, print_table, print_text, say
-from toolq_core.fleet import ServerState
-from toolq_core.names import suggest
+from toolq_cli.connecting import on_link, require_server
+from toolq_cli.output import clock, print_json, print_table, print_text
 from toolq_core.text import one_line
 
 app = typer.Typer()
-
-T = TypeVar("T")
-ServerName = Annotated[str, typer.Argument(metavar="SERVER")]
-Follow = Annotated[bool, typer.Option("--follow", "-f", help="Go on printing new entries.")]
-
-
-def _on_link(address: Address, work: Callable[[Link], Awaitable[T]]) -> T:
-    async def main() -> T:
-        async with aclosing(Link(address, patience=30)) as link:
-            return await work(link)
-
-    return asyncio.run(main())
-
-
-@app.command()
-def tools(
-    query: Annotated[str, typer.Argument(help="Words to rank the tools by.")] = "",
-    agent: options.Agent = None,
-    as_json: options.Json = False,
-    redis: options.Redis = None,
-    namespace: options.Namespace = None,
-    data_dir: options.DataDir = None,
-) -> None:
-    """List the tools of the current generation."""
-
-    async def main() -> Catalog:
-        async with AsyncClient(redis, agent=agent, namespace=namespace, data_dir=data_dir) as fleet:
-            return await fleet.tools()
-
-    catalog = asyncio.run(main())
-    found = catalog.search(query, limit=None) if query else list(catalog)
-    if as_json:
-        listed = [tool.to_json() for tool in found]
-        print_json({"generation": catalog.generation, "tools": listed, "unavailable": catalog.unavailable})
-        return
-    print_table(
-        ("TOOL", "RISK", "DESCRIPTION"), ((tool.name, tool.risk, tool.definition.get("description")) for tool in found)
-    )
-    for server, reason in catalog.unavailable.items():
-        say(f"{server} is unavailable: {reason}")
-    if not catalog.generation and not catalog.unavailable:
-        say("No tools have been published. `toolq status` says whether a registry and workers run.")
 
 
 @app.command()
@@ -74,7 +28,7 @@ def status(
     data_dir: options.DataDir = None,
 ) -> None:
     """Show the servers, the workers and the queues, and why a server is down."""
-    fleet = _on_link(locate(redis, namespace, data_dir), read_status)
+    fleet = on_link(locate(redis, namespace, data_dir), read_status)
     if as_json:
         print_json(fleet)
     else:
@@ -89,7 +43,7 @@ def health(
     data_dir: options.DataDir = None,
 ) -> None:
     """For a container's health check: exit with 0 if a worker on this host has a lease, or a registry leads."""
-    fleet, host = _on_link(locate(redis, namespace, data_dir), read_status), socket.gethostname()
+    fleet, host = on_link(locate(redis, namespace, data_dir), read_status), socket.gethostname()
     if part == "registry" and not fleet.registry:
         raise ToolqError("No registry is leading.")
     if part == "worker" and not any(worker.name.endswith(f"@{host}") for worker in fleet.workers):
@@ -98,9 +52,9 @@ def health(
 
 @app.command()
 def logs(
-    server: ServerName,
+    server: options.ServerName,
     lines: Annotated[int, typer.Option("--lines", "-n", min=1)] = 200,
-    follow: Follow = False,
+    follow: options.Follow = False,
     as_json: options.Json = False,
     redis: options.Redis = None,
     namespace: options.Namespace = None,
@@ -118,32 +72,14 @@ def logs(
         stream = link.keys.logs + server
         entries = await streams.latest(link, stream, lines)
         if not entries:
-            await _require_server(link, server)
+            await require_server(link, server)
         for entry in entries:
             show(entry)
         if follow:
             async for entry in streams.read(link, stream, entries[-1].id if entries else "0", follow=True):
                 show(entry)
 
-    _on_link(locate(redis, namespace, data_dir), main)
-
-
-@app.command()
-def restart(
-    server: ServerName,
-    redis: options.Redis = None,
-    namespace: options.Namespace = None,
-    data_dir: options.DataDir = None,
-) -> None:
-    """Give a server a fresh connection on every worker, once its calls in flight have finished."""
-
-    async def main(link: Link) -> None:
-        await _require_server(link, server)
-        if not (asked := await link.run("restart", server=server)):
-            raise ServerUnavailable(f"No worker serves {server!r}. Start `toolq worker CONFIG`.")
-        say(f"Restarting {server} on {asked} worker{'s' if asked > 1 else ''}.")
-
-    _on_link(locate(redis, namespace, data_dir), main)
+    on_link(locate(redis, namespace, data_dir), main)
 
 
 @app.command()
@@ -164,34 +100,6 @@ def events(
                 print_json(event) if as_json else print_text(_describe(event))
 
     asyncio.run(main())
-
-
-@app.command()
-def audit(
-    follow: Follow = False,
-    as_json: options.Json = False,
-    redis: options.Redis = None,
-    namespace: options.Namespace = None,
-    data_dir: options.DataDir = None,
-) -> None:
-    """Print the audit trail, one entry for each call that has ended. --json gives JSON Lines."""
-
-    async def main(link: Link) -> None:
-        async for entry in streams.read(link, link.keys.audit, "0", follow=follow):
-            fields = streams.as_audit_entry(entry)
-            if as_json:
-                print_json(fields)
-            else:
-                shown = (fields.get(name) or "-" for name in ("id", "agent", "tool", "state", "code"))
-                print_text(one_line(f"{clock(entry.time)} {' '.join(shown)} {fields['runMs']} ms"))
-
-    _on_link(locate(redis, namespace, data_dir), main)
-
-
-async def _require_server(link: Link, name: str) -> None:
-    names = [server.name for server in (await read_status(link)).servers]
-    if name not in names:
-        raise ServerUnavailable(f"The fleet has no server named {name!r}.{suggest(name, names)} See `toolq status`.")
 
 
 def _describe(event: Event) -> str:
@@ -224,13 +132,21 @@ def _print_status(fleet: FleetStatus) -> None:
     for server in fleet.servers:
         if notes := _notes(server):
             print_text("\n".join(["", f"{server.name}:", *(f"  {note}" for note in notes)]))
+    if fleet.held:
+        print_text(f"\nCalls that wait for approval: {fleet.held}. See `toolq calls --state held`.")
+    if fleet.paused_agents:
+        print_text(f"\nPaused agents: {', '.join(fleet.paused_agents)}")
     if fleet.malformed:
         print_text(f"\nMalformed messages set aside: {fleet.malformed}. The last: {fleet.last_malformed[-1]['reason']}")
 
 
 def _notes(server: ServerStatus) -> list[str]:
     notes = list(server.warnings)
-    down = [replica for replica in server.replicas if replica.state is not ServerState.CONNECTED]
+    notes += [f"it is paused, until `toolq resume {server.name}`"] if server.paused else []
+    notes += (
+        [f"withheld until `toolq accept {server.name}`: {', '.join(server.withheld[:10])}"] if server.withheld else []
+    )
+    down = [replica for replica in server.replicas if not replica.state.is_ready]
     for replica in down:
         retry = f", next retry in {max(0, replica.next_retry - time.time()):.0f} s" if replica.next_retry else ""
         notes.append(f"{replica.state} on {replica.worker}, attempt {replica.attempt}{retry}")

@@ -51,6 +51,7 @@ def worker(
     configs: options.Configs,
     server: Annotated[list[str] | None, typer.Option(metavar="NAME", help="Host only these; repeatable.")] = None,
     name: Annotated[str | None, typer.Option(help="Its Celery node name.")] = None,
+    processes: Annotated[int, typer.Option(min=1, max=256, help="Run this many workers, to use several cores.")] = 1,
     redis: options.Redis = None,
     namespace: options.Namespace = None,
     data_dir: options.DataDir = None,
@@ -59,10 +60,21 @@ def worker(
     """Run one Celery worker that hosts a pool for each server. SIGTERM drains it; SIGHUP reloads the config."""
     from toolq_broker.local import locate
     from toolq_config.loading import load
-    from toolq_worker.celery.worker import run_worker
 
     start_logging(log_level)
-    run_worker(load(configs), locate(redis, namespace, data_dir), only=server or (), name=name)
+    config, address = load(configs), locate(redis, namespace, data_dir)
+    if processes == 1:
+        from toolq_worker.celery.worker import run_worker
+
+        return run_worker(config, address, only=server or (), name=name)
+    import anyio
+
+    from toolq_cli.stack.crew import run_crew
+
+    # The URL goes by the environment, where other users can't read its password.
+    given = {"REDIS_URL": redis, "NAMESPACE": namespace, "DATA_DIR": data_dir, "LOG_LEVEL": log_level}
+    environment = {f"TOOLQ_{variable}": value for variable, value in given.items() if value is not None}
+    raise typer.Exit(anyio.run(run_crew, config, server or (), name, processes, environment))
 
 
 @app.command()

@@ -13,6 +13,9 @@ from anyio.abc import Process
 from toolq_cli.output import say
 from toolq_worker.warden import Undead, Warden
 
+TOOLQ = (sys.executable, "-P", "-m", "toolq_cli")
+STOP_SECONDS = 20.0
+
 _STABLE_SECONDS = 10
 
 

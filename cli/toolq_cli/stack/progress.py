@@ -48,7 +48,7 @@ class Progress:
         self._warned = problems
 
     async def _is_ready(self, replicas: list[Replica]) -> bool:
-        self._settled |= {replica.server for replica in replicas if replica.connections or replica.last_error}
+        self._settled |= {replica.server for replica in replicas if replica.digest or replica.last_error}
         await self._cache.refresh()
         expected = {*self._servers, *(replica.server for replica in replicas)}
         if (

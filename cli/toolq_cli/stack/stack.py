@@ -4,7 +4,6 @@ import os
 import secrets
 import shutil
 import signal
-import sys
 import sysconfig
 from collections.abc import AsyncIterator, Sequence
 from contextlib import aclosing, suppress
@@ -19,14 +18,12 @@ from toolq_broker.link import Link
 from toolq_broker.local import DataFolder, StackNote
 from toolq_cli.output import say
 from toolq_cli.stack import embedded_redis
-from toolq_cli.stack.child import Child, FailedToStart
+from toolq_cli.stack.child import STOP_SECONDS, TOOLQ, Child, FailedToStart
 from toolq_cli.stack.ports import LOOPBACK, free_port, wait_for_listener
 from toolq_cli.stack.progress import Progress
 from toolq_config.loading import Config
 from toolq_core.errors import UsageError, root_cause
 from toolq_worker.warden import Warden
-
-_STOP_SECONDS = 20.0
 
 
 class Plan(NamedTuple):
@@ -125,8 +122,8 @@ class _Stack:
     async def stop(self) -> None:
         drain = self._plan.config.fleet.drain_timeout_ms / 1000
         for children, patience in (
-            (self._workers, drain + _STOP_SECONDS),
-            (self._services, _STOP_SECONDS),
+            (self._workers, drain + STOP_SECONDS),
+            (self._services, STOP_SECONDS),
             (self._redis, 60),
         ):
             async with anyio.create_task_group() as tasks:
@@ -176,8 +173,7 @@ class _Stack:
         """Returns the workers' names."""
 
         def part(name: str, *arguments: str) -> Child:
-            command = [sys.executable, "-P", "-m", "toolq_cli", *arguments]
-            return Child(name, command, {"TOOLQ_LOG_LEVEL": "error", **environment}, self._warden)
+            return Child(name, [*TOOLQ, *arguments], {"TOOLQ_LOG_LEVEL": "error", **environment}, self._warden)
 
         configs = [str(path.absolute()) for path in self._plan.config.paths]
         names = [f"toolq-{os.getpid()}-{number + 1}" for number in range(self._plan.workers)]

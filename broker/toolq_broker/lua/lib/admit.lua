@@ -1,10 +1,12 @@
--- needs: settle
+-- needs: settle window
 -- The one way in, for a client's submission and for a Celery message alike.
 
 local GIVEN_FIELDS = {
   'server', 'tool', 'facts', 'method', 'arguments', 'digest', 'agent', 'key', 'priority', 'timeout',
-  'queue_timeout', 'notify', 'sequel', 'lineage', 'retry_of', 'same_as', 'context', 'owner',
+  'queue_timeout', 'notify', 'sequel', 'lineage', 'retry_of', 'same_as', 'context', 'owner', 'session', 'expires', 'is_firm',
 }
+local MOST_WAITING_IN_A_SESSION = 1000
+local RETRY_MS = 1000
 -- The rest of maxBytes is for results, so that running calls can finish and be read.
 local SHARE_FOR_OPEN_CALLS = 0.75
 
@@ -33,12 +35,64 @@ local function size_of(request)
   return RECORD_BYTES + #(request.arguments or '') + #(request.sequel or '') + #(request.context or '')
 end
 
+-- An agent's limits: the most calls that it may have open, and its rate's count and span. 0 is no limit.
+local quotas = {}
+local function quota_of(agent)
+  if not quotas[agent] then
+    local stated = policy('quota ' .. agent) or policy('quota default') or '0 0 0'
+    local pending, count, span_ms = stated:match('(%d+) (%d+) (%d+)')
+    quotas[agent] = {pending = tonumber(pending), count = tonumber(count), span_ms = tonumber(span_ms), room = 0}
+  end
+  return quotas[agent]
+end
+
+local function excess(request)
+  local agent = request.agent or ''
+  local quota = quota_of(agent)
+  if quota.pending > 0 and tallied(key.pending, agent) >= quota.pending then
+    return 'The agent has ' .. quota.pending .. ' open calls, which is its maxPending.', RETRY_MS
+  elseif quota.count > 0 and quota.room == 0 and not quota.wait_ms then
+    quota.room, quota.wait_ms = window_room(key.agent_rate .. agent, quota.count, quota.span_ms)
+  end
+  if quota.wait_ms then
+    return 'The agent has made ' .. quota.count .. ' calls in ' .. quota.span_ms / 1000 .. ' s, which is its rate.',
+      quota.wait_ms
+  end
+end
+
 local function overload(request, ahead)
-  if ahead >= tonumber(request.max_queued) then
+  if is_paused('agent', request.agent) then
+    ahead = ahead + redis.call('ZCARD', key.parked .. request.agent)
+  end
+  if request.session and redis.call('LLEN', key.session_calls .. request.session) >= MOST_WAITING_IN_A_SESSION then
+    return 'The session has ' .. MOST_WAITING_IN_A_SESSION .. ' open calls. Wait for some of them.'
+  elseif ahead >= tonumber(request.max_queued) then
     return "The queue of server '" .. request.server .. "' is full (maxQueued is " .. request.max_queued
       .. '). Try again later, or add workers.'
   elseif unevictable_bytes() + size_of(request) > retention('max_bytes') * SHARE_FOR_OPEN_CALLS then
     return 'Open calls and idempotency keys fill their share of retention.maxBytes. Try again later, or raise it.'
+  end
+end
+
+-- Charges a new call to its agent's rate; or else replies with a code, a message and the seconds until a retry.
+local function charge(request, ahead)
+  local message = session_loss(request)
+  if message then
+    return 'session_lost', message
+  end
+  local wait_ms
+  message, wait_ms = excess(request)
+  if message then
+    return 'rate_limited', message .. ' Try again in ' .. wait_ms / 1000 .. ' s.', tostring(wait_ms / 1000)
+  end
+  message = overload(request, ahead)
+  if message then
+    return 'overloaded', message, tostring(RETRY_MS / 1000)
+  end
+  local quota = quota_of(request.agent or '')
+  if quota.count > 0 then
+    quota.room = quota.room - 1
+    enter_window(key.agent_rate .. (request.agent or ''), request.id, now + quota.span_ms)
   end
 end
 
@@ -52,7 +106,7 @@ local function create(request)
   end
   local eta = math.max(now, tonumber(request.eta or 0))
   call.state = eta > now and 'scheduled' or 'queued'
-  call.deadline = math.min(eta + request.queue_timeout, tonumber(request.expires) or math.huge)
+  call.deadline = deadline_after(call, eta + request.queue_timeout)
   store(call, 'state', call.state, 'created', now, 'deadline', call.deadline, 'size', call.size, unpack(fields))
   if call.sequel then
     call.has_sequel = 1
@@ -61,9 +115,11 @@ local function create(request)
   if call.key then
     redis.call('SET', key.key .. call.key, fingerprint(request) .. ' ' .. call.id)
     redis.call('ZADD', key.keys, '+inf', call.key)
+    key_count = nil
   end
   local due = call.same_as and now or eta > now and math.min(eta, call.deadline) or call.deadline
   redis.call('ZADD', key.open, due, call.id)
-  count_bytes('open', call.size)
+  tally(key.bytes, 'open', call.size)
+  tally(key.pending, call.agent or '', 1)
   return call
 end

@@ -8,5 +8,7 @@ while at <= #ARGV do
   replies[#replies + 1] = run(request) or false
   at = last + 1
 end
-after_batch()
+for _, step in ipairs(last_steps) do
+  step()
+end
 return replies

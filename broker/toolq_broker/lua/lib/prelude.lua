@@ -4,7 +4,10 @@
 local clock = redis.call('TIME')
 local now = clock[1] * 1000 + math.floor(clock[2] / 1000)
 
-local after_batch = function() end
+local last_steps = {}
+local function after_batch(step)
+  last_steps[#last_steps + 1] = step
+end
 
 local function read_hash(name, fields)
   local values, hash = redis.call('HMGET', name, unpack(fields)), {}

@@ -5,6 +5,7 @@ local RECORD_FIELDS = {
   'state', 'server', 'tool', 'facts', 'agent', 'digest', 'key', 'priority', 'size', 'notify', 'has_sequel',
   'created', 'deadline', 'queue_timeout', 'started', 'note', 'same_as', 'asking',
   'lease', 'turn', 'attempt', 'repeatable', 'worker',
+  'session', 'rate_ms', 'parked', 'expires', 'is_firm', 'decided_by', 'held_digest',
 }
 
 local function load(id)
@@ -17,6 +18,19 @@ end
 
 local function store(call, ...)
   redis.call('HSET', key.call .. call.id, ...)
+end
+
+-- No wait goes past a Celery message's `expires`.
+local function deadline_after(call, moment)
+  return math.min(moment, tonumber(call.expires) or math.huge)
+end
+
+-- Frees a call from its lease. If it was never claimed, its place in the server's rate is free too.
+local function let_go(call)
+  redis.call('SREM', key.taken .. call.lease, call.id)
+  if call.rate_ms and call.state == 'queued' then
+    redis.call('ZREM', key.server_rate .. call.server, call.id)
+  end
 end
 
 -- `turn` counts the times that a call was taken, so a lease and a turn name one holder for good.

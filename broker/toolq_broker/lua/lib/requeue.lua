@@ -4,12 +4,21 @@
 local MAX_ATTEMPTS = 3
 
 local function requeue(call, list)
-  redis.call('SREM', key.held .. call.lease, call.id)
-  redis.call('HDEL', key.call .. call.id, 'lease')
+  local loss = session_loss(call)
+  if loss then
+    store(call, 'attempt', call.attempt)
+    return fail(call, 'session_lost', loss)
+  end
+  let_go(call)
+  redis.call('HDEL', key.call .. call.id, 'lease', 'rate_ms')
   drop_questions(call)
   store(call, 'state', 'queued', 'attempt', call.attempt, 'deadline', call.deadline)
   redis.call('ZADD', key.open, call.deadline, call.id)
-  redis.call('RPUSH', list or queue_list(call.server, call.priority), REFERENCE .. call.id)
+  if list then
+    redis.call('RPUSH', list, REFERENCE .. call.id)
+  else
+    enqueue(call, 'RPUSH')
+  end
 end
 
 -- An unclaimed call was never sent. A claimed one may have been, so only a repeatable one goes again.
@@ -25,7 +34,7 @@ local function abandon(call, cause)
     fail(call, 'server_error',
       'All ' .. MAX_ATTEMPTS .. ' attempts were cut short; in the last, ' .. cause .. '. See `toolq logs`.')
   else
-    call.deadline = now + call.queue_timeout
+    call.deadline = deadline_after(call, now + call.queue_timeout)
     requeue(call)
   end
 end

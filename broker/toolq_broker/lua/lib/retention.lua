@@ -1,3 +1,4 @@
+-- needs: tally
 -- What stored calls cost, and when they go.
 
 local RECORD_BYTES, KEY_BYTES = 1000, 350
@@ -10,25 +11,25 @@ local function retention(name)
   return tonumber(settings[name] or DEFAULT_RETENTION[name])
 end
 
-local function count_bytes(kind, change)
-  return redis.call('HINCRBY', key.bytes, kind, change)
-end
-
+-- Whatever adds or removes a key forgets this.
+local key_count
 local function unevictable_bytes()
-  return (redis.call('HGET', key.bytes, 'open') or 0) + redis.call('ZCARD', key.keys) * KEY_BYTES
+  key_count = key_count or redis.call('ZCARD', key.keys)
+  return tallied(key.bytes, 'open') + key_count * KEY_BYTES
 end
 
 local function forget(entry)
   local size, id = entry:match('^(%d+) (.*)$')
   redis.call('ZREM', key.finished, entry)
   redis.call('ZREM', key.ended, entry)
+  redis.call('ZREM', key.interrupted, id)
   redis.call('UNLINK', key.call .. id, key.outcome .. id)
-  return count_bytes('finished', -size)
+  tally(key.bytes, 'finished', -size)
 end
 
-local function make_room(finished_bytes)
+local function make_room()
   local allowed = retention('max_bytes') - unevictable_bytes()
-  while finished_bytes > allowed do
+  while tallied(key.bytes, 'finished') > allowed do
     local oldest = redis.call('ZRANGE', key.ended, 0, 0)[1]
     if not oldest then
       return
@@ -37,7 +38,7 @@ local function make_room(finished_bytes)
     if created > tonumber(redis.call('HGET', key.bytes, 'evicted_until') or 0) then
       redis.call('HSET', key.bytes, 'evicted_until', created)
     end
-    finished_bytes = forget(oldest)
+    forget(oldest)
   end
 end
 
@@ -47,8 +48,9 @@ local function retire(call, size)
   if call.key and call.attempt > 0 then
     keep = math.max(keep, retention('keys_ms'))
   end
-  count_bytes('open', -call.size)
-  make_room(count_bytes('finished', size))
+  tally(key.bytes, 'open', -call.size)
+  tally(key.bytes, 'finished', size)
+  make_room()
   redis.call('ZADD', key.finished, now + keep, size .. ' ' .. call.id)
   redis.call('ZADD', key.ended, now, size .. ' ' .. call.id)
   redis.call('PEXPIRE', key.call .. call.id, keep)

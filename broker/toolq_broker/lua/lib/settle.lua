@@ -1,25 +1,9 @@
--- needs: record queue retention
+-- needs: turns retention account
 -- The one way into a final state.
 
 local CELERY_STATUS = {completed = 'SUCCESS', failed = 'FAILURE', interrupted = 'FAILURE', cancelled = 'REVOKED'}
 local LARGEST_INLINE_OUTCOME = 16384
-
-local generation
-local function audit(call, state, code)
-  generation = generation or redis.call('HGET', key.catalog, 'generation') or '0'
-  local started = call.attempt > 0 and call.started or now
-  redis.call(
-    'XADD', key.audit, 'MAXLEN', '~', retention('audit_entries'), '*',
-    'callId', call.id, 'agent', call.agent or '', 'tool', call.tool, 'mcpServer', call.server,
-    'facts', call.facts or '', 'generation', generation, 'worker', call.worker or '',
-    'attempt', call.attempt, 'state', state, 'code', code or '', 'sameAs', call.same_as or '',
-    'waitMs', started - (call.created or now), 'runMs', now - started, 'argumentsDigest', call.digest or ''
-  )
-  emit(
-    'tool_result', 'callId', call.id, 'tool', call.tool, 'server', call.server, 'agent', call.agent or '',
-    'state', state, 'code', code or '', 'runMs', now - started
-  )
-end
+local FAILURES_KEPT, FAILURES_LIFE_MS = 100, 86400000
 
 local function outcome_head(id, state)
   return '{"task_id":' .. cjson.encode(id) .. ',"status":"' .. CELERY_STATUS[state]
@@ -36,28 +20,52 @@ local function settle_key(call)
   if call.attempt == 0 then
     redis.call('DEL', key.key .. call.key)
     redis.call('ZREM', key.keys, call.key)
+    key_count = nil
   else
     redis.call('PEXPIRE', key.key .. call.key, retention('keys_ms'))
     redis.call('ZADD', key.keys, now + retention('keys_ms'), call.key)
   end
 end
 
--- `ending` has a state, and either a result or a code and a message.
-local function settle(call, ending)
+local function leave_open_calls(call)
   if call.lease then
-    redis.call('SREM', key.held .. call.lease, call.id)
+    let_go(call)
+  elseif call.parked then
+    redis.call('ZREM', key.parked .. call.agent, call.id)
   elseif call.state == 'queued' then
-    remove_entry(queue_list(call.server, call.priority), REFERENCE .. call.id)
+    dequeue(call)
+  elseif call.state == 'held' then
+    redis.call('ZREM', key.held, call.id)
+  end
+  if call.session then
+    leave_session(call)
   end
   redis.call('ZREM', key.open, call.id)
+  tally(key.pending, call.agent or '', -1)
   drop_questions(call)
+end
+
+local function note_failure(call)
+  local latest = key.failures .. call.server
+  redis.call('LPUSH', latest, call.id)
+  redis.call('LTRIM', latest, 0, FAILURES_KEPT - 1)
+  redis.call('PEXPIRE', latest, FAILURES_LIFE_MS)
+  if call.state == 'interrupted' then
+    redis.call('ZADD', key.interrupted, now, call.id)
+  end
+end
+
+-- `ending` has a state, and either a result or a code and a message.
+local function settle(call, ending)
+  leave_open_calls(call)
   call.state = ending.state
+  account_for(call, call.state, ending.code, ending.result)
 
   local value, size = ending.result, call.size
   if value then
     -- Arguments are kept only for `retry`.
     store(call, 'state', call.state, 'finished', now)
-    redis.call('HDEL', key.call .. call.id, 'arguments')
+    redis.call('HDEL', key.call .. call.id, 'arguments', 'bound_arguments')
     size = RECORD_BYTES + #value
   else
     local message = ending.message .. (call.attempt > 0 and ' The tool may have run.' or '')
@@ -68,6 +76,9 @@ local function settle(call, ending)
       end
     end
     value = celery_exception(call.state, ending.code, message)
+    if call.state ~= 'cancelled' then
+      note_failure(call)
+    end
   end
   local outcome = outcome_head(call.id, call.state) .. value .. '}'
   redis.call('SET', key.outcome .. call.id, outcome)
@@ -77,13 +88,12 @@ local function settle(call, ending)
   end
   if call.has_sequel then
     -- The sequel needs the outcome, so retention starts when it has been sent.
-    count_bytes('open', size - call.size)
+    tally(key.bytes, 'open', size - call.size)
     store(call, 'size', size)
     redis.call('ZADD', key.sequels, now, call.id)
   else
     retire(call, size)
   end
-  audit(call, call.state, ending.code)
 
   -- Celery's waiters read the message itself. toolq's get a large outcome by its id, because a large
   -- message makes Redis drop the subscriber.
@@ -95,8 +105,28 @@ local function fail(call, code, message)
   settle(call, {state = 'failed', code = code, message = message})
 end
 
+-- When the call's server or agent was last paused: now, if one still is.
+local function last_paused(call)
+  local scores = redis.call('ZMSCORE', key.pauses, 'server ' .. call.server, 'agent ' .. (call.agent or ''))
+  return math.min(now, math.max(tonumber(scores[1] or 0), tonumber(scores[2] or 0)))
+end
+
+-- For a call whose deadline has passed. False if it is spared: a server's queue timeout starts anew after a pause.
 local function expire(call)
-  fail(call, 'expired', 'The call waited past its deadline: '
-    .. (call.note or "no worker had a free connection to server '" .. call.server .. "'")
-    .. '. See `toolq status`, or allow a longer wait.')
+  if call.state == 'held' then
+    fail(call, 'expired', 'Nobody approved the call in time. See `approvalTimeoutMs`.')
+    return true
+  end
+  local paused_at = last_paused(call)
+  local deadline = deadline_after(call, paused_at + call.queue_timeout)
+  if deadline > now and not call.is_firm then
+    store(call, 'deadline', deadline)
+    redis.call('ZADD', key.open, deadline, call.id)
+    return false
+  end
+  local cause = paused_at == now and 'its server or its agent is paused' or call.note
+    or call.session and "its turn in its session didn't come, or no worker had room for the session"
+    or "no worker had a free connection to server '" .. call.server .. "', or its rate held the call back"
+  fail(call, 'expired', 'The call waited past its deadline: ' .. cause .. '. See `toolq status`, or allow a longer wait.')
+  return true
 end

@@ -6,12 +6,12 @@ local A_DAY, MOST_SESSIONS, MOST_FIELDS = 86400000, 100000, 20000
 local TAKEN_EARLY_MS = 10000
 
 local function run(request)
-  local name = key.session .. request.id
+  local name = key.client_session .. request.id
   if request.terms then
-    redis.call('ZREMRANGEBYSCORE', key.sessions, '-inf', now)
-    if redis.call('ZCARD', key.sessions) >= MOST_SESSIONS then
+    redis.call('ZREMRANGEBYSCORE', key.client_sessions, '-inf', now)
+    if redis.call('ZCARD', key.client_sessions) >= MOST_SESSIONS then
       -- The one that has been idle longest makes room, and its client will initialize again.
-      redis.call('DEL', key.session .. redis.call('ZPOPMIN', key.sessions)[1])
+      redis.call('DEL', key.client_session .. redis.call('ZPOPMIN', key.client_sessions)[1])
     end
     redis.call('HSET', name, 'terms', request.terms)
   end
@@ -20,7 +20,7 @@ local function run(request)
     return
   elseif request.close then
     redis.call('DEL', name)
-    redis.call('ZREM', key.sessions, request.id)
+    redis.call('ZREM', key.client_sessions, request.id)
   elseif request.take and not session[3] then
     redis.call('SET', name .. ' ' .. request.field, 1, 'PX', TAKEN_EARLY_MS)
   elseif request.take or request.value == '' then
@@ -31,8 +31,8 @@ local function run(request)
     redis.call('HSET', name, request.field, request.value)
   elseif redis.call('PTTL', name) < A_DAY - 60000 then
     redis.call('PEXPIRE', name, A_DAY)
-    redis.call('ZADD', key.sessions, now + A_DAY, request.id)
-    redis.call('PEXPIRE', key.sessions, A_DAY)
+    redis.call('ZADD', key.client_sessions, now + A_DAY, request.id)
+    redis.call('PEXPIRE', key.client_sessions, A_DAY)
   end
   return session
 end

@@ -1,0 +1,34 @@
+-- needs: audit tally
+-- All that is noted of a call's end: its audit entry, its event, and the counters behind the metrics.
+
+local known_servers = {}
+local function is_known_server(server)
+  known_servers[server] = known_servers[server] or redis.call('SISMEMBER', key.servers, server)
+  return known_servers[server] == 1
+end
+
+local function observe(counters, histogram, ms)
+  local bucket = 1
+  while BUCKETS_MS[bucket] and ms > BUCKETS_MS[bucket] do
+    bucket = bucket + 1
+  end
+  tally(counters, histogram .. ' ' .. (BUCKETS_MS[bucket] or 'inf'), 1)
+  tally(counters, histogram .. '_ms', ms)
+end
+
+local function account_for(call, state, code, result)
+  local started = call.attempt > 0 and call.started or now
+  local wait_ms, run_ms = started - (call.created or now), now - started
+  audit_call(call, state, code, result, wait_ms, run_ms)
+  emit(
+    'tool_result', 'callId', call.id, 'tool', call.tool, 'server', call.server, 'agent', call.agent or '',
+    'state', state, 'code', code or '', 'runMs', run_ms
+  )
+  -- A name that a caller made up never becomes a label.
+  local counters = key.counters .. (is_known_server(call.server) and call.server or '')
+  tally(counters, 'calls ' .. state .. ' ' .. (code or '-') .. ' ' .. (call.facts and call.tool or ''), 1)
+  if call.attempt > 0 then
+    observe(counters, 'wait', wait_ms)
+    observe(counters, 'run', run_ms)
+  end
+end

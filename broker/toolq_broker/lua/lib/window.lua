@@ -1,0 +1,19 @@
+-- A rate is a sliding window: a sorted set of calls, by when each stops counting. Unlike a token bucket, it
+-- never lets through more than its count in any one span.
+
+local SPARE_LIFE_MS = 600000
+
+-- How many more calls fit now; and if none does, the milliseconds until one may.
+local function window_room(name, count, span_ms)
+  redis.call('ZREMRANGEBYSCORE', name, '-inf', now)
+  local room = count - redis.call('ZCARD', name)
+  if room > 0 then
+    return room
+  end
+  return 0, math.min(tonumber(span_ms), redis.call('ZRANGE', name, -count, -count, 'WITHSCORES')[2] - now)
+end
+
+local function enter_window(name, id, counts_until)
+  redis.call('ZADD', name, counts_until, id)
+  redis.call('PEXPIRE', name, counts_until - now + SPARE_LIFE_MS)
+end

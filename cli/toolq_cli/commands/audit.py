@@ -1,0 +1,76 @@
+"""`toolq audit`"""
+
+import fnmatch
+import json
+from typing import Annotated, Any
+
+import typer
+
+from toolq_broker import audit as trail
+from toolq_broker.link import Link
+from toolq_broker.local import locate
+from toolq_cli import options
+from toolq_cli.connecting import on_link
+from toolq_cli.output import clock, print_json, print_text, say
+from toolq_core.text import one_line
+
+app = typer.Typer()
+
+
+@app.command()
+def audit(
+    agent: options.Agent = None,
+    server: options.Server = None,
+    tool: Annotated[str | None, typer.Option(metavar="PATTERN", help="A public name; * matches anything.")] = None,
+    state: options.InState = None,
+    code: Annotated[str | None, typer.Option("--code", metavar="CODE", help="An error's, such as denied.")] = None,
+    call: Annotated[str | None, typer.Option(metavar="ID")] = None,
+    kind: Annotated[str | None, typer.Option("--type", metavar="TYPE", help="Such as call or policy_changed.")] = None,
+    since: options.Since = None,
+    after: Annotated[str | None, typer.Option(metavar="CURSOR", help="Resume after an entry; 0 is the start.")] = None,
+    follow: options.Follow = False,
+    as_json: options.Json = False,
+    redis: options.Redis = None,
+    namespace: options.Namespace = None,
+    data_dir: options.DataDir = None,
+) -> None:
+    """Print the audit trail, the oldest first. --json gives JSON Lines. A gap passes every filter."""
+    start = options.moment(since)
+    wanted = {
+        name: value for name, value in {"agent": agent, "state": state, "code": code, "type": kind}.items() if value
+    }
+
+    def matches(entry: dict[str, Any]) -> bool:
+        return (
+            all(entry.get(name) == value for name, value in wanted.items())
+            and server in (None, entry.get("mcpServer") or entry.get("server"))
+            and call in (None, entry.get("callId") or entry["id"])
+            and (tool is None or fnmatch.fnmatchcase(entry.get("tool", ""), tool))
+            and entry["time"] >= (start or 0) - 0.001
+        )
+
+    async def main(link: Link) -> None:
+        async for entry in trail.read(link, after=after, since=start, follow=follow):
+            if entry["type"] == "gap":
+                say(f"toolq: {_describe_gap(entry)}")
+                print_json(entry) if as_json else None
+            elif matches(entry):
+                print_json(entry) if as_json else print_text(one_line(f"{clock(entry['time'])} {_describe(entry)}"))
+
+    on_link(locate(redis, namespace, data_dir), main)
+
+
+def _describe_gap(gap: dict[str, Any]) -> str:
+    if gap["missing"] is None:
+        return f"Redis lost the trail that {gap['after']} is in, and this is a new one."
+    return f"{gap['missing']:,} entries after {gap['after']} were trimmed unread. See retention.auditEntries."
+
+
+def _describe(entry: dict[str, Any]) -> str:
+    if entry["type"] == "call":
+        shown = (entry.get(name) or "-" for name in ("id", "agent", "tool", "state", "code"))
+        decided = f", decided by {entry['decidedBy']}" if "decidedBy" in entry else ""
+        return f"{' '.join(shown)} {entry['runMs']} ms{decided}"
+    subject = filter(None, [entry.get("callId"), entry.get("agent"), entry.get("tool") or entry.get("server")])
+    detail = json.dumps(entry["changes"]) if "changes" in entry else entry.get("message")
+    return " ".join([entry["type"], *subject, f"by {entry.get('by')}"]) + (f": {detail}" if detail else "")

@@ -1,0 +1,83 @@
+"""`toolq tools`"""
+
+from typing import Annotated
+
+import typer
+
+from toolq_broker.catalog import CatalogCache
+from toolq_broker.link import Link
+from toolq_broker.local import locate
+from toolq_broker.skills import SkillCache
+from toolq_cli import options
+from toolq_cli.connecting import on_link
+from toolq_cli.output import print_json, print_table, say
+from toolq_core.offering import Offering
+from toolq_core.tools import Catalog
+
+app = typer.Typer()
+
+
+@app.command()
+def tools(
+    query: Annotated[str, typer.Argument(help="Words to rank the tools by.")] = "",
+    agent: Annotated[str | None, typer.Option(metavar="NAME", help="Only those that this agent may use.")] = None,
+    explain: Annotated[bool, typer.Option("--explain", help="Every tool, with why it is in or out.")] = False,
+    as_json: options.Json = False,
+    redis: options.Redis = None,
+    namespace: options.Namespace = None,
+    data_dir: options.DataDir = None,
+) -> None:
+    """List the tools of the current generation."""
+
+    async def read(link: Link) -> tuple[CatalogCache, SkillCache]:
+        published, skills = CatalogCache(link), SkillCache(link)
+        await published.refresh()
+        await skills.refresh()
+        return published, skills
+
+    published, skills = on_link(locate(redis, namespace, data_dir), read)
+    offering = published.offering
+    if explain:
+        return _explain(offering, agent, query, as_json)
+    if agent is not None:
+        published.manifest.policy.require_agent(agent)
+    catalog = (offering.whole if agent is None else offering.for_agent(agent)).with_tool(skills.snapshot(agent).tool)
+    found = catalog.search(query, limit=None) if query else list(catalog)
+    if as_json:
+        listed = [tool.to_json() for tool in found]
+        return print_json({"generation": catalog.generation, "tools": listed, "unavailable": catalog.unavailable})
+    print_table(
+        ("TOOL", "RISK", "DESCRIPTION"), ((tool.name, tool.risk, tool.definition.get("description")) for tool in found)
+    )
+    for server, reason in catalog.unavailable.items():
+        say(f"{server} is unavailable: {reason}")
+    for server, listing in published.manifest.listed.items():
+        if listing.withheld:
+            say(f"{server} has tools that are new or have changed, and wait for `toolq accept {server}`.")
+    if not catalog.generation and not catalog.unavailable:
+        say("No tools have been published. `toolq status` says whether a registry and workers run.")
+    return None
+
+
+def _explain(offering: Offering, agent: str | None, query: str, as_json: bool) -> None:
+    every = Catalog(offering.whole.generation, offering.tools.values(), {})
+    verdicts = [(tool, offering.explain(agent, tool)) for tool in (every.search(query, None) if query else every)]
+    if as_json:
+        listed = [
+            tool.to_json() | {"allowed": each.is_allowed, "needsApproval": each.needs_approval, "reason": each.reason}
+            for tool, each in verdicts
+        ]
+        print_json({"generation": every.generation, "agent": agent, "tools": listed})
+    else:
+        print_table(
+            ("TOOL", "RISK", "VERDICT", "WHY"),
+            (
+                (
+                    tool.name,
+                    tool.risk,
+                    "held" if each.needs_approval else "in" if each.is_allowed else "out",
+                    each.reason,
+                )
+                for tool, each in verdicts
+            ),
+        )

@@ -1,0 +1,89 @@
+"""From the `agents` block to the policy that the registry publishes."""
+
+from collections import ChainMap
+from collections.abc import Collection, Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+from toolq_config import dialects
+from toolq_config.models import AgentSettings, FleetSettings, parse_rate
+from toolq_core.policy import AgentPolicy, Disclosure, Policy
+
+_PATTERNS = {"allow": "allow", "deny": "deny", "requireApproval": "require_approval"}
+_OUR_KEYS = {*_PATTERNS, "extends", "risks", "token"}
+
+
+def are_ours(block: object) -> bool:
+    """Other clients have an `agents` key too."""
+    return isinstance(block, dict) and any(
+        isinstance(each, dict) and _OUR_KEYS & each.keys() for each in block.values()
+    )
+
+
+def checked(block: dict[str, Any], path: Path) -> dict[str, Any]:
+    """A key that is given twice would drop its first value in silence, and that may be a `deny`."""
+    for table in (block, *(each for each in block.values() if isinstance(each, dict))):
+        for key in table:
+            dialects.refuse_repeated(table, key, path)
+    return {name: {} if settings is None else settings for name, settings in block.items()}
+
+
+def add_earlier_patterns(earlier: dict[str, Any], later: dict[str, Any]) -> dict[str, Any]:
+    """A later file adds to an agent's patterns, where any other list of its would replace the earlier one."""
+    for name, before in earlier.get("agents", {}).items():
+        match later:
+            case {"agents": dict(block)} if isinstance(after := block.get(name), dict):
+                after |= {
+                    key: before[key] + after[key]
+                    for key in _PATTERNS
+                    if key in before and isinstance(after.get(key), list)
+                }
+    return later
+
+
+def lineages(agents: Mapping[str, AgentSettings]) -> dict[str, tuple[str, ...]]:
+    """Each agent, and then those that it extends."""
+    found = {}
+    for agent in agents:
+        names = [agent]
+        while (parent := agents[names[-1]].extends) is not None:
+            if parent not in agents or parent in names:
+                raise ValueError(f"agents.{names[-1]}.extends: {parent!r} is unknown, or extends it in turn")
+            names.append(parent)
+        found[agent] = tuple(names)
+    return found
+
+
+def policy_of(fleet: FleetSettings) -> Policy:
+    agents = fleet.agents or {}
+    resolved = {agent: _resolve([agents[name] for name in names]) for agent, names in sorted(lineages(agents).items())}
+    return Policy(
+        None if fleet.agents is None else resolved,
+        audit=Disclosure(fleet.audit.arguments, fleet.audit.results),
+        flower=Disclosure(fleet.flower.arguments, fleet.flower.results),
+        flower_events_per_second=fleet.flower.events_per_second,
+    )
+
+
+def _resolve(nearest_first: list[AgentSettings]) -> AgentPolicy:
+    fields = set(AgentPolicy.__struct_fields__)
+    stated = dict(ChainMap(*(layer.model_dump(include=fields, exclude_unset=True) for layer in nearest_first)))
+    for name in _PATTERNS.values():
+        stated[name] = tuple(dict.fromkeys(pattern for layer in nearest_first for pattern in getattr(layer, name)))
+    if stated.get("risks") is not None:
+        stated["risks"] = tuple(stated["risks"])
+    if stated.get("rate"):
+        stated["rate"] = parse_rate(stated["rate"])
+    return AgentPolicy(**stated)
+
+
+def doubts(fleet: FleetSettings, servers: Collection[str]) -> Iterator[str]:
+    """Patterns that are unlikely to do what their author meant."""
+    for agent, settings in (fleet.agents or {}).items():
+        for key, name in _PATTERNS.items():
+            for pattern in getattr(settings, name):
+                if not pattern.startswith(("mcp__", "*", "mcp*")):
+                    yield f"agents.{agent}.{key}: `{pattern}` matches no tool; names look like mcp__SERVER__TOOL"
+                for server in servers if pattern.endswith("__*") else ():
+                    if pattern != "mcp__*" and f"mcp__{server}".startswith(pattern[:-1]):
+                        yield f"agents.{agent}.{key}: `{pattern}` also matches the tools of server {server!r}"

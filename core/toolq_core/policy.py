@@ -1,0 +1,157 @@
+"""Who may use what. `Policy.decide` is the one answer, for lists, search, calls, resources and prompts alike."""
+
+import fnmatch
+import re
+from collections.abc import Mapping, Sequence
+from functools import cached_property
+from typing import Any, NamedTuple
+
+import msgspec
+
+from toolq_core.errors import Denied
+from toolq_core.limits import Rate
+from toolq_core.names import could_belong_to
+from toolq_core.risk import Risk
+from toolq_core.tools import Tool
+
+DEFAULT_AGENT = "default"
+
+
+class Verdict(NamedTuple):
+    is_allowed: bool
+    reason: str
+    needs_approval: bool = False
+
+
+class _Patterns:
+    def __init__(self, patterns: Sequence[str]) -> None:
+        self._patterns = patterns
+        either = "|".join(f"(?P<p{index}>{fnmatch.translate(pattern)})" for index, pattern in enumerate(patterns))
+        self._match = re.compile(either or "(?!)").match
+
+    def first_for(self, tool: Tool) -> str | None:
+        """A pattern may spell a name as its server does, or a `deny` would miss one that had to be hashed."""
+        found = self._match(tool.name) or self._match(f"mcp__{tool.server}__{tool.remote_name}")
+        return self._patterns[int(str(found.lastgroup)[1:])] if found else None
+
+
+class AgentPolicy(msgspec.Struct, frozen=True, dict=True, rename="camel", omit_defaults=True):
+    """One agent's settings, with what it inherits worked in. It has no token."""
+
+    allow: tuple[str, ...] = ()
+    deny: tuple[str, ...] = ()
+    risks: tuple[Risk, ...] | None = None
+    require_approval: tuple[str, ...] = ()
+    approval_timeout_ms: int = 3_600_000
+    rate: Rate | None = None
+    max_pending: int | None = None
+    discovery: str = "list"
+    short_names: bool = False
+    max_output_bytes: int | None = None
+
+    def decide(self, tool: Tool) -> Verdict:
+        allow, deny, require_approval = self._patterns
+        if pattern := deny.first_for(tool):
+            return Verdict(False, f"it matches `{pattern}` in `deny`")
+        if not (granted := allow.first_for(tool)):
+            return Verdict(False, "it matches nothing in `allow`")
+        # A tool that says nothing of itself could do anything.
+        is_doubtful = (tool.risk, tool.risk_source) == ("read", "guess")
+        if self.risks is not None and ("execute" if is_doubtful else tool.risk) not in self.risks:
+            risk = "`read` only by a guess, which counts as `execute`" if is_doubtful else f"`{tool.risk}`"
+            return Verdict(False, f"its risk is {risk}, and `risks` is [{', '.join(self.risks)}]")
+        if pattern := require_approval.first_for(tool):
+            return Verdict(True, f"it matches `{granted}` in `allow`, and `{pattern}` in `requireApproval`", True)
+        return Verdict(True, f"it matches `{granted}` in `allow`")
+
+    def may_reach(self, server: str) -> bool:
+        """Whether anything of this server's could be allowed, which is what it takes to be told of the server."""
+        prefix = f"mcp__{server}__"
+        if any(pattern.endswith("*") and fnmatch.fnmatchcase(prefix, pattern) for pattern in self.deny):
+            return False
+        heads = (re.split(r"[*?\[]", pattern, maxsplit=1)[0] for pattern in self.allow)
+        return any(
+            prefix.startswith(head) or head.startswith(prefix) or could_belong_to(server, head) for head in heads
+        )
+
+    @cached_property
+    def _patterns(self) -> tuple[_Patterns, _Patterns, _Patterns]:
+        return _Patterns(self.allow), _Patterns(self.deny), _Patterns(self.require_approval)
+
+
+_ANYONE, _NOBODY = AgentPolicy(allow=("*",)), AgentPolicy()
+_NO_BLOCK = Verdict(True, "the config has no `agents` block")
+
+
+class Disclosure(msgspec.Struct, frozen=True):
+    """Which of a call's payloads an operator has opted to show."""
+
+    arguments: bool = False
+    results: bool = False
+
+
+class Policy(msgspec.Struct, frozen=True, rename="camel"):
+    """What the registry publishes and the workers enforce."""
+
+    agents: dict[str, AgentPolicy] | None = None  # None: the config has no such block
+    pins: dict[str, str] = {}  # each pinned server's accepted tool list, by digest
+    audit: Disclosure = Disclosure()
+    flower: Disclosure = Disclosure()
+    flower_events_per_second: int = 1000
+
+    def admits(self, agent: str | None) -> bool:
+        return self.of(agent) is not _NOBODY
+
+    def of(self, agent: str | None) -> AgentPolicy:
+        if self.agents is None:
+            return _ANYONE
+        return self.agents.get(agent or "") or self.agents.get(DEFAULT_AGENT, _NOBODY)
+
+    def decide(self, agent: str | None, tool: Tool) -> Verdict:
+        if self.agents is None:
+            return _NO_BLOCK
+        own = self.of(agent)
+        return Verdict(False, _why_unknown(agent)) if own is _NOBODY else own.decide(tool)
+
+    def require_agent(self, agent: str | None) -> None:
+        if not self.admits(agent):
+            raise Denied(f"The call is refused: {_why_unknown(agent)}. Give the name of an agent that is.")
+
+    def require(self, agent: str | None, tool: Tool) -> Verdict:
+        if (verdict := self.decide(agent, tool)).is_allowed:
+            return verdict
+        self.require_agent(agent)
+        who = f"The agent {agent!r}" if agent else "A caller with no name"
+        raise Denied(f"{who} may not use {tool.name}: {verdict.reason}. See `toolq tools --explain`.")
+
+    def changes_since(self, earlier: "Policy") -> dict[str, Any]:
+        """For the audit trail: each setting that differs, as it was and as it is. Pins have entries of their own."""
+        before, after = earlier._settings(), self._settings()
+        return {
+            name: {"before": before.get(name), "after": after.get(name)}
+            for name in sorted({*before, *after})
+            if before.get(name) != after.get(name)
+        }
+
+    def _settings(self) -> dict[str, object]:
+        agents = {f"agents.{name}": own for name, own in (self.agents or {}).items()}
+        return {"agents": self.agents is not None, **agents, "audit": self.audit, "flower": self.flower}
+
+
+def _why_unknown(agent: str | None) -> str:
+    subject = f"the agent {agent!r}" if agent else "a caller with no name"
+    return f"{subject} isn't in the config's `agents`, which has no `{DEFAULT_AGENT}`"
+
+
+def pinned_part(definition: Mapping[str, Any]) -> dict[str, Any]:
+    """All that a model reads or that a risk is judged by."""
+    return {name: value for name, value in definition.items() if name != "_meta"}
+
+
+def is_withheld(tool: Tool, accepted: Mapping[str, Tool]) -> bool:
+    """`accepted` has the tools of its server's pinned list, by name."""
+    return tool.name not in accepted or pinned_part(tool.definition) != pinned_part(accepted[tool.name].definition)
+
+
+def withheld_error(name: str, server: str) -> Denied:
+    return Denied(f"{name} is new or has changed, and its server is pinned. An operator can `toolq accept {server}`.")

@@ -1,0 +1,55 @@
+"""The fleet's events as server-sent events, each to those who may know of it."""
+
+import asyncio
+import re
+from contextlib import aclosing, suppress
+
+import msgspec
+from mcp_types import INVALID_REQUEST
+
+from toolq_broker import streams
+from toolq_core.errors import BrokerUnavailable
+from toolq_core.events import Event
+from toolq_core.policy import Policy
+from toolq_gateway.changes import Audience
+from toolq_gateway.endpoint import Endpoint
+from toolq_gateway.exchange import Caller, RpcError
+from toolq_gateway.reply import Reply
+
+
+async def stream_events(endpoint: Endpoint, reply: Reply, agent: str | None, after: str, *, own_only: bool) -> None:
+    fleet = endpoint.fleet
+    if not re.fullmatch(r"([0-9]{1,18}(-[0-9]{1,18})?)?", after):
+        raise RpcError(INVALID_REQUEST, "That isn't an event's id.", status=400)
+    after = after or await streams.end_of(fleet.link, fleet.link.keys.events)
+
+    async def forward() -> None:
+        # Each write waits for the reader, so a slow one holds a page of events and no more.
+        async with aclosing(fleet.events(after)) as events:
+            async for event in events:
+                await fleet.offering()
+                policy = fleet.manifest.policy
+                if (not own_only and policy.agents is None) or _may_see(agent, event, policy):
+                    fields = (event.id.encode(), event.type.encode(), msgspec.json.encode(event))
+                    await reply.write(b"id: %b\nevent: %b\ndata: %b\n\n" % fields)
+
+    async def until_closing() -> None:
+        listening = endpoint.changes.serve(Audience(Caller(agent, None), (), reply.post))
+        parts = [asyncio.ensure_future(each) for each in (forward(), listening)]
+        try:
+            for done in (await asyncio.wait(parts, return_when=asyncio.FIRST_COMPLETED))[0]:
+                with suppress(BrokerUnavailable):  # the client resumes by its last id
+                    done.result()
+        finally:
+            for part in parts:
+                part.cancel()
+
+    await reply.write(b": listening\n\n")
+    await reply.during(until_closing())
+    await reply.finish(200)
+
+
+def _may_see(agent: str | None, event: Event, policy: Policy) -> bool:
+    if event.call_id or event.agent:
+        return event.agent == agent
+    return event.server is None or policy.of(agent).may_reach(event.server)

@@ -1,0 +1,52 @@
+"""Keeps what a pinned server has changed out of the generation, until an operator accepts it."""
+
+import logging
+from collections.abc import Collection, Mapping
+
+from msgspec.structs import replace
+
+from toolq_broker import catalog, controls
+from toolq_broker.link import Link
+from toolq_core.fleet import Listing
+from toolq_core.policy import is_withheld
+
+log = logging.getLogger("toolq.registry")
+
+
+class Pins:
+    def __init__(self, link: Link, by: str) -> None:
+        self._link = link
+        self._by = by
+        self._compared: dict[str, tuple[str, str, tuple[str, ...]]] = {}
+
+    async def apply(
+        self, listed: Mapping[str, Listing], configured: Collection[str]
+    ) -> tuple[dict[str, Listing], dict[str, str]] | None:
+        """The listings with what they withhold, and the pins. None if Redis has changed under it.
+
+        A server is pinned if the registry's config says so, or a worker's. Its first list is taken on trust.
+        """
+        wanted = {server for server, listing in listed.items() if listing.is_pinned or server in configured}
+        pins = await controls.read_pins(self._link)
+        if unsettled := wanted ^ (pins.keys() & listed.keys()):
+            for server in unsettled:
+                first = listed[server].digest if server in wanted else None
+                await self._link.run("pin", server=server, digest=first, replaces=pins.get(server), by=self._by)
+            pins = await controls.read_pins(self._link)
+        self._compared = {server: compared for server, compared in self._compared.items() if server in wanted}
+        for server in wanted:
+            if server not in pins or not await self._compare(server, pins[server], listed[server].digest):
+                return None
+        withheld = {server: compared[2] for server, compared in self._compared.items()}
+        return {server: replace(each, withheld=withheld.get(server, ())) for server, each in listed.items()}, pins
+
+    async def _compare(self, server: str, pin: str, digest: str) -> bool:
+        if self._compared.get(server, ())[:2] != (pin, digest):
+            accepted, offered = [await catalog.read_tool_list(self._link, each) for each in (pin, digest)]
+            if accepted is None or offered is None:
+                return False
+            withheld = tuple(name for name, tool in offered.items() if is_withheld(tool, accepted))
+            self._compared[server] = (pin, digest, withheld)
+            if withheld:
+                log.warning("%s: new or changed tools wait for `toolq accept`: %s", server, ", ".join(withheld[:10]))
+        return True

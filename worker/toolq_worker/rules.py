@@ -1,0 +1,67 @@
+"""A worker's copy of the fleet's policy. Redis gives and grants a call only to a worker whose copy is current."""
+
+import logging
+from collections.abc import Callable
+from typing import NamedTuple, NoReturn
+
+from toolq_broker import catalog
+from toolq_broker.link import Link
+from toolq_broker.wakeup import Wakeup
+from toolq_core.policy import Policy, Verdict, is_withheld, withheld_error
+from toolq_core.tools import Tool
+
+log = logging.getLogger("toolq.worker")
+
+_RECHECK_SECONDS = 3.0
+
+
+class Rules(NamedTuple):
+    stamp: str  # empty while there is no policy
+    policy: Policy
+    accepted: dict[str, dict[str, Tool]]  # the tools of the pinned lists, by digest
+
+    def cover(self, server: str, *, must_be_pinned: bool) -> bool:
+        """Whether they say enough to run this server's calls."""
+        pin = self.policy.pins.get(server)
+        return bool(self.stamp) and (pin in self.accepted if pin else not must_be_pinned)
+
+    def require(self, agent: str | None, tool: Tool) -> Verdict:
+        verdict = self.policy.require(agent, tool)
+        if (pin := self.policy.pins.get(tool.server)) and is_withheld(tool, self.accepted.get(pin, {})):
+            raise withheld_error(tool.name, tool.server)
+        return verdict
+
+
+class RuleBook:
+    def __init__(self, link: Link, is_hosted: Callable[[str], bool], on_change: Callable[[], object]) -> None:
+        self.current = Rules("", Policy(agents={}), {})
+        self.wakeup = Wakeup()
+        self._link = link
+        self._is_hosted = is_hosted
+        self._on_change = on_change
+
+    async def run(self) -> NoReturn:
+        has_warned = False
+        while True:
+            await self._refresh()
+            await self.wakeup.wait(_RECHECK_SECONDS)
+            if (
+                not self.current.stamp
+                and not has_warned
+                and not await self._link.command("EXISTS", self._link.keys.registry)
+            ):
+                log.warning("Calls wait until a registry has published the policy. Start `toolq registry CONFIG`")
+                has_warned = True
+
+    async def _refresh(self) -> None:
+        before = self.current
+        if (published := await catalog.read_policy(self._link, unless=before.stamp)) is None:
+            return
+        stamp, policy = published
+        accepted: dict[str, dict[str, Tool]] = {}
+        for server, pin in policy.pins.items():
+            if self._is_hosted(server):
+                tools = before.accepted.get(pin) or await catalog.read_tool_list(self._link, pin)
+                accepted |= {} if tools is None else {pin: tools}
+        self.current = Rules(stamp, policy, accepted)
+        self._on_change()

@@ -1,0 +1,146 @@
+"""A stateful server's private connections in one worker. Redis knows which session is where, and whose turn it is."""
+
+import asyncio
+import math
+import time
+from collections.abc import AsyncIterator, Awaitable, Callable
+from contextlib import asynccontextmanager
+
+import anyio
+from anyio.abc import TaskGroup
+
+from toolq_broker.deliveries import Seat
+from toolq_broker.link import Link
+from toolq_broker.wakeup import Wakeup
+from toolq_config.models import SessionSettings
+from toolq_core.errors import ServerUnavailable, describe
+from toolq_worker.connection import Unsent
+from toolq_worker.line import Line
+
+# Makes a connection, hands its line to its argument, and closes it when that is done.
+Connect = Callable[[Callable[[Line], Awaitable[None]]], Awaitable[None]]
+
+_RECHECK_SECONDS = 5.0
+
+
+class Session:
+    """Its connection is never made again: a fresh one would have a fresh state."""
+
+    def __init__(self, link: Link, seat: Seat, idle_seconds: float, clean: Callable[[str], str]) -> None:
+        self.wakeup = Wakeup()
+        self.line: Line | None = None
+        self._link = link
+        self._seat = seat
+        self._idle_seconds = idle_seconds
+        self._clean = clean
+        self._life = anyio.CancelScope()
+        self._cause = "its worker stopped"
+        self._settled = asyncio.Event()  # it has connected, or never will
+        self._over = asyncio.Event()
+        self._turn = asyncio.Lock()
+
+    async def run(self, connect: Connect) -> None:
+        try:
+            with self._life:
+                await connect(self._serve)
+        except Exception as error:
+            self._cause = self._clean(describe(error))
+        self._settled.set()
+        await self.report_end()
+
+    async def end(self, cause: str) -> None:
+        """Once the call in flight has finished."""
+        self._cause = cause
+        if self.line:
+            await self.line.retire()
+        await self.report_end()
+        self._life.cancel()
+
+    @asynccontextmanager
+    async def turn(self) -> AsyncIterator[Line]:
+        await self._settled.wait()
+        if self.line is None and not self._life.cancel_called:
+            raise ServerUnavailable(f"The server didn't start for this session: {self._cause}. See `toolq logs`.")
+        async with self._turn:  # a cancelled call may still be on its way out
+            if self.line is None or self.line.is_over:
+                await self._over.wait()
+                raise Unsent("its session ended")
+            self.line.occupy()
+            try:
+                yield self.line
+            finally:
+                self.line.vacate()
+
+    async def report_end(self) -> None:
+        await self._ask_redis(cause=self._cause)
+        self._over.set()
+
+    async def _serve(self, line: Line) -> None:
+        async def watch_connection() -> None:
+            try:
+                await line.serve()
+            except Exception as error:
+                self._cause = self._clean(describe(error))
+            await self.end(self._cause)
+
+        self.line = line
+        self._settled.set()
+        async with anyio.create_task_group() as tasks:
+            tasks.start_soon(watch_connection)
+            await self._until_closed_or_idle(line)
+            await self.end("it was closed")
+
+    async def _until_closed_or_idle(self, line: Line) -> None:
+        while True:
+            left = line.idle_since + self._idle_seconds - time.monotonic()
+            await self.wakeup.wait(min(left if left > 0 else math.inf, self._idle_seconds, _RECHECK_SECONDS))
+            is_idle = time.monotonic() - line.idle_since >= self._idle_seconds
+            cause = f"it was idle for {self._idle_seconds:g} s" if is_idle else None
+            if await self._ask_redis(cause=cause, if_idle=1):
+                return
+
+    async def _ask_redis(self, **fields: str | int | None) -> bool:
+        return bool(await self._link.run("end_session", id=self._seat.session, opening=self._seat.opening, **fields))
+
+
+class Sessions:
+    tasks: TaskGroup
+
+    def __init__(
+        self, settings: SessionSettings, connect: Connect, clean: Callable[[str], str], on_change: Callable[[], None]
+    ) -> None:
+        self.open: dict[str, Session] = {}  # by opening
+        self._settings = settings
+        self._connect = connect
+        self._clean = clean
+        self._on_change = on_change
+        self._none_open = asyncio.Event()
+
+    @property
+    def room(self) -> int:
+        return max(0, self._settings.max - len(self.open))
+
+    def find_or_open(self, link: Link, seat: Seat, *, may_open: bool) -> Session | None:
+        """None if the session's connection isn't here, and another mustn't take its place."""
+        if seat.opening not in self.open and seat.is_unused and may_open:
+            self.open[seat.opening] = Session(link, seat, self._settings.idle_ms / 1000, self._clean)
+            self.tasks.start_soon(self._run, seat.opening)
+            self._on_change()
+        return self.open.get(seat.opening)
+
+    async def all_closed(self) -> None:
+        while self.open:
+            self._none_open.clear()
+            await self._none_open.wait()
+
+    async def end_all(self, cause: str) -> None:
+        await asyncio.gather(*(session.end(cause) for session in self.open.values()))
+
+    async def _run(self, opening: str) -> None:
+        try:
+            await self.open[opening].run(self._connect)
+        finally:
+            del self.open[opening]
+            if not self.open:
+                self._none_open.set()
+            self._on_change()
