@@ -1,9 +1,14 @@
+import gc
 import signal
+import warnings
 
 import pytest
 from hypothesis import settings
+from kombu import pools
 
+from tests.guarded import guarded_fleet
 from tests.harness import Fleet, RedisServer, puppet
+from tests.producers import producer
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=150)
 settings.load_profile("seeded")
@@ -44,6 +49,29 @@ def running(tmp_path_factory, redis_server, servers):
     with Fleet(tmp_path_factory.mktemp("fleet"), redis_server.url) as shared:
         yield shared.start(servers)
         _check_logs(shared)
+
+
+@pytest.fixture(scope="session")
+def fleet_with_agents(tmp_path_factory):
+    with guarded_fleet(tmp_path_factory.mktemp("guarded")) as shared:
+        yield shared
+        _check_logs(shared)
+
+
+@pytest.fixture(scope="module")
+def guarded(fleet_with_agents, collect_celerys_sockets):
+    """A fleet with an `agents` block and a Celery producer, which the tests of its guards share."""
+    with producer(fleet_with_agents) as fleet_with_agents.celery:
+        yield fleet_with_agents
+    del fleet_with_agents.celery
+
+
+@pytest.fixture(scope="module")
+def collect_celerys_sockets():
+    yield
+    pools.reset()
+    with warnings.catch_warnings(action="ignore", category=ResourceWarning):
+        gc.collect()
 
 
 def _check_logs(fleet):

@@ -21,6 +21,7 @@ from redis.backoff import NoBackoff
 from redis.retry import Retry
 
 import toolq
+from toolq_broker import audit
 from toolq_broker.catalog import read_manifest
 from toolq_broker.status import read_status
 from toolq_cli.stack import embedded_redis
@@ -152,6 +153,7 @@ class Fleet(ExitStack):
         self.config = folder / "toolq.json"
         self.env = clean_environment(TOOLQ_REDIS_URL=url, TOOLQ_NAMESPACE=self.namespace)
         self.processes = []
+        self._clients = {}
         self.client = self.enter_context(toolq.Client(url, namespace=self.namespace))
 
     def configure(self, servers, path=None, **settings):
@@ -182,10 +184,10 @@ class Fleet(ExitStack):
     def start_registry(self, config=None):
         return self.spawn("registry", config or self.config)
 
-    def start_gateway(self, *arguments):
+    def start_gateway(self, *arguments, config=None):
         """Its address is its `url`."""
         port = free_port()
-        gateway = self.spawn("gateway", self.config, "--port", port, *arguments)
+        gateway = self.spawn("gateway", config or self.config, "--port", port, *arguments)
         until(lambda: "The gateway is at" in gateway.log)
         gateway.port, gateway.url = port, f"http://127.0.0.1:{port}"
         return gateway
@@ -197,7 +199,9 @@ class Fleet(ExitStack):
         return json.loads(self.run(*arguments, "--json").stdout)
 
     def client_of(self, agent):
-        return self.enter_context(toolq.Client(self.url, namespace=self.namespace, agent=agent))
+        if agent not in self._clients:
+            self._clients[agent] = self.enter_context(toolq.Client(self.url, namespace=self.namespace, agent=agent))
+        return self._clients[agent]
 
     def async_client(self, **options):
         return toolq.AsyncClient(self.url, namespace=self.namespace, **options)
@@ -216,7 +220,9 @@ class Fleet(ExitStack):
         def is_serving():
             server = self.server(name)
             connected = [
-                replica for replica in (server["replicas"] if server else ()) if replica["state"] == "connected"
+                replica
+                for replica in (server["replicas"] if server else ())
+                if replica["state"] in ("connected", "idle")
             ]
             return len(connected) >= replicas and name in self.on_link(read_manifest).listed and server
 
@@ -245,6 +251,11 @@ class Fleet(ExitStack):
     def release(self, tag):
         (self.folder / f"release-{tag}").touch()
 
-    def audit(self, call_id):
-        entries = map(json.loads, self.run("audit", "--json").stdout.splitlines())
-        return [entry for entry in entries if entry["id"] == call_id]
+    def audit(self, call_id=None, **wanted):
+        """The matching entries of `toolq audit --json`, read without starting a process."""
+
+        async def read(link):
+            return [entry async for entry in audit.read(link)]
+
+        wanted |= {"id": call_id} if call_id else {}
+        return [entry for entry in self.on_link(read) if wanted.items() <= entry.items()]

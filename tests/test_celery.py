@@ -1,42 +1,22 @@
 """Plain Celery producers, and the ways in which stock Celery would lose or repeat their work."""
 
 import base64
-import gc
 import json
 import subprocess
 import sys
 import time
 import uuid
-import warnings
-from contextlib import contextmanager
 
 import pytest
-from celery import Celery, chain, chord, group
+from celery import chain, chord, group
 from celery.exceptions import TaskRevokedError
-from kombu import pools
 
 import toolq
 from tests.harness import PATIENCE, Fleet, puppet, until
+from tests.producers import USES_CELERY, producer
 from tests.programs import NODE, NODE_PROJECT
 
-# A stock producer leaves its result subscription for the garbage collector to close.
-pytestmark = pytest.mark.filterwarnings("ignore::ResourceWarning")
-
-
-@contextmanager
-def producer(fleet):
-    options = {"global_keyprefix": fleet.namespace}
-    with Celery(broker=fleet.url, backend=fleet.url, set_as_current=False) as app:
-        app.conf.update(broker_transport_options=options, result_backend_transport_options=options)
-        yield app
-
-
-@pytest.fixture(scope="module", autouse=True)
-def collect_celerys_sockets():
-    yield
-    pools.reset()
-    with warnings.catch_warnings(action="ignore", category=ResourceWarning):
-        gc.collect()
+pytestmark = USES_CELERY
 
 
 @pytest.fixture(scope="module")

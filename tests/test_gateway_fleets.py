@@ -61,7 +61,7 @@ def test_one_ranking_everywhere(running, query, best):
     with as_agent(running, "seeker") as wire:
         found = [tool["name"] for tool in said(wire.call("search_tools", {"query": query, "limit": 5}))["tools"]]
     assert found[0] == f"mcp__p__{best}"
-    assert found == [tool.name for tool in running.client.tools().search(query, 5)]
+    assert found == [tool.name for tool in running.client_of("seeker").tools().search(query, 5)]
     assert found == [tool["name"] for tool in running.json("tools", query)["tools"]][:5]
 
 
@@ -126,7 +126,8 @@ def test_it_needs_a_free_port_a_known_server_and_beyond_loopback_a_token(running
     for arguments, complaint in [
         (["--port", running.gateway.port], "Choose another --port"),
         (["--host", "0.0.0.0"], "needs authentication"),
-        (["--stdio", "--server", "typo"], "No server is named 'typo'"),
+        (["--stdio", "--agent", "brief", "--server", "typo"], "No server is named 'typo'"),
+        (["--stdio"], "Give --agent"),
     ]:
         done = running.run("gateway", *arguments)
         assert (done.returncode, complaint in done.stderr) == (2, True)

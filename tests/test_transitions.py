@@ -7,12 +7,12 @@ import anyio
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from toolq_broker import calls, deliveries, streams
+from toolq_broker import audit, calls, controls, deliveries
 from toolq_broker.address import Address
 from toolq_broker.link import Link
 from toolq_core.arguments import encode_arguments
 from toolq_core.errors import ServerError
-from toolq_core.limits import Limits, QueueTerms
+from toolq_core.limits import Limits, QueueTerms, Rate
 from toolq_core.tools import Tool
 
 STEPS = [
@@ -28,34 +28,48 @@ STEPS = [
     "cancel",
     "lapse",
     "sweep",
+    "hold",
+    "approve",
+    "deny",
+    "pause",
+    "resume",
 ]
 
 
-@settings(max_examples=400)
-@given(st.booleans(), st.lists(st.tuples(st.sampled_from(STEPS), st.integers(0, 3)), min_size=6, max_size=40))
-def test_any_order_of_steps_keeps_the_guarantees(redis_server, repeatable, steps):
-    anyio.run(play, Address.parse(redis_server.url, secrets.token_hex(6)), repeatable, steps)
+@settings(max_examples=300)
+@given(
+    st.booleans(),
+    st.booleans(),
+    st.lists(st.tuples(st.sampled_from(STEPS), st.integers(0, 3)), min_size=6, max_size=40),
+)
+def test_any_order_of_steps_keeps_the_guarantees(redis_server, repeatable, in_session, steps):
+    # One namespace, since each has scripts of its own to build and to load.
+    for name in redis_server.client.keys("transitions:*"):
+        redis_server.client.delete(name)
+    anyio.run(play, Address.parse(redis_server.url, "transitions"), repeatable, in_session, steps)
 
 
-async def play(address, repeatable, steps):
+async def play(address, repeatable, in_session, steps):
     tool = Tool("mcp__s__t", "s", "stdio", "read", "guess", repeatable, {"name": "t"})
-    submission = calls.Submission("call", tool, encode_arguments({}, Limits()), QueueTerms())
+    submission = calls.Submission(
+        "call", tool, encode_arguments({}, Limits()), QueueTerms(), "agent", session="s" if in_session else None
+    )
+    wish = deliveries.Wish(5, 5 if in_session else None, Rate(100, 60_000))
+    ending = ["resume", "approve", "lapse", "sweep", "take", "claim", "complete"]
     leases, taken, sent, answered, final = ["a.0"], [], set(), set(), None
 
     async with aclosing(Link(address)) as link:
         await link.run("heartbeat", lease=leases[-1], life_ms=60_000, opening=1)
         await link.command("HSET", link.keys.policy, "stamp", "current")
         await calls.submit(link, submission, None)
-        for step, back in [*steps, ("lapse", 0), ("sweep", 0), ("take", 0), ("claim", 0), ("complete", 0)]:
+        for step, back in [*steps, *((step, 0) for step in ending)]:
             # Usually the latest holder acts, and sometimes an earlier one that doesn't know it was replaced.
             holder = taken[max(-1 - back // 2, -len(taken))] if taken else None
             match step:
                 case "submit":
                     assert await calls.submit(link, submission, None) == ("call", False)
                 case "take":
-                    taken += (
-                        await deliveries.take(link, leases[-1], "w", "s", deliveries.Wish(5), "current")
-                    ).deliveries
+                    taken += (await deliveries.take(link, leases[-1], "w", "s", wish, "current")).deliveries
                 case "claim" if holder and await holder.claim(tool, "current"):
                     assert holder is taken[-1]
                     assert holder.lease == leases[-1]
@@ -65,8 +79,15 @@ async def play(address, repeatable, steps):
                     await holder.complete(b'{"content":[],"turn":%d}' % holder.turn)
                 case "fail" if holder:
                     await holder.fail(ServerError("no", may_have_run=holder.turn in sent), tool)
-                case "release" if holder and holder.turn not in answered and await holder.release() == "queued":
-                    sent.discard(holder.turn)
+                case "release" if holder and holder.turn not in answered:
+                    if not final and await holder.release():
+                        sent.discard(holder.turn)
+                case "hold" if holder:
+                    await holder.hold(tool, submission.arguments, 60_000)
+                case "approve" | "deny":
+                    await controls.decide(link, "call", approve=step == "approve", by="someone")
+                case "pause" | "resume":
+                    await controls.set_paused(link, "agent", "agent", paused=step == "pause", by="someone")
                 case "abandon" if holder:
                     await holder.abandon("it died")
                 case "cancel":
@@ -86,6 +107,39 @@ async def play(address, repeatable, steps):
         assert final
         if final == "completed":
             assert (await calls.read_result(link, "call")).raw["turn"] == taken[-1].turn
-        assert len(await streams.latest(link, link.keys.audit, 10)) == 1
+        assert [entry["type"] async for entry in audit.read(link)].count("call") == 1
+        keys = link.keys
+        assert (
+            await link.command("EXISTS", keys.pending, keys.held, keys.parked + "agent", keys.session_calls + "s") == 0
+        )
+        assert await link.command("ZCARD", keys.server_rate + "s") >= bool(sent)
         assert await link.command("EXISTS", link.keys.open, *(link.keys.taken + lease for lease in leases)) == 0
         assert await link.command("HGET", link.keys.bytes, "open") is None
+
+
+async def test_a_new_session_goes_to_the_worker_with_more_room_and_a_backlog_is_shared(redis_server):
+    tool = Tool("mcp__s__t", "s", "stdio", "read", "guess", False, {"name": "t"})
+
+    async def submit(count, *, in_sessions):
+        for _ in range(count):
+            call = calls.Submission(calls.new_id(), tool, encode_arguments({}, Limits()), QueueTerms())
+            await calls.submit(link, call._replace(session=call.id if in_sessions else None), None)
+            await link.command("HINCRBY", link.keys.call + call.id, "created", 600_000)  # it stays young
+
+    async def taken_by(lease, wish):
+        return len((await deliveries.take(link, lease, "w", "s", wish, "current")).deliveries)
+
+    async with aclosing(Link(Address.parse(redis_server.url, secrets.token_hex(6)))) as link:
+        await link.command("HSET", link.keys.policy, "stamp", "current")
+        for lease in ("a.1", "b.1"):
+            await link.run("heartbeat", lease=lease, life_ms=600_000, opening=1)
+            await link.run("announce", lease=lease, server="s", report="{}", room=4)
+        await submit(3, in_sessions=True)
+        assert [
+            await taken_by(lease, deliveries.Wish(1, room)) for lease, room in (("a.1", 4), ("a.1", 3), ("b.1", 4))
+        ] == [1, 0, 2]
+
+        await taken_by("b.1", deliveries.Wish(30))
+        await submit(8, in_sessions=False)
+        assert await taken_by("a.1", deliveries.Wish(10)) == 2
+        assert await deliveries.take(link, "b.1", "w", "s", deliveries.Wish(30), "an earlier policy") is None

@@ -38,6 +38,7 @@ async def announce(
     link: Link, lease: str, report: Replica, tools: ToolList | None, *, is_news: bool, new_reconnects: int
 ) -> None:
     """Sends the list itself only if Redis doesn't have it from another replica."""
+    room = report.max_sessions - report.sessions if report.max_sessions else report.slots
     for document in (None, tools and tools.json):
         reply = await link.run(
             "announce",
@@ -50,7 +51,7 @@ async def announce(
             digest=report.digest,
             tools=document,
             is_news=1 if is_news else None,
-            is_ready=1 if report.state.is_ready else None,
+            room=room if report.state.is_ready else None,
             reconnects=new_reconnects or None,
         )
         if reply != b"tools":

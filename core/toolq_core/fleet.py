@@ -43,6 +43,7 @@ class Replica(msgspec.Struct, frozen=True, rename="camel"):
     protocol: str | None = None
     connections: int = 0
     sessions: int = 0
+    max_sessions: int = 0
     slots: int = 0
     pids: tuple[int, ...] = ()
     attempt: int = 0

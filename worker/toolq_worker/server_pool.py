@@ -159,6 +159,7 @@ class ServerPool:
             protocol=latest.connection.protocol if latest else None,
             connections=len(self.lines),
             sessions=len(self.sessions.open) if self.sessions else 0,
+            max_sessions=settings.sessions.max if settings.sessions else 0,
             slots=self.slots,
             pids=tuple(line.connection.pid for line in self.lines if line.connection.pid),
             attempt=supervisors[0].failures if supervisors else 0,

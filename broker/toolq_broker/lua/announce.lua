@@ -24,8 +24,8 @@ local function run(request)
     tally(key.counters .. server, 'reconnects', tonumber(request.reconnects))
   end
   redis.call('HSET', key.reports .. lease, server, request.report)
-  if request.is_ready then
-    redis.call('HSETNX', key.rooms .. server, lease, 0)
+  if request.room then
+    redis.call('HSETNX', key.rooms .. server, lease, request.room)
   else
     stand_aside(lease, server)
   end

@@ -1,0 +1,20 @@
+"""A stock Celery producer, with no toolq code."""
+
+from contextlib import contextmanager
+
+import pytest
+from celery import Celery
+
+# It leaves its result subscription for the garbage collector to close.
+USES_CELERY = [
+    pytest.mark.filterwarnings("ignore::ResourceWarning"),
+    pytest.mark.usefixtures("collect_celerys_sockets"),
+]
+
+
+@contextmanager
+def producer(fleet):
+    options = {"global_keyprefix": fleet.namespace}
+    with Celery(broker=fleet.url, backend=fleet.url, set_as_current=False) as app:
+        app.conf.update(broker_transport_options=options, result_backend_transport_options=options)
+        yield app
