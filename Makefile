@@ -22,7 +22,7 @@ format: .venv/installed
 	$(BIN)/ruff check --fix-only --quiet
 	$(BIN)/ruff format
 
-bench: .venv/installed
+bench: .programs/installed
 	$(BIN)/python -m benchmarks
 
 chaos: .programs/installed

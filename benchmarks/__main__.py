@@ -8,7 +8,10 @@ from pathlib import Path
 
 import uvloop
 
-NAMES = ("calls", "gateway", "memory", "catalog", "skills")
+from benchmarks import chart
+
+# `soak` takes 20 minutes, and runs only if it is named.
+NAMES = ("calls", "gateway", "large", "startup", "memory", "fairness", "workers", "backlog", "catalog", "skills")
 COMPARISONS = {">=": operator.ge, "<=": operator.le}
 
 missed = False
@@ -19,6 +22,7 @@ for name in sys.argv[1:] or NAMES:
         for label, value, comparison, target in uvloop.run(benchmark.run(Path(folder))):
             met = not comparison or COMPARISONS[comparison](value, target)
             verdict = f"  (target {comparison} {target}: {'met' if met else 'MISSED'})" if comparison else ""
-            print(f"{value:10.2f}  {label}{verdict}")
+            print(f"{value:10.2f}  {label}{verdict}", flush=True)
             missed |= not met
+chart.save_if_whole()
 sys.exit(missed)

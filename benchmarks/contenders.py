@@ -1,10 +1,12 @@
-"""The ways to call the echo server that are compared. Each yields `call(text) -> text` and its processes."""
+"""The ways to call the echo server that are compared. Each yields `call(text) -> text`, its processes and its Redis."""
 
 import asyncio
 import os
+import re
+import subprocess
 import sys
 import uuid
-from contextlib import aclosing, asynccontextmanager
+from contextlib import aclosing, asynccontextmanager, contextmanager
 
 import msgspec
 import redis.asyncio
@@ -24,16 +26,35 @@ def echo_entry(extra_tools=0, **settings):
     return {"command": sys.executable, "args": [ECHO_SERVER, str(extra_tools)], **settings}
 
 
-@asynccontextmanager
-async def with_toolq(folder):
+def install(*packages):
+    """A peer's own environment."""
+    home = ROOT / ".programs" / re.split(r"[=\[]", packages[0])[0]
+    if not home.exists():
+        subprocess.run([SCRIPTS / "uv", "venv", "--quiet", "--python", sys.executable, home], check=True)
+    subprocess.run(
+        [SCRIPTS / "uv", "pip", "install", "--quiet", "--compile-bytecode", "--python", home, *packages], check=True
+    )
+    return home / "bin"
+
+
+@contextmanager
+def durable_fleet(folder):
+    """On a Redis of its own, which is its `redis`."""
     with RedisServer(folder, *DURABLE) as server, Fleet(folder, server.url) as fleet:
-        fleet.start({"echo": echo_entry(concurrency=IN_FLIGHT)})
-        async with fleet.async_client() as client:
+        fleet.redis = server
+        yield fleet
+
+
+@asynccontextmanager
+async def with_toolq(folder, **settings):
+    with durable_fleet(folder) as fleet:
+        fleet.start({"echo": echo_entry(concurrency=IN_FLIGHT)}, **settings)
+        async with fleet.async_client(agent="bench") as client:
 
             async def call(text):
                 return (await client.call("mcp__echo__echo", {"text": text})).text
 
-            yield call, {"worker": fleet.workers[0].pid, "Redis": server.process.pid}
+            yield call, {"worker": fleet.workers[0].pid, "Redis": fleet.redis.process.pid}, fleet.redis
 
 
 @asynccontextmanager
@@ -72,7 +93,7 @@ async def with_stock_celery(folder):
             await results.psubscribe("celery-task-meta-*")
             listener = asyncio.create_task(listen(results))
             try:
-                yield call, {"worker": worker.pid, "Redis": server.process.pid}
+                yield call, {"worker": worker.pid, "Redis": server.process.pid}, server
             finally:
                 listener.cancel()
                 worker.stop()
@@ -85,4 +106,4 @@ async def with_sdk(folder):
         async def call(text):
             return (await client.call_tool("echo", {"text": text})).content[0].text
 
-        yield call, {}
+        yield call, {}, None

@@ -39,7 +39,8 @@ def main():
                 reply, delay = {"jsonrpc": "2.0", "id": request["id"]}, 0
                 if request["method"] == "tools/call":
                     arguments = request["params"]["arguments"]
-                    reply["result"] = {"content": [{"type": "text", "text": arguments["text"]}], "isError": False}
+                    text = arguments["text"] * arguments.get("times", 1)
+                    reply["result"] = {"content": [{"type": "text", "text": text}], "isError": False}
                     delay = arguments.get("delay")
                 elif request["method"] in ANSWERS:
                     reply["result"] = ANSWERS[request["method"]]

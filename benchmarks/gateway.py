@@ -1,34 +1,43 @@
-"""`tools/call` over HTTP, through toolq's gateway and through proxies that promise nothing."""
+"""`tools/call` over HTTP, on 64 connections and alone, beside proxies that promise nothing."""
 
 import asyncio
 import itertools
 import subprocess
 import sys
-from collections import defaultdict
 from contextlib import ExitStack
-from statistics import median
+from functools import partial
 
 import httptools
 import msgspec
 
-from benchmarks.calls import ROUNDS, SECONDS, checked, load
-from benchmarks.contenders import DURABLE, ECHO_SERVER, echo_entry
-from tests.harness import ROOT, SCRIPTS, Fleet, Process, RedisServer, is_listening, until
-from toolq_cli.stack.ports import free_port
+from benchmarks import chart
+from benchmarks.contenders import ECHO_SERVER, durable_fleet, echo_entry, install
+from benchmarks.measuring import interleaved, load, throughput_and_latency
+from tests.harness import ROOT, Process, is_listening, until
+from tests.programs import NODE, PATH_WITH_NODE
+from toolq_cli.stack.ports import LOOPBACK, free_port
 
-CONNECTIONS, LONE_CALLS = 64, 300
+CONNECTIONS = 64
 REVISION = "2025-11-25"
+FAST_HTTP = ("uvloop", "httptools")  # as toolq has
 
 
-def install(*packages):
-    """A peer's own environment, with the same fast HTTP stack as toolq's."""
-    home = ROOT / ".programs" / packages[0].partition("=")[0]
-    if not home.exists():
-        subprocess.run([SCRIPTS / "uv", "venv", "--quiet", "--python", sys.executable, home], check=True)
+def peers(environment):
+    """Each one's command, given a port. All share one upstream process, log little and listen on loopback."""
+    upstream, npm_home = [sys.executable, ECHO_SERVER], ROOT / ".programs/npm-mcp-proxy"
     subprocess.run(
-        [SCRIPTS / "uv", "pip", "install", "--quiet", "--python", home, *packages, "uvloop", "httptools"], check=True
+        ["npm", "install", "--silent", "--ignore-scripts", "--prefix", npm_home, "mcp-proxy@6.7"],
+        env=environment,
+        check=True,
     )
-    return home / "bin"
+    npm = [NODE, npm_home / "node_modules/.bin/mcp-proxy", "--stateless", "--server", "stream", "--host", LOOPBACK]
+    pypi = [install("mcp-proxy==0.13.*", *FAST_HTTP) / "mcp-proxy", "--stateless", "--log-level", "ERROR"]
+    fastmcp = [install("fastmcp==4.2.*", *FAST_HTTP) / "python", ROOT / "benchmarks/fastmcp_proxy.py"]
+    return {
+        "npm mcp-proxy": lambda port: [*npm, "--port", port, "--", *upstream],
+        "PyPI mcp-proxy": lambda port: [*pypi, "--port", port, *upstream],
+        "FastMCP's proxy": lambda port: [*fastmcp, port, *upstream],
+    }
 
 
 class Connection(asyncio.Protocol):
@@ -69,11 +78,11 @@ class Connection(asyncio.Protocol):
         return msgspec.json.decode(reply.rpartition(b"data: ")[2])["result"]["content"][0]["text"]
 
 
-async def measure(port, path):
+async def measure(port, path, pids, redis=None):
     idle = []
     for _ in range(CONNECTIONS):
         _, connection = await asyncio.get_running_loop().create_connection(
-            lambda: Connection(port, path), "127.0.0.1", port
+            lambda: Connection(port, path), LOOPBACK, port
         )
         hello = {"protocolVersion": REVISION, "capabilities": {}, "clientInfo": {"name": "bench", "version": "1"}}
         await connection.post(id="hello", method="initialize", params=hello)
@@ -88,46 +97,30 @@ async def measure(port, path):
             idle.append(connection)
 
     await load(call, 0.5, CONNECTIONS)
-    latencies, elapsed = await load(call, SECONDS, CONNECTIONS)
-    lone = median([await checked(call) for _ in range(LONE_CALLS)])
+    figures = await throughput_and_latency(call, CONNECTIONS, pids, redis)
     for connection in idle:
         connection.transport.close()
-    return len(latencies) / elapsed, lone * 1000
+    return figures
 
 
 async def run(folder):
-    upstream, ports = [sys.executable, ECHO_SERVER], [free_port(), free_port()]
-    peers = {
-        "FastMCP's proxy": [
-            install("fastmcp==4.2.*") / "python",
-            ROOT / "benchmarks/fastmcp_proxy.py",
-            ports[0],
-            *upstream,
-        ],
-        "PyPI mcp-proxy": [
-            install("mcp-proxy==0.13.*") / "mcp-proxy",
-            "--port",
-            ports[1],
-            "--stateless",
-            "--log-level",
-            "ERROR",
-            *upstream,
-        ],
-    }
-    with ExitStack() as stack:
-        fleet = stack.enter_context(Fleet(folder, stack.enter_context(RedisServer(folder, *DURABLE)).url))
-        endpoints = {"toolq": (fleet.start({"echo": echo_entry()}).start_gateway().port, "/mcp/echo")}
-        for (name, command), port in zip(peers.items(), ports, strict=True):
-            stack.enter_context(
-                Process(command, folder / "peers.log", env=fleet.env | {"FASTMCP_CHECK_FOR_UPDATES": "off"})
-            )
+    with durable_fleet(folder) as fleet, ExitStack() as stack:
+        gateway = fleet.start({"echo": echo_entry()}).start_gateway()
+        pids = {"gateway": gateway.pid, "worker": fleet.workers[0].pid, "Redis": fleet.redis.process.pid}
+        rounds = {"toolq": partial(measure, gateway.port, "/mcp/echo", pids, fleet.redis)}
+        environment = fleet.env | {"FASTMCP_CHECK_FOR_UPDATES": "off", "PATH": PATH_WITH_NODE}
+        for name, command in peers(environment).items():
+            peer = stack.enter_context(Process(command(port := free_port()), folder / "peers.log", env=environment))
             until(lambda port=port: is_listening(port))
-            endpoints[name] = (port, "/mcp")
-        samples = defaultdict(list)
-        for _, (name, endpoint) in itertools.product(range(ROUNDS), endpoints.items()):
-            samples[name].append(await measure(*endpoint))
-    figures = {name: [median(column) for column in zip(*own, strict=True)] for name, own in samples.items()}
-    print(f"{CONNECTIONS} connections; the median of {ROUNDS} interleaved rounds.")
-    for name, (rate, lone) in figures.items():
-        print(f"{name:18}{rate:8.0f} calls/s {lone:8.2f} ms for a lone call")
-    return [(f"calls/s, over {name}", figures["toolq"][0] / figures[name][0], ">=", 1) for name in peers]
+            rounds[name] = partial(measure, port, "/mcp", {"gateway": peer.pid})
+        figures = await interleaved(rounds)
+    chart.PANELS["Over HTTP"] = {name: (own["calls/s"], own["lone median ms"]) for name, own in figures.items()}
+    ours = figures.pop("toolq")
+    most, quickest = (
+        max(own["calls/s"] for own in figures.values()),
+        min(own["lone median ms"] for own in figures.values()),
+    )
+    return [
+        ("calls/s, over the fastest peer's", ours["calls/s"] / most, ">=", 1),
+        ("a lone call's median, over the fastest peer's", ours["lone median ms"] / quickest, "<=", 2),
+    ]

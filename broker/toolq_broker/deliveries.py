@@ -9,13 +9,12 @@ import msgspec
 from toolq_broker.calls import encode_facts
 from toolq_broker.link import Link, Value
 from toolq_core.arguments import Arguments
-from toolq_core.calls import CallContext, State
+from toolq_core.calls import DEFAULT_CONTEXT, CallContext, State
 from toolq_core.errors import ToolqError
 from toolq_core.limits import Rate
 from toolq_core.tools import Tool
 
 _decode_context = msgspec.json.Decoder(CallContext).decode
-_NO_CONTEXT = CallContext(log_level="info")
 
 
 class Seat(NamedTuple):
@@ -177,7 +176,7 @@ def _delivery(link: Link, lease: str, worker: str, server: str, *fields: Any) ->
         lineage=lineage,
         has_sequel=bool(has_sequel),
         method=method.decode(),
-        context=_decode_context(context) if context else _NO_CONTEXT,
+        context=_decode_context(context) if context else DEFAULT_CONTEXT,
         created_ms=created_ms,
         is_approved=bool(is_approved),
         seat=seat and Seat(seat[0].decode(), seat[1].decode(), bool(seat[2])),

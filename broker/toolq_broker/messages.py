@@ -8,10 +8,12 @@ from typing import Any
 
 import msgspec
 
+from toolq_broker import tracing
 from toolq_broker.calls import TOOLS_CALL, checked_name, key_digest, milliseconds, session_digest
 from toolq_broker.keys import PRIORITY_SEPARATOR
 from toolq_broker.link import Link, Value
 from toolq_core.arguments import encode_arguments
+from toolq_core.calls import DEFAULT_CONTEXT
 from toolq_core.errors import InvalidArguments, ToolqError
 from toolq_core.limits import Limits, QueueTerms
 from toolq_core.text import one_line
@@ -136,6 +138,8 @@ def _read_call(
     time_limit = next(filter(None, time_limits), None) if isinstance(time_limits, list) else None
     fields["timeout"] = milliseconds("timeout", kwargs.get("timeout", time_limit))
     fields["eta"], fields["expires"] = _moment(headers.get("eta")), _moment(headers.get("expires"))
+    if trace := tracing.context_in(headers):
+        fields["context"] = msgspec.json.encode(msgspec.structs.replace(DEFAULT_CONTEXT, meta=trace))
     fields["key"] = key_digest(agent, kwargs.get("key"))
     fields["arguments"], fields["digest"] = encode_arguments(args[1] if len(args) == 2 else {}, limits)
 

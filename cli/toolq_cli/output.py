@@ -1,20 +1,25 @@
 """Data to stdout and the rest to stderr. Text from servers and users is never taken for markup or escapes."""
 
 import json
-import logging
 import sys
 import time
 from collections.abc import Iterable, Sequence
+from functools import cache
+from typing import TYPE_CHECKING
 
 import msgspec
 
-from toolq_core.errors import ToolqError, UsageError
+from toolq_core.errors import ToolqError
 from toolq_core.text import one_line, printable
 
-_STYLES = {
-    "green": ("connected", "idle", "completed", "in"),
-    "yellow": ("connecting", "backoff", "draining", "running", "held", "interrupted"),
-    "red": ("disabled", "failed", "no_worker", "out"),
+if TYPE_CHECKING:
+    from rich.console import Console
+    from rich.text import Text
+
+STYLE_OF_WORD = {
+    **dict.fromkeys(("connected", "idle", "completed", "in"), "green"),
+    **dict.fromkeys(("connecting", "backoff", "draining", "paused", "running", "held", "interrupted"), "yellow"),
+    **dict.fromkeys(("disabled", "failed", "no_worker", "out"), "red"),
 }
 
 
@@ -39,42 +44,34 @@ def clock(seconds: float) -> str:
     return time.strftime("%Y-%m-%d %H:%M:%S", time.localtime(seconds))
 
 
-def print_table(heads: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
-    """On a terminal, the last column is cut to fit."""
+@cache
+def console() -> "Console":
     from rich.console import Console
+
+    return Console(highlight=False)
+
+
+def print_table(heads: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
+    print_lines(table(heads, rows))
+
+
+def print_lines(lines: Iterable["Text"]) -> None:
+    """On a terminal, a line that is marked `no_wrap` is cut to fit."""
+    for line in lines:
+        is_cut = bool(line.no_wrap) and console().is_terminal
+        console().print(line, soft_wrap=not is_cut, no_wrap=True, overflow="ellipsis" if is_cut else "ignore")
+
+
+def table(heads: Sequence[str], rows: Iterable[Sequence[object]]) -> list["Text"]:
     from rich.text import Text
 
     cells = [list(heads), *([one_line("" if cell is None else str(cell), 300) for cell in row] for row in rows)]
     widths = [max(Text(row[column]).cell_len for row in cells) for column in range(len(heads))]
-    console = Console(highlight=False)
+    lines = []
     for row in cells:
-        line = Text(style="bold" if row is cells[0] else "")
+        line = Text(style="bold" if row is cells[0] else "", no_wrap=True, overflow="ellipsis")
         for cell, width in zip(row, widths, strict=True):
-            style = next((style for style, words in _STYLES.items() if cell in words), "")
-            line.append(cell, style).append(" " * (width + 2 - Text(cell).cell_len))
+            line.append(cell, STYLE_OF_WORD.get(cell, "")).append(" " * (width + 2 - Text(cell).cell_len))
         line.rstrip()
-        console.print(
-            line,
-            soft_wrap=not console.is_terminal,
-            no_wrap=True,
-            overflow="ellipsis" if console.is_terminal else "ignore",
-        )
-
-
-class _LogFormat(logging.Formatter):
-    def formatMessage(self, record: logging.LogRecord) -> str:  # noqa: N802
-        return f"{clock(record.created)} {record.levelname:<7} {record.name}: {one_line(record.message)}"
-
-    def format(self, record: logging.LogRecord) -> str:
-        if record.name.startswith(("celery", "kombu")) and not record.getMessage().startswith("Unrecoverable"):
-            record.exc_info = None  # they add a traceback to each dropped connection and each failed chord
-        return printable(super().format(record))
-
-
-def start_logging(level: str) -> None:
-    if level.lower() not in ("debug", "info", "warning", "error"):
-        raise UsageError(f"The log level {level!r} is not one of debug, info, warning and error.")
-    handler = logging.StreamHandler()
-    handler.setFormatter(_LogFormat())
-    logging.basicConfig(level=max(logging.WARNING, logging.getLevelName(level.upper())), handlers=[handler])
-    logging.getLogger("toolq").setLevel(level.upper())
+        lines.append(line)
+    return lines

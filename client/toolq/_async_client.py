@@ -3,7 +3,7 @@
 import asyncio
 import time
 from collections.abc import AsyncGenerator, Collection, Mapping
-from contextlib import aclosing, suppress
+from contextlib import AbstractContextManager, aclosing, nullcontext, suppress
 from typing import Any, Self
 
 import msgspec
@@ -13,7 +13,7 @@ from toolq._library import Library
 from toolq._listener import RECHECK_SECONDS, Listener, OnNews
 from toolq._sessions import AsyncSession
 from toolq._skills import AsyncSkills
-from toolq_broker import calls, streams
+from toolq_broker import calls, streams, tracing
 from toolq_broker.calls import Submission
 from toolq_broker.catalog import CatalogCache
 from toolq_broker.link import Link
@@ -155,7 +155,8 @@ class AsyncClient:
         )
         if answers:
             submission = submission._replace(context=CallContext({kind: {} for kind in answers}, log_level="info"))
-        call_id, _ = await calls.submit(self._link, submission, None)
+        with _traced(submission) as submission:
+            call_id, _ = await calls.submit(self._link, submission, None)
         return AsyncCall(self, call_id, submission.tool.facts)
 
     def get(self, call_id: str) -> AsyncCall:
@@ -252,6 +253,10 @@ class AsyncClient:
             await self._refresh()
 
     async def _run(self, submission: Submission, on_news: OnNews | None) -> Result:
+        with _traced(submission) as submission:
+            return await self._submit_and_wait(submission, on_news)
+
+    async def _submit_and_wait(self, submission: Submission, on_news: OnNews | None) -> Result:
         listener = self._listener
         subscriptions = listener.subscriptions
         with listener.expecting(submission.id, on_news) as waiter:
@@ -336,6 +341,10 @@ class AsyncClient:
         manifest = self._cache.manifest
         stateful = [server for server, listing in manifest.listed.items() if listing.terms.has_sessions]
         return await calls.close_session(self._link, agent, name, servers or [*stateful, *manifest.unavailable])
+
+
+def _traced(submission: Submission) -> AbstractContextManager[Submission]:
+    return tracing.calling(submission) if tracing.is_on() else nullcontext(submission)
 
 
 def _ignore_outcome(future: asyncio.Future[Any]) -> None:

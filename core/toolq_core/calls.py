@@ -1,11 +1,15 @@
 """A call's states, and what is on record about one."""
 
+from contextvars import ContextVar
 from enum import StrEnum
 from typing import Any
 
 import msgspec
 
 from toolq_core.errors import ToolqError, error_class
+
+# The id of the call that this task works on, for whatever it logs.
+current_call: ContextVar[str | None] = ContextVar("current_call", default=None)
 
 
 class State(StrEnum):
@@ -47,6 +51,9 @@ class CallContext(msgspec.Struct, frozen=True, rename="camel", omit_defaults=Tru
     takes_rounds: bool = False  # it comes back by itself after a result of type `input_required`
     round_params: dict[str, Any] = {}
     meta: dict[str, str] = {}  # trace context
+
+
+DEFAULT_CONTEXT = CallContext(log_level="info")
 
 
 class CallInfo(msgspec.Struct, frozen=True, rename="camel"):

@@ -6,7 +6,7 @@ from typing import Any
 import anyio
 from mcp_types import INVALID_PARAMS
 
-from toolq_broker import calls
+from toolq_broker import calls, tracing
 from toolq_broker.calls import Submission
 from toolq_broker.wakeup import Wakeup
 from toolq_core.calls import CallContext
@@ -23,7 +23,6 @@ _TASK_AFTER_SECONDS = 0.5
 _OWN_STATE = "toolq:"
 _QUESTION_CAPABILITIES = ("elicitation", "sampling", "roots")
 _ROUND_PARAMS = ("inputResponses", "requestState")
-_TRACE_KEYS = ("traceparent", "tracestate", "baggage")
 
 
 class Relay:
@@ -90,7 +89,7 @@ class Relay:
             # A task or a key stands for one call, so its worker keeps the call while it waits for answers.
             takes_rounds=exchange.is_modern and not self._may_become_task and not submission.key,
             round_params=round_params,
-            meta={name: exchange.meta[name] for name in _TRACE_KEYS if isinstance(exchange.meta.get(name), str)},
+            meta=tracing.context_in(exchange.meta) or tracing.context_in(exchange.headers or {}),
         )
         return submission._replace(context=context, owner=exchange.session)
 

@@ -17,7 +17,7 @@ import anyio
 import msgspec
 
 from toolq._plugins import RawResult, ToolCall
-from toolq_broker import catalog
+from toolq_broker import catalog, tracing
 from toolq_broker.calls import TOOLS_CALL
 from toolq_broker.lease import Lease
 from toolq_core.arguments import Arguments, encode_arguments
@@ -77,6 +77,15 @@ class Run:
 
     async def work(self) -> Step:
         """Does all that needs the slot. Returns the step that records how it went."""
+        if not tracing.is_on():
+            return await self._work()
+        with tracing.running(self._job.delivery) as span:
+            step = await self._work()
+            if cause := self._job.error.code if self._job.error else self._job.abandoned and "abandoned":
+                tracing.note_error(span, cause)
+            return step
+
+    async def _work(self) -> Step:
         job, delivery = self._job, self._job.delivery
         shown = self._rules.policy.flower
         if shown.arguments:
@@ -100,14 +109,15 @@ class Run:
         except Unsent as unsent:
             return self._after_unsent(unsent)
         except Lost as lost:
-            return partial(delivery.abandon, self._pool.clean(str(lost)))
+            job.abandoned = self._pool.clean(str(lost))
+            return partial(delivery.abandon, job.abandoned)
         except ToolqError as error:
             return self._failure(error)
         except (Exception, asyncio.CancelledError) as error:
             # A tool or a hook may let slip the cancellation of something that it awaited.
             if isinstance(error, asyncio.CancelledError) and anyio.current_effective_deadline() == -math.inf:
                 raise
-            log.exception("Call %s met an unexpected error", delivery.id)
+            log.exception("The call met an unexpected error")
             return self._failure(ServerError(f"The worker met an unexpected {type(error).__name__}. See its log."))
         finally:
             if job.conversation:
@@ -249,7 +259,7 @@ class Run:
         except (Exception, SystemExit) as error:
             name = getattr(hook, "__qualname__", type(hook).__name__)
             message = f"The hook {name} raised {type(error).__name__}: {self._pool.clean(describe(error))}."
-            log.warning("Call %s: %s", self._job.delivery.id, message)
+            log.warning("%s", message)
             raise (ServerError if self._job.started_at else Denied)(message) from None
 
     def _from_hook(self, result: object) -> bytes:

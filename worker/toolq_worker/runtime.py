@@ -22,6 +22,7 @@ from toolq_broker.link import Link
 from toolq_broker.subscriber import Subscriber
 from toolq_config.loading import Config
 from toolq_config.watching import ConfigWatcher
+from toolq_core.calls import State, current_call
 from toolq_core.errors import BrokerUnavailable, ToolqError, UsageError
 from toolq_core.limits import QueueTerms
 from toolq_core.names import suggest
@@ -44,6 +45,13 @@ _UNTRACKED_POLL_SECONDS = 0.1
 _BEATS_PER_RECONCILIATION = 5
 _PARTING_SECONDS = 8.0
 _UNSEEN_JOBS = 50_000
+
+
+def _log_end(job: Job) -> None:
+    level = logging.INFO if job.state in (State.FAILED, State.INTERRUPTED) else logging.DEBUG
+    if log.isEnabledFor(level):
+        why = job.error.code if job.error else job.abandoned
+        log.log(level, "%s: %s%s", job.delivery.tool, job.state or "no longer this worker's", f", {why}" if why else "")
 
 
 class Runtime:
@@ -215,6 +223,7 @@ class Runtime:
         return Run(job, pool, line, self._plugins.hooks, self.rules.current, self._lease, self.limits)
 
     async def _work_in_session(self, job: Job, seat: Seat, pool: ServerPool | None, session: Session | None) -> None:
+        current_call.set(job.delivery.id)
         step: Step = job.delivery.release
         if pool is None or session is None:
             cause = "its worker no longer has its connection"
@@ -234,6 +243,7 @@ class Runtime:
         return await self._record(job, step)
 
     async def _work(self, job: Job, run: Run, line: Line) -> None:
+        current_call.set(job.delivery.id)
         try:
             step = await run.work()
         finally:
@@ -246,6 +256,7 @@ class Runtime:
         delivery = job.delivery
         try:
             job.state = await step()
+            _log_end(job)
         except BrokerUnavailable as error:
             log.error("The end of call %s was not recorded: %s", delivery.id, error)
         finally:

@@ -9,7 +9,7 @@ from typing import Annotated, Any
 import typer
 
 from toolq import AsyncCall, AsyncClient, CallInfo, Result, State, ToolqError
-from toolq_broker import catalog
+from toolq_broker import catalog, tracing
 from toolq_broker.link import Link
 from toolq_broker.local import locate
 from toolq_cli import options
@@ -67,6 +67,7 @@ def call(
     def connect() -> AsyncClient:
         return AsyncClient(redis, agent=agent, namespace=namespace, data_dir=data_dir)
 
+    tracing.configure("cli")
     raise typer.Exit(asyncio.run(_follow(connect, submit, wait=not no_wait, as_json=as_json, is_own=key is None)))
 
 

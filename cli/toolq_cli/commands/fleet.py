@@ -2,37 +2,42 @@
 
 import asyncio
 import socket
-import time
 from typing import Annotated, Literal
 
 import typer
 
-from toolq import AsyncClient, Event, ToolqError
+from toolq import AsyncClient, ToolqError
 from toolq_broker import streams
 from toolq_broker.link import Link
 from toolq_broker.local import locate
-from toolq_broker.status import NO_WORKER, FleetStatus, ServerStatus, read_status
+from toolq_broker.status import read_status
 from toolq_cli import options
 from toolq_cli.connecting import on_link, require_server
-from toolq_cli.output import clock, print_json, print_table, print_text
-from toolq_core.text import one_line
+from toolq_cli.output import print_json, print_lines, print_text
 
 app = typer.Typer()
 
 
 @app.command()
 def status(
+    watch: Annotated[bool, typer.Option("--watch", "-w", help="Show it anew each second, with rates.")] = False,
     as_json: options.Json = False,
     redis: options.Redis = None,
     namespace: options.Namespace = None,
     data_dir: options.DataDir = None,
 ) -> None:
     """Show the servers, the workers and the queues, and why a server is down."""
-    fleet = on_link(locate(redis, namespace, data_dir), read_status)
-    if as_json:
-        print_json(fleet)
+    address = locate(redis, namespace, data_dir)
+    if watch:
+        from toolq_cli.status_watch import watch_status
+
+        on_link(address, lambda link: watch_status(link, as_json=as_json))
+    elif as_json:
+        print_json(on_link(address, read_status))
     else:
-        _print_status(fleet)
+        from toolq_cli.views import status_lines
+
+        print_lines(status_lines(on_link(address, read_status)))
 
 
 @app.command()
@@ -93,66 +98,11 @@ def events(
     data_dir: options.DataDir = None,
 ) -> None:
     """Print the fleet's events as they happen. --json gives JSON Lines."""
+    from toolq_cli.views import event_line
 
     async def main() -> None:
         async with AsyncClient(redis, namespace=namespace, data_dir=data_dir) as fleet:
             async for event in fleet.events(after):
-                print_json(event) if as_json else print_text(_describe(event))
+                print_json(event) if as_json else print_lines([event_line(event)])
 
     asyncio.run(main())
-
-
-def _describe(event: Event) -> str:
-    progress = None if event.progress is None else f"{event.progress:g}" + (f"/{event.total:g}" if event.total else "")
-    parts = (
-        event.tool or event.server,
-        event.generation and f"generation {event.generation}",
-        event.state,
-        event.code,
-        progress,
-        event.message,
-        None if event.run_ms is None else f"{event.run_ms} ms",
-        event.agent and f"by {event.agent}",
-        event.call_id,
-    )
-    return f"{clock(event.time)}  {event.type:<13}  " + "  ".join(one_line(str(part)) for part in parts if part)
-
-
-def _print_status(fleet: FleetStatus) -> None:
-    registry = "" if fleet.registry else "; no registry is running, so start `toolq registry CONFIG`"
-    print_text(f"Generation {fleet.generation}{registry}\n\n")
-    print_table(
-        ("SERVER", "STATE", "REPLICAS", "TOOLS", "QUEUED"),
-        ((each.name, each.state, len(each.replicas), each.tools, each.queued) for each in fleet.servers),
-    )
-    print()
-    print_table(
-        ("WORKER", "RUNNING", "SERVERS"), ((each.name, each.running, ", ".join(each.servers)) for each in fleet.workers)
-    )
-    for server in fleet.servers:
-        if notes := _notes(server):
-            print_text("\n".join(["", f"{server.name}:", *(f"  {note}" for note in notes)]))
-    if fleet.held:
-        print_text(f"\nCalls that wait for approval: {fleet.held}. See `toolq calls --state held`.")
-    if fleet.paused_agents:
-        print_text(f"\nPaused agents: {', '.join(fleet.paused_agents)}")
-    if fleet.malformed:
-        print_text(f"\nMalformed messages set aside: {fleet.malformed}. The last: {fleet.last_malformed[-1]['reason']}")
-
-
-def _notes(server: ServerStatus) -> list[str]:
-    notes = list(server.warnings)
-    notes += [f"it is paused, until `toolq resume {server.name}`"] if server.paused else []
-    notes += (
-        [f"withheld until `toolq accept {server.name}`: {', '.join(server.withheld[:10])}"] if server.withheld else []
-    )
-    down = [replica for replica in server.replicas if not replica.state.is_ready]
-    for replica in down:
-        retry = f", next retry in {max(0, replica.next_retry - time.time()):.0f} s" if replica.next_retry else ""
-        notes.append(f"{replica.state} on {replica.worker}, attempt {replica.attempt}{retry}")
-        notes += [f"last error: {replica.last_error}"] if replica.last_error else []
-    if down:
-        notes += [f"stderr: {line}" for line in server.stderr]
-    elif server.unavailable or server.state == NO_WORKER:
-        notes.append(server.unavailable or "no worker serves it, so its calls wait; start `toolq worker CONFIG`")
-    return notes

@@ -6,8 +6,9 @@ from typing import Annotated
 import typer
 from typer.core import TyperCommand
 
+from toolq_broker import tracing
 from toolq_cli import options
-from toolq_cli.output import start_logging
+from toolq_cli.logs import start_logging
 from toolq_core.errors import UsageError
 
 app = typer.Typer()
@@ -66,6 +67,7 @@ def worker(
     if processes == 1:
         from toolq_worker.celery.worker import run_worker
 
+        tracing.configure("worker")
         return run_worker(config, address, only=server or (), name=name)
     import anyio
 
@@ -122,6 +124,7 @@ def gateway(
     start_logging(log_level)
     if (agent or server) and not stdio:
         raise UsageError("--agent and --server go with --stdio. Over HTTP, the token and the path name them.")
+    tracing.configure("gateway")
     config = load(configs) if configs else None
     fleet = Fleet(redis, agent=agent, namespace=namespace, data_dir=data_dir, outage_timeout=service.OUTAGE_SECONDS)
     if stdio:

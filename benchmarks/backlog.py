@@ -1,0 +1,67 @@
+"""Draining a backlog of a million calls beside one of 100,000, and what a call costs Redis."""
+
+import asyncio
+import time
+from contextlib import AsyncExitStack
+from functools import partial
+
+from benchmarks.contenders import IN_FLIGHT, durable_fleet, echo_entry
+from benchmarks.measuring import cpu_seconds, interleaved
+from toolq_broker import controls
+from toolq_broker.counters import Ending, read_counters
+
+SIZES, SECONDS = (100_000, 1_000_000), 3
+COMPLETED = Ending("mcp__echo__echo", "completed", "")
+
+
+def brake(fleet, paused):
+    fleet.on_link(partial(controls.set_paused, paused=paused, by="benchmark"), "server", "echo")
+
+
+async def fill(client, count):
+    for start in range(0, count, 2000):
+        batch = range(start, min(count, start + 2000))
+        await asyncio.gather(*(client.submit("mcp__echo__echo", {"text": f"hello {number}"}) for number in batch))
+
+
+async def drain(fleet, client, size):
+    """For a few seconds. Then the backlog is filled up again."""
+    redis = fleet.redis
+    await fill(client, size - fleet.server("echo")["queued"])
+    while redis.client.info("persistence")["aof_rewrite_in_progress"]:
+        await asyncio.sleep(0.2)
+
+    def reading():
+        calls = fleet.on_link(read_counters, "echo").calls
+        if calls.keys() - {COMPLETED}:
+            raise AssertionError(f"not all calls completed: {calls}")
+        return calls.get(COMPLETED, 0), time.perf_counter(), redis.client.info("memory")["used_memory"]
+
+    before = reading()
+    brake(fleet, False)
+    await asyncio.sleep(SECONDS)
+    brake(fleet, True)
+    calls, seconds, grown = (new - old for new, old in zip(reading(), before, strict=True))
+    await asyncio.sleep(0.3)
+    return {"calls/s": calls / seconds, "bytes added by ending": grown / calls}
+
+
+async def run(folder):
+    async with AsyncExitStack() as stack:
+        rounds = {}
+        for size in SIZES:
+            fleet = stack.enter_context(durable_fleet(folder / str(size)))
+            fleet.start({"echo": echo_entry(concurrency=IN_FLIGHT, maxQueued=size)}, retention={"maxBytes": 4 * 2**30})
+            client = await stack.enter_async_context(fleet.async_client())
+            brake(fleet, True)
+            empty, cpu = fleet.redis.client.info("memory")["used_memory"], cpu_seconds(fleet.redis.process.pid)
+            await fill(client, size)
+            queued_bytes = (fleet.redis.client.info("memory")["used_memory"] - empty) / size
+            cpu = (sum(fleet.redis.client.info("cpu")[f"used_cpu_{kind}"] for kind in ("user", "sys")) - cpu) / size
+            rounds[f"{size:,} queued"] = partial(drain, fleet, client, size)
+        small, large = (own["calls/s"] for own in (await interleaved(rounds, rounds=3)).values())
+    return [
+        ("calls/s from a million, over those from 100,000", large / small, ">=", 0.9),
+        ("bytes of Redis for a queued call", queued_bytes, None, None),
+        ("ms of Redis's CPU to queue one", cpu * 1000, None, None),
+    ]

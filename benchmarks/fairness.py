@@ -1,0 +1,59 @@
+"""A quiet agent's p99, alone and while a capped agent floods the same server from another process."""
+
+import asyncio
+import sys
+from contextlib import suppress
+from functools import partial
+
+import uvloop
+
+import toolq
+from benchmarks.contenders import durable_fleet, echo_entry
+from benchmarks.measuring import checked, interleaved, p99_ms
+from tests.harness import ROOT, Process, until
+
+SLOTS, FLOODERS, QUIET_CALLS = 16, 64, 200
+AGENTS = {"quiet": {"allow": ["*"]}, "flood": {"allow": ["*"], "rate": "500/s", "maxPending": SLOTS // 2}}
+DELAYS = {"20 ms": 0.02, "no time": 0}
+
+
+async def flood(delay):
+    """It sends again as soon as it is refused, whatever `retry_after` says."""
+
+    async def keep_calling():
+        while True:
+            with suppress(toolq.RateLimited):
+                await client.call("mcp__echo__echo", {"text": "flood", "delay": delay})
+
+    async with toolq.AsyncClient(agent="flood") as client:
+        await client.tools()
+        print("flooding", flush=True)
+        await asyncio.gather(*(keep_calling() for _ in range(FLOODERS)))
+
+
+async def run(folder):
+    async def measure(delay):
+        async def call(text):
+            return (await client.call("mcp__echo__echo", {"text": text, "delay": delay})).text
+
+        alone = [await checked(call) for _ in range(QUIET_CALLS)]
+        (log := folder / "flood.log").write_text("")
+        with Process([sys.executable, "-m", __name__, delay], log, env=fleet.env, cwd=ROOT) as flooder:
+            until(lambda: flooder.log)
+            flooded = [await checked(call) for _ in range(QUIET_CALLS)]
+            if flooder.poll() is not None:
+                raise AssertionError(flooder.log)
+        return {"alone p99 ms": p99_ms(alone), "flooded p99 ms": p99_ms(flooded)}
+
+    with durable_fleet(folder) as fleet:
+        fleet.start({"echo": echo_entry(concurrency=SLOTS)}, agents=AGENTS)
+        async with fleet.async_client(agent="quiet") as client:
+            figures = await interleaved({name: partial(measure, delay) for name, delay in DELAYS.items()}, rounds=3)
+    return [
+        (f"flooded over alone, for a tool that takes {name}", own["flooded p99 ms"] / own["alone p99 ms"], "<=", 3)
+        for name, own in figures.items()
+    ]
+
+
+if __name__ == "__main__":
+    uvloop.run(flood(float(sys.argv[1])))

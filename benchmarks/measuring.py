@@ -1,0 +1,94 @@
+"""What the benchmarks share: checked calls, load, and interleaved rounds."""
+
+import asyncio
+import itertools
+import time
+from collections import defaultdict
+from statistics import median, quantiles
+
+import psutil
+
+ROUNDS, SECONDS, LONE_CALLS = 5, 3, 400
+
+numbers = itertools.count()
+
+
+async def checked(call):
+    """The seconds that it took."""
+    text = f"hello {next(numbers)}"
+    started = time.perf_counter()
+    if (reply := await call(text)) != text:
+        raise AssertionError(f"sent {text!r}, got {reply!r}")
+    return time.perf_counter() - started
+
+
+async def load(call, seconds, in_flight):
+    """Each call's latency, and the time that all took."""
+    latencies, started = [], time.perf_counter()
+
+    async def keep_calling():
+        while time.perf_counter() - started < seconds:
+            latencies.append(await checked(call))
+
+    await asyncio.gather(*(keep_calling() for _ in range(in_flight)))
+    return latencies, time.perf_counter() - started
+
+
+def p99_ms(latencies):
+    return quantiles(latencies, n=100, method="inclusive")[98] * 1000
+
+
+def family(pid):
+    """A process and its children, but for the echo server. With no pid, this process alone."""
+    root = psutil.Process(pid)
+    members = [root, *(root.children(recursive=True) if pid else ())]
+    return [each for each in members if each is root or "echo_server" not in " ".join(each.cmdline())]
+
+
+def cpu_seconds(pid):
+    return sum(sum(each.cpu_times()[:2]) for each in family(pid))
+
+
+def resident_mb(pid):
+    return sum(each.memory_info().rss for each in family(pid)) / 1e6
+
+
+async def throughput_and_latency(call, in_flight, pids, redis=None):
+    """One round: under load, and then alone. CPU is per call under load."""
+
+    def trips():
+        return redis.client.info("stats")["total_reads_processed"] if redis else 0
+
+    pids = {"caller": None, **pids}
+    before, trips_before = {name: cpu_seconds(pid) for name, pid in pids.items()}, trips()
+    latencies, elapsed = await load(call, SECONDS, in_flight)
+    cpu = {f"{name} CPU ms": (cpu_seconds(pid) - before[name]) / len(latencies) * 1000 for name, pid in pids.items()}
+    loaded_trips = (trips() - trips_before) / len(latencies)
+    await asyncio.sleep(0.5)
+    trips_before = trips()
+    lone = [await checked(call) for _ in range(LONE_CALLS)]
+    return {
+        "calls/s": len(latencies) / elapsed,
+        "loaded p99 ms": p99_ms(latencies),
+        "lone median ms": median(lone) * 1000,
+        "lone p99 ms": p99_ms(lone),
+        **cpu,
+        **(
+            {"loaded Redis trips": loaded_trips, "lone Redis trips": (trips() - trips_before) / LONE_CALLS}
+            if redis
+            else {}
+        ),
+    }
+
+
+async def interleaved(contenders, rounds=ROUNDS):
+    """Each is an async function that measures one round. Prints, and returns, the median of each figure."""
+    samples = {name: defaultdict(list) for name in contenders}
+    for _, (name, measure) in itertools.product(range(rounds), contenders.items()):
+        for figure, value in (await measure()).items():
+            samples[name][figure].append(value)
+    figures = {name: {figure: median(values) for figure, values in own.items()} for name, own in samples.items()}
+    print(f"{f'median of {rounds} rounds':22}" + "".join(f"{name:>20}" for name in figures))
+    for head in dict.fromkeys(figure for own in figures.values() for figure in own):
+        print(f"{head:22}" + "".join(f"{own[head]:20,.3f}" if head in own else " " * 20 for own in figures.values()))
+    return figures

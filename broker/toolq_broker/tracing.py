@@ -1,0 +1,118 @@
+"""OpenTelemetry: one trace from the caller, through the queue and the worker, into the server's `_meta`.
+
+It is on where a tracer provider is set. Where none is, no span is made and nothing is imported, and a
+caller's trace context passes through as it came.
+"""
+
+import os
+import sys
+import time
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from typing import TYPE_CHECKING
+
+from msgspec.structs import replace
+
+from toolq_core.calls import DEFAULT_CONTEXT
+from toolq_core.errors import ToolqError, UsageError
+
+if TYPE_CHECKING:
+    from opentelemetry.trace import Span
+
+    from toolq_broker.calls import Submission
+    from toolq_broker.deliveries import Delivery
+
+CONTEXT_KEYS = ("traceparent", "tracestate", "baggage")
+
+
+def configure(service: str) -> None:
+    """For toolq's own processes, from OpenTelemetry's standard variables. A program sets up its own provider."""
+    has_endpoint = any(os.environ.get(f"OTEL_EXPORTER_OTLP_{kind}ENDPOINT") for kind in ("", "TRACES_"))
+    if not has_endpoint or os.environ.get("OTEL_SDK_DISABLED", "").lower() == "true":
+        return
+    try:
+        from opentelemetry import trace
+        from opentelemetry.exporter.otlp.proto.http.trace_exporter import OTLPSpanExporter
+        from opentelemetry.sdk.trace import TracerProvider
+        from opentelemetry.sdk.trace.export import BatchSpanProcessor
+    except ImportError:
+        raise UsageError(
+            "An OTLP endpoint is set, and tracing needs toolq's `otel` extra. Install it, or unset the endpoint."
+        ) from None
+    os.environ.setdefault("OTEL_SERVICE_NAME", f"toolq-{service}")
+    provider = TracerProvider()
+    provider.add_span_processor(BatchSpanProcessor(OTLPSpanExporter()))
+    trace.set_tracer_provider(provider)
+
+
+def is_on() -> bool:
+    trace = sys.modules.get("opentelemetry.trace")
+    return bool(
+        trace and not isinstance(trace.get_tracer_provider(), (trace.ProxyTracerProvider, trace.NoOpTracerProvider))
+    )
+
+
+def context_in(carrier: Mapping[str, object]) -> dict[str, str]:
+    """Of a request's `_meta`, its HTTP headers or a Celery message's."""
+    return {name: value[:8192] for name in CONTEXT_KEYS if isinstance(value := carrier.get(name), str)}
+
+
+@contextmanager
+def calling(call: "Submission") -> Iterator["Submission"]:
+    """The caller's span. Yields the submission with the context that leads to it."""
+    context = call.context or DEFAULT_CONTEXT
+    attributes = _attributes(call.id, call.method, call.tool.server, call.tool.name, call.agent)
+    with _span(f"call {call.tool.name}", "PRODUCER", context.meta, attributes) as (_, onward):
+        yield call._replace(context=replace(context, meta=onward))
+
+
+@contextmanager
+def running(call: "Delivery") -> Iterator["Span"]:
+    """The wait in the queue, which has just ended, and the worker's span, whose context the server is given."""
+    given = call.context.meta
+    attributes = _attributes(call.id, call.method, call.server, call.tool, call.agent)
+    with _span(
+        f"wait toolq.{call.server}", "INTERNAL", given, attributes, min(call.created_ms * 10**6, time.time_ns())
+    ):
+        pass
+    with _span(f"run {call.tool}", "CONSUMER", given, attributes) as (span, onward):
+        call.context = replace(call.context, meta=onward)
+        yield span
+
+
+def note_error(span: "Span", code: str) -> None:
+    """Only the code: a message may quote what a server said."""
+    from opentelemetry.trace import StatusCode
+
+    span.set_attribute("error.type", code)
+    span.set_status(StatusCode.ERROR, code)
+
+
+@contextmanager
+def _span(
+    name: str, kind: str, given: Mapping[str, str], attributes: dict[str, str], start_ns: int | None = None
+) -> Iterator[tuple["Span", dict[str, str]]]:
+    from opentelemetry import context, propagate, trace
+
+    parent = propagate.extract(given) if given else context.get_current()
+    with trace.get_tracer("toolq").start_as_current_span(
+        name,
+        parent,
+        trace.SpanKind[kind],
+        attributes,
+        start_time=start_ns,
+        record_exception=False,
+        set_status_on_exception=False,
+    ) as span:
+        onward: dict[str, str] = {}
+        propagate.inject(onward, trace.set_span_in_context(span, parent))
+        try:
+            yield span, context_in(onward)
+        except ToolqError as error:
+            note_error(span, error.code)
+            raise
+
+
+def _attributes(call_id: str, method: str, server: str, tool: str, agent: str | None) -> dict[str, str]:
+    known = {"toolq.call.id": call_id, "mcp.method.name": method, "toolq.server": server, "gen_ai.tool.name": tool}
+    return known | ({"toolq.agent": agent} if agent else {})

@@ -1,0 +1,104 @@
+"""The fleet's status and its events, as lines for a terminal."""
+
+import time
+from collections.abc import Mapping
+from typing import NamedTuple
+
+from rich.text import Text
+
+from toolq_broker.status import NO_WORKER, FleetStatus, ServerStatus
+from toolq_cli.output import STYLE_OF_WORD, clock, table
+from toolq_core.events import Event
+from toolq_core.text import one_line
+
+
+class Pace(NamedTuple):
+    """A server's calls per second, of late."""
+
+    ended: float
+    failed: float
+
+
+def event_line(event: Event) -> Text:
+    progress = None if event.progress is None else f"{event.progress:g}" + (f"/{event.total:g}" if event.total else "")
+    parts = (
+        (event.tool or event.server, "bold"),
+        (event.generation and f"generation {event.generation}", ""),
+        (event.state, STYLE_OF_WORD.get(event.state or "", "")),
+        (event.code if event.code != event.state else None, "red"),
+        (progress, ""),
+        (event.message, ""),
+        (None if event.run_ms is None else f"{event.run_ms} ms", ""),
+        (event.agent and f"agent {event.agent}", "blue"),
+        (event.by and f"by {event.by}", "magenta"),
+        (event.call_id or event.worker, "dim"),
+    )
+    head = [Text(clock(event.time), "dim"), Text(f"{event.type:<14}", "cyan" if event.call_id else "magenta")]
+    return Text("  ").join([*head, *(Text(one_line(str(part)), style) for part, style in parts if part)])
+
+
+def status_lines(fleet: FleetStatus, paces: Mapping[str, Pace] | None = None) -> list[Text]:
+    title = Text(f"Generation {fleet.generation}")
+    if not fleet.registry:
+        title.append("; no registry is running, so start `toolq registry CONFIG`", "red")
+    heads = (
+        "SERVER",
+        "STATE",
+        "REPLICAS",
+        "TOOLS",
+        "QUEUED",
+        "OLDEST",
+        *(() if paces is None else ("CALLS/S", "FAILED/S")),
+    )
+    lines = [title, Text(), *table(heads, (_server_row(server, paces) for server in fleet.servers)), Text()]
+    lines += table(
+        ("WORKER", "RUNNING", "SERVERS"), ((each.name, each.running, ", ".join(each.servers)) for each in fleet.workers)
+    )
+    for server in fleet.servers:
+        if notes := _notes_on_server(server):
+            lines += [
+                Text(),
+                Text(f"{one_line(server.name)}:", "bold"),
+                *(Text(f"  {one_line(note)}") for note in notes),
+            ]
+    for note in _notes_on_fleet(fleet):
+        lines += [Text(), Text(one_line(note), "yellow")]
+    return lines
+
+
+def _server_row(server: ServerStatus, paces: Mapping[str, Pace] | None) -> list[object]:
+    oldest = f"{server.oldest_wait_ms / 1000:.1f} s" if server.queued else None
+    state = "paused" if server.paused else server.state
+    row: list[object] = [server.name, state, len(server.replicas), server.tools, server.queued, oldest]
+    if paces is not None:
+        row += [f"{rate:,.1f}" for rate in paces[server.name]] if server.name in paces else [None, None]
+    return row
+
+
+def _notes_on_server(server: ServerStatus) -> list[str]:
+    notes = list(server.warnings)
+    if server.paused:
+        notes.append(f"it is paused, until `toolq resume {server.name}`")
+    if server.withheld:
+        notes.append(f"withheld until `toolq accept {server.name}`: {', '.join(server.withheld[:10])}")
+    down = [replica for replica in server.replicas if not replica.state.is_ready]
+    for replica in down:
+        retry = f", next retry in {max(0, replica.next_retry - time.time()):.0f} s" if replica.next_retry else ""
+        notes.append(f"{replica.state} on {replica.worker}, attempt {replica.attempt}{retry}")
+        notes += [f"last error: {replica.last_error}"] if replica.last_error else []
+    if down:
+        notes += [f"stderr: {line}" for line in server.stderr]
+    elif server.unavailable or server.state == NO_WORKER:
+        notes.append(server.unavailable or "no worker serves it, so its calls wait; start `toolq worker CONFIG`")
+    return notes
+
+
+def _notes_on_fleet(fleet: FleetStatus) -> list[str]:
+    notes = []
+    if fleet.held:
+        notes.append(f"Calls that wait for approval: {fleet.held}. See `toolq calls --state held`.")
+    if fleet.paused_agents:
+        notes.append(f"Paused agents: {', '.join(fleet.paused_agents)}")
+    if fleet.malformed:
+        notes.append(f"Malformed messages set aside: {fleet.malformed}. The last: {fleet.last_malformed[-1]['reason']}")
+    return notes
