@@ -1,6 +1,7 @@
 """Whether a Redis can keep toolq's promises."""
 
 from collections.abc import Mapping
+from typing import Any, NamedTuple
 
 from redis.asyncio.connection import AbstractConnection
 from redis.exceptions import NoPermissionError, ResponseError
@@ -11,23 +12,46 @@ from toolq_core.errors import BrokerUnavailable
 
 OLDEST_VERSION = (7, 0)
 
+_FIELDS_OF_SETTINGS = {
+    "maxmemory-policy": "maxmemory_policy",
+    "appendonly": "aof_enabled",
+    "appendfsync": "appendfsync",
+}
+
 
 class Unfit(BrokerUnavailable):
     """Trying again won't help."""
+
+
+class Defect(NamedTuple):
+    problem: str  # follows "Redis"
+    remedy: str
 
 
 def parse_info(reply: bytes) -> dict[str, str]:
     return dict(line.split(":", 1) for line in reply.decode(errors="replace").splitlines() if ":" in line)
 
 
+def defects(info: Mapping[str, str]) -> dict[str, Defect]:
+    """What toolq refuses a server for, by the field of INFO that shows it. A missing field shows none."""
+    found = {}
+    version = info.get("redis_version")
+    if version and tuple(map(int, version.split(".")[:2])) < OLDEST_VERSION:
+        found["redis_version"] = Defect(f"is version {version}, and toolq needs 7.0 or later", "Upgrade it.")
+    if info.get("cluster_enabled") == "1":
+        found["cluster_enabled"] = Defect(
+            "is a Redis Cluster, for which Celery has no transport here", "Use one server, or Sentinel."
+        )
+    if (policy := info.get("maxmemory_policy", "noeviction")) != "noeviction":
+        found["maxmemory_policy"] = Defect(
+            f"has maxmemory-policy {policy}, which would evict accepted calls", "Set it to noeviction."
+        )
+    return found
+
+
 async def check_server(connection: AbstractConnection, address: Address) -> None:
-    try:
-        await connection.send_command("INFO")
-        info = parse_info(await connection.read_response())
-    except ResponseError:
-        return  # Hosted servers may hide INFO.
-    if problem := _problem(info):
-        raise Unfit(f"Redis at {address} {problem}")
+    for defect in defects(parse_info(await _ask(connection, "INFO") or b"")).values():
+        raise Unfit(f"Redis at {address} {defect.problem}. {defect.remedy}")
 
 
 async def check_format(connection: AbstractConnection, address: Address) -> None:
@@ -42,12 +66,27 @@ async def check_format(connection: AbstractConnection, address: Address) -> None
         )
 
 
-def _problem(info: Mapping[str, str]) -> str | None:
-    version = info.get("redis_version")
-    if version and tuple(map(int, version.split(".")[:2])) < OLDEST_VERSION:
-        return f"is version {version}, and toolq needs 7.0 or later. Upgrade it."
-    if info.get("cluster_enabled") == "1":
-        return "is a Redis Cluster, for which Celery has no transport here. Use one server, or Sentinel."
-    if (policy := info.get("maxmemory_policy", "noeviction")) != "noeviction":
-        return f"has maxmemory-policy {policy}, which would evict accepted calls. Set it to noeviction."
-    return None
+async def survey(connection: AbstractConnection) -> dict[str, str]:
+    """INFO's fields and `appendfsync`. Where INFO is hidden, HELLO and CONFIG give what they can."""
+    facts = {}
+    hello = _as_dict(await _ask(connection, "HELLO"))
+    if "version" in hello:
+        facts |= {"redis_version": hello["version"], "cluster_enabled": str(int(hello.get("mode") == "cluster"))}
+    for setting, field in _FIELDS_OF_SETTINGS.items():
+        if value := _as_dict(await _ask(connection, "CONFIG", "GET", setting)).get(setting):
+            facts[field] = str(int(value == "yes")) if setting == "appendonly" else value
+    return facts | parse_info(await _ask(connection, "INFO") or b"")
+
+
+async def _ask(connection: AbstractConnection, *words: str) -> Any:
+    """None for a command that is refused: hosted servers hide some."""
+    try:
+        await connection.send_command(*words)
+        return await connection.read_response()
+    except ResponseError:
+        return None
+
+
+def _as_dict(reply: list[object] | None) -> dict[str, str]:
+    words = [word.decode(errors="replace") if isinstance(word, bytes) else "" for word in reply or ()]
+    return dict(zip(words[::2], words[1::2], strict=True))

@@ -4,7 +4,7 @@ import sys
 
 import typer
 
-from toolq_cli.commands import audit, calls, config, controls, fleet, services, skills, tools
+from toolq_cli.commands import audit, calls, config, controls, doctor, fleet, services, skills, tools
 from toolq_cli.output import complain
 from toolq_core.errors import ToolqError, UsageError, root_cause
 
@@ -15,7 +15,7 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     rich_markup_mode=None,
 )
-for commands in (services, config, tools, calls, fleet, controls, audit, skills):
+for commands in (services, config, tools, calls, fleet, doctor, controls, audit, skills):
     app.add_typer(commands.app)
 
 

@@ -1,0 +1,164 @@
+"""The checks of `toolq doctor`. They only read."""
+
+import asyncio
+import shlex
+from collections import defaultdict
+from collections.abc import Collection, Iterator, Mapping
+from contextlib import aclosing
+from importlib.metadata import version
+from typing import Literal
+
+import msgspec
+from redis.exceptions import RedisError
+
+from toolq_broker import fitness
+from toolq_broker.address import Address, hang_up
+from toolq_broker.catalog import read_manifest
+from toolq_broker.link import REPLY_TIMEOUT, Link
+from toolq_broker.status import FleetStatus, ServerStatus, read_status
+from toolq_core.errors import BrokerUnavailable, describe
+from toolq_core.fleet import ServerState
+
+_NAMES_SHOWN = 5
+
+
+class Finding(msgspec.Struct):
+    level: Literal["ok", "warn", "fail"]
+    check: str
+    message: str
+    remedy: str | None = None
+
+
+async def diagnose(address: Address) -> list[Finding]:
+    try:
+        facts = await _survey(address)
+    except (RedisError, OSError) as error:
+        problem = f"Can't reach Redis at {address}: {describe(error).rstrip('.')}."
+        return [Finding("fail", "redis", problem, "Check that it runs, and the address, user and password in its URL.")]
+    findings = [*_redis(facts, address), _eviction(facts), _persistence(facts)]
+    try:
+        async with aclosing(Link(address, patience=REPLY_TIMEOUT)) as link:
+            fleet, manifest = await read_status(link), await read_manifest(link)
+    except BrokerUnavailable as error:
+        if fitness.defects(facts):
+            return [*findings, Finding("warn", "fleet", "It can't be checked on this Redis.", "Mend Redis first.")]
+        return [*findings, Finding("fail", "fleet", "It can't be read.", error.message)]
+    return [*findings, _registry(fleet), *_servers(fleet), _versions(fleet, manifest.version), *_holds(fleet)]
+
+
+async def _survey(address: Address) -> dict[str, str]:
+    """On a connection of its own, because a link refuses an unfit Redis."""
+    async with asyncio.timeout(REPLY_TIMEOUT):
+        connection = await address.connect()
+        try:
+            return await fitness.survey(connection)
+        finally:
+            await hang_up(connection)
+
+
+def _refused(check: str, defect: fitness.Defect) -> Finding:
+    return Finding("fail", check, f"Redis {defect.problem}.", defect.remedy)
+
+
+def _hidden(check: str, wanted: str) -> Finding:
+    return Finding("warn", check, "Redis hides it from this user.", f"Check in its own settings that {wanted}.")
+
+
+def _redis(facts: Mapping[str, str], address: Address) -> list[Finding]:
+    defects = fitness.defects(facts)
+    if refusals := [defects[field] for field in ("redis_version", "cluster_enabled") if field in defects]:
+        return [_refused("redis", defect) for defect in refusals]
+    if "redis_version" not in facts:
+        return [_hidden("redis", "it is version 7.0 or later, and no Cluster")]
+    return [Finding("ok", "redis", f"Version {facts.get('valkey_version', facts['redis_version'])}, at {address}.")]
+
+
+def _eviction(facts: Mapping[str, str]) -> Finding:
+    if defect := fitness.defects(facts).get("maxmemory_policy"):
+        return _refused("eviction", defect)
+    if "maxmemory_policy" not in facts:
+        return _hidden("eviction", "maxmemory-policy is noeviction")
+    return Finding("ok", "eviction", "Redis evicts nothing.")
+
+
+def _persistence(facts: Mapping[str, str]) -> Finding:
+    if "aof_enabled" not in facts:
+        return _hidden("persistence", "appendonly is yes")
+    if facts["aof_enabled"] == "0":
+        # Restarted with the setting alone, Redis would ignore its snapshot and begin empty.
+        remedy = "Run `CONFIG SET appendonly yes`, and then put the same in its config."
+        return Finding("fail", "persistence", "AOF is off, so a crash of Redis loses accepted calls.", remedy)
+    if facts.get("aof_last_write_status", "ok") != "ok":
+        return Finding("fail", "persistence", "Redis can't write its AOF.", "Free its disk, and read its log.")
+    if (policy := facts.get("appendfsync")) == "no":
+        problem = "AOF is never synced, so a crash of Redis's machine loses what its kernel still holds."
+        return Finding("warn", "persistence", problem, "Set appendfsync to everysec, or to always.")
+    return Finding("ok", "persistence", f"AOF is on, with appendfsync {policy}." if policy else "AOF is on.")
+
+
+def _registry(fleet: FleetStatus) -> Finding:
+    if fleet.registry:
+        return Finding("ok", "registry", f"One leads, at generation {fleet.generation}.")
+    problem = "None is running, so no tools, skills or policy are published."
+    return Finding("fail", "registry", problem, "Start `toolq registry CONFIG`.")
+
+
+def _servers(fleet: FleetStatus) -> list[Finding]:
+    if not fleet.servers:
+        return [Finding("fail", "servers", "There are none.", "Start `toolq worker CONFIG`, or check --namespace.")]
+    troubles = [trouble for server in fleet.servers if (trouble := _trouble_of(server))]
+    return troubles or [Finding("ok", "servers", f"Ready: {_some([server.name for server in fleet.servers])}.")]
+
+
+def _trouble_of(server: ServerStatus) -> Finding | None:
+    name = server.name
+    if not server.replicas:
+        problem = f"No worker serves {name}. Calls that wait: {server.queued}."
+        remedy = f"Start `toolq worker CONFIG --server {name}`, or take it out of the registry's config."
+        return Finding("fail", "servers", problem, remedy)
+    down = [replica for replica in server.replicas if not replica.state.is_ready]
+    if failing := [replica for replica in down if replica.last_error and replica.state is not ServerState.DRAINING]:
+        problem = f"{name} is down on {_some([each.worker for each in failing])}: {failing[0].last_error}"
+        remedy = f"Read `toolq logs {name}`, mend the cause, and run `toolq restart {name}`."
+        return Finding("fail" if down == server.replicas else "warn", "servers", problem, remedy)
+    if down == server.replicas:
+        return Finding("warn", "servers", f"{name} is {server.state}, so its calls wait.", "Check again in a moment.")
+    if server.unavailable:
+        return Finding("warn", "servers", f"{name} publishes no tools: {server.unavailable}.", "See `toolq status`.")
+    return None
+
+
+def _versions(fleet: FleetStatus, of_registry: str | None) -> Finding:
+    parts: dict[str, set[str]] = defaultdict(set)
+    if fleet.registry:  # otherwise the manifest's version is that of one that has gone
+        parts[of_registry or "unknown"].add("the registry")
+    for server in fleet.servers:
+        for replica in server.replicas:
+            parts[replica.version or "unknown"].add(replica.worker)
+    fleet_is_mixed, own = len(parts) > 1, version("toolq")
+    parts[own].add("this command")
+    if len(parts) == 1:
+        return Finding("ok", "versions", f"All run toolq {own}.")
+    problem = f"toolq {'; '.join(f'{each}: {_some(names)}' for each, names in sorted(parts.items()))}."
+    if fleet_is_mixed:
+        return Finding("fail", "versions", problem, "Finish the upgrade: restart the older ones on the newest version.")
+    return Finding("warn", "versions", problem, "Install the fleet's version here.")
+
+
+def _holds(fleet: FleetStatus) -> Iterator[Finding]:
+    """What someone meant to stop, and may have forgotten."""
+    for server in fleet.servers:
+        if server.paused:
+            problem = f"The server {server.name} is paused. Calls that wait: {server.queued}."
+            yield Finding("warn", "pauses", problem, f"Run `toolq resume {server.name}`.")
+        if server.withheld:
+            problem = f"Tools of {server.name} differ from its pin, and are withheld: {_some(server.withheld)}."
+            yield Finding("warn", "pins", problem, f"Review them with `toolq accept {server.name}`.")
+    for agent in fleet.paused_agents:
+        remedy = f"Run `toolq resume --agent {shlex.quote(agent)}`."
+        yield Finding("warn", "pauses", f"The agent {agent} is paused.", remedy)
+
+
+def _some(names: Collection[str]) -> str:
+    more = len(names) - _NAMES_SHOWN
+    return ", ".join(sorted(names)[:_NAMES_SHOWN]) + (f" and {more} more" if more > 0 else "")
