@@ -1,8 +1,10 @@
 # A fleet for the example servers, each in containers of its own.
 #
-#   for name in REDIS_PASSWORD FLOWER_PASSWORD GATEWAY_TOKEN; do echo $name=$(openssl rand -hex 24); done > .env
+#   for name in REDIS_PASSWORD FLOWER_PASSWORD GATEWAY_TOKEN METRICS_TOKEN; do
+#     echo $name=$(openssl rand -hex 24)
+#   done > .env
 #   docker compose up --build --scale worker-git=3
-#   docker compose exec registry toolq call mcp__time__get_current_time timezone=UTC
+#   docker compose exec registry toolq call --agent assistant mcp__time__get_current_time timezone=UTC
 name: toolq
 
 x-toolq: &toolq
@@ -11,6 +13,7 @@ x-toolq: &toolq
   restart: unless-stopped
   environment: &environment
     TOOLQ_REDIS_URL: redis://:${REDIS_PASSWORD:?set REDIS_PASSWORD}@redis:6379/0
+  volumes: ["./examples:/etc/toolq:ro"]
   depends_on:
     redis: {condition: service_healthy}
 
@@ -21,7 +24,7 @@ x-timing: &timing
 
 x-worker: &worker
   <<: *toolq
-  stop_grace_period: 45s # drainTimeoutMs, and time to hand on what is left
+  stop_grace_period: 50s # drainTimeoutMs, and time to hand on what is left
   healthcheck:
     <<: *timing
     test: [CMD, toolq, health, worker]
@@ -48,25 +51,26 @@ services:
 
   registry:
     <<: *toolq
-    command: [toolq, registry, examples/mcp.json]
+    command: [toolq, registry, /etc/toolq/mcp.json, /etc/toolq/agents.yaml]
     healthcheck:
       <<: *timing
       test: [CMD, toolq, health, registry]
 
   worker-time:
     <<: *worker
-    command: [toolq, worker, examples/mcp.json, --server, time]
+    command: [toolq, worker, /etc/toolq/mcp.json, --server, time]
 
   worker-git:
     <<: *worker
-    command: [toolq, worker, examples/mcp.json, --server, git]
+    command: [toolq, worker, /etc/toolq/mcp.json, --server, git]
 
   gateway:
     <<: *toolq
-    command: [toolq, gateway, examples/agents.yaml, --host, 0.0.0.0, --port, "8720"]
+    command: [toolq, gateway, /etc/toolq/agents.yaml, --host, 0.0.0.0, --port, "8720"]
     environment:
       <<: *environment
       GATEWAY_TOKEN: ${GATEWAY_TOKEN:?set GATEWAY_TOKEN}
+      METRICS_TOKEN: ${METRICS_TOKEN:?set METRICS_TOKEN}
     ports: ["127.0.0.1:8720:8720"]
     stop_grace_period: 35s
     healthcheck:

@@ -1,6 +1,7 @@
 # yaml-language-server: $schema=../docs/config.schema.json
-# One agent, with a token: what a gateway needs to listen beyond loopback.
+# For the registry, which publishes the policy, and for gateways, which alone read the tokens.
 agents:
   assistant:
     allow: ["*"]
     token: "${GATEWAY_TOKEN}"
+metricsToken: "${METRICS_TOKEN}"
