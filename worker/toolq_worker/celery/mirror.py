@@ -1,9 +1,10 @@
 """Shows Celery what the pool's loop does: its queues, its active requests, and its events.
 
 Celery's worker state isn't safe across threads, so it is brought up to date on Celery's own thread, in batches.
-A call that ends between two ticks costs its events and nothing else.
+A short call costs its events and nothing else, and a success past the fleet's rate of events costs not even those.
 """
 
+import time
 from collections import deque
 from typing import TYPE_CHECKING, Any
 
@@ -27,11 +28,13 @@ else:
 _TICK_SECONDS = 0.1
 _EVENTS_PER_MESSAGE = 600
 _MESSAGES_KEPT_OFFLINE = 16
+_EVENTS_PER_CALL = 3
+_REPORT_SECONDS = 1.0
 _HIDDEN = "(not shown)"
 
 
 class CallRequest(_Request):  # type: ignore[misc]
-    """A running call in `celery inspect` and Flower, without its arguments. It writes no result."""
+    """A running call in `celery inspect` and Flower. It writes no result."""
 
     def __init__(self, job: Job, consumer: Any) -> None:
         message = CallMessage(job.delivery)
@@ -40,7 +43,7 @@ class CallRequest(_Request):  # type: ignore[misc]
             "id": job.delivery.id,
             "task": TASK_NAME,
             "shadow": _name(job),
-            "argsrepr": _HIDDEN,
+            "argsrepr": job.shown.get("arguments", _HIDDEN),
             "kwargsrepr": "{}",
         }
         super().__init__(
@@ -50,6 +53,26 @@ class CallRequest(_Request):  # type: ignore[misc]
 
     def terminate(self, pool: Any, signal: object = None) -> None:
         pool.thread.submit(pool.thread.runtime.revoke([self.id], terminate=True))
+
+
+class _Allowance:
+    """How many more calls this worker may tell of. It saves up for a second, and owes for a second at most."""
+
+    def __init__(self) -> None:
+        self._calls = self._most = 0.0
+        self._filled_at = 0.0
+
+    def refill(self, events_per_second: float) -> None:
+        now, rate = time.monotonic(), events_per_second / _EVENTS_PER_CALL
+        self._most = max(rate, 1)
+        self._calls = min(self._most, self._calls + rate * (now - self._filled_at))
+        self._filled_at = now
+
+    def spend(self, *, on_credit: bool = False) -> bool:
+        if self._calls < 1 and not on_credit:
+            return False
+        self._calls = max(self._calls - 1, -self._most)
+        return True
 
 
 class Mirror(bootsteps.StartStopStep):
@@ -62,6 +85,10 @@ class Mirror(bootsteps.StartStopStep):
         self._queues: frozenset[str] = frozenset()
         self._waiting: list[Job] = []
         self._active: dict[Job, CallRequest] = {}
+        self._untold: dict[Job, None] = {}  # the active ones whose start wasn't sent, the oldest first
+        self._allowance = _Allowance()
+        self._left_out = 0
+        self._reported_at = 0.0
         self._timer: Any = None
 
     def start(self, parent: Any) -> None:
@@ -88,30 +115,59 @@ class Mirror(bootsteps.StartStopStep):
         self._mirror_jobs()
 
     def _mirror_jobs(self) -> None:
-        unseen = self._thread.runtime.unseen_jobs
-        jobs, self._waiting = self._waiting + [unseen.popleft() for _ in range(len(unseen))], []
-        ended = [job for job in self._active if job.ended_at]
-        for job in ended:
+        runtime, dispatcher = self._thread.runtime, self._consumer.event_dispatcher
+        told, untold = self._update_requests()
+        for job in told:
+            _send_end(dispatcher.send, job)
+        self._allowance.refill(runtime.rules.current.policy.flower_events_per_second / runtime.workers_in_fleet)
+        self._send_sample(dispatcher.send, untold)
+        if self._left_out and time.monotonic() >= self._reported_at + _REPORT_SECONDS:
+            dispatcher.send("toolq-sampled", left_out=self._left_out)
+            self._left_out, self._reported_at = 0, time.monotonic()
+        dispatcher.flush()
+
+    def _update_requests(self) -> tuple[list[Job], list[Job]]:
+        """The jobs that have ended: those whose start was sent, and the others."""
+        told: list[Job] = []
+        untold: list[Job] = []
+        for job in [job for job in self._active if job.ended_at]:
             state.task_ready(self._active.pop(job))
-        started = []
+            (untold if job in self._untold else told).append(job)
+            self._untold.pop(job, None)
+        unseen, ripe = self._thread.runtime.unseen_jobs, time.time() - _TICK_SECONDS
+        jobs, self._waiting = self._waiting + [unseen.popleft() for _ in range(len(unseen))], []
         for job in jobs:
             if job.ended_at:
+                # One that was held or handed back before its claim is no task yet.
                 if job.started_at or (job.state and job.state.final):
-                    started.append(job)
-                    ended.append(job)
+                    untold.append(job)
                     state.total_count[_name(job)] += 1
                     state.all_total_count[0] += 1
-            elif job.started_at:
-                started.append(job)
+            elif job.started_at and job.started_at <= ripe:
                 state.task_accepted(self._active.setdefault(job, CallRequest(job, self._consumer)))
+                self._untold[job] = None
             else:
                 self._waiting.append(job)
-        dispatcher = self._consumer.event_dispatcher
-        for job in started:
-            _send_start(dispatcher.send, job)
+        return told, untold
+
+    def _send_sample(self, send: Any, ended: list[Job]) -> None:
+        """All that went wrong; then, while the allowance lasts, calls that could be terminated; then successes."""
+        successes = []
         for job in ended:
-            _send_end(dispatcher.send, job)
-        dispatcher.flush()
+            if job.state is State.COMPLETED and not job.delivery.earlier_attempts:
+                successes.append(job)
+            else:
+                self._allowance.spend(on_credit=True)
+                _send_start(send, job)
+                _send_end(send, job)
+        while self._untold and self._allowance.spend():
+            job = next(iter(self._untold))
+            del self._untold[job]
+            _send_start(send, job)
+        while successes and self._allowance.spend():
+            _send_start(send, job := successes.pop())
+            _send_end(send, job)
+        self._left_out += len(successes)
 
 
 def _name(job: Job) -> str:
@@ -126,7 +182,8 @@ def _send_start(send: Any, job: Job) -> None:
         uuid=delivery.id,
         timestamp=job.received_at,
         name=_name(job),
-        args=_HIDDEN,
+        args=job.shown.get("arguments", _HIDDEN),
+        routing_key=QUEUE_PREFIX + delivery.server,
         kwargs="{}",
         retries=delivery.earlier_attempts,
         **msgspec.json.decode(delivery.lineage) if delivery.lineage else {},
@@ -140,10 +197,8 @@ def _send_end(send: Any, job: Job) -> None:
     kind: str
     fields: dict[str, Any]
     if job.state is State.COMPLETED:
-        kind, fields = (
-            "task-succeeded",
-            {"result": _HIDDEN, "runtime": job.ended_at - (job.started_at or job.ended_at)},
-        )
+        runtime = job.ended_at - (job.started_at or job.ended_at)
+        kind, fields = "task-succeeded", {"result": job.shown.get("results", _HIDDEN), "runtime": runtime}
     elif job.state is State.CANCELLED:
         kind, fields = "task-revoked", {"terminated": bool(job.started_at), "signum": None, "expired": False}
     elif job.state and job.state.final:
@@ -153,4 +208,5 @@ def _send_end(send: Any, job: Job) -> None:
         )
     else:
         kind, fields = "task-retried", {"exception": "returned to its queue", "traceback": None}
-    send(kind, uuid=job.delivery.id, timestamp=job.ended_at, **fields)
+    # With its name, for a Flower that missed its start or has forgotten it.
+    send(kind, uuid=job.delivery.id, name=_name(job), timestamp=job.ended_at, **fields)
