@@ -1,1 +1,1 @@
-"""Flower, set up for one fleet."""
+"""Flower, set up for one fleet, and its Fleet tab."""

@@ -1,0 +1,103 @@
+"""What the Fleet tab's buttons do."""
+
+from urllib.parse import quote, urlencode
+
+import msgspec
+
+from toolq import AsyncClient
+from toolq_broker import controls
+from toolq_broker.address import Address
+from toolq_broker.link import Link
+from toolq_core.errors import InvalidArguments
+
+
+class _Action(msgspec.Struct, tag_field="action", tag=str.lower, forbid_unknown_fields=True):
+    pass
+
+
+class Approve(_Action):
+    id: str
+    reason: str = ""
+
+
+class Deny(Approve):
+    pass
+
+
+class Retry(_Action):
+    id: str
+
+
+class Restart(_Action):
+    server: str
+
+
+class Pause(_Action):
+    kind: controls.Pausable
+    name: str
+
+
+class Resume(Pause):
+    pass
+
+
+class Accept(_Action):
+    """The digests are those of the two lists whose difference the page showed."""
+
+    server: str
+    accepted: str
+    digest: str
+
+
+_decode = msgspec.json.Decoder(Approve | Deny | Retry | Restart | Pause | Resume | Accept).decode
+
+
+class Actions:
+    def __init__(self, link: Link) -> None:
+        self._link = link
+        self._client = AsyncClient(_url_of(link.address), namespace=link.keys.prefix, outage_timeout=link.patience)
+
+    async def perform(self, request: bytes, by: str) -> str:
+        """What to tell the operator. Raises a `ToolqError` if it wasn't done."""
+        try:
+            action = _decode(request)
+        except (msgspec.DecodeError, UnicodeError) as error:
+            raise InvalidArguments(f"That is no action: {error}.") from None
+        match action:
+            case Approve():
+                return await self._decide(action, by)
+            case Retry():
+                return f"Retried as call {(await self._client.get(action.id).retry(by=by)).id}."
+            case Restart():
+                asked = await controls.restart(self._link, action.server, by=by)
+                return f"Restarting {action.server} on {asked} worker{'s' if asked > 1 else ''}."
+            case Pause():
+                paused = not isinstance(action, Resume)
+                await controls.set_paused(self._link, action.kind, action.name, paused=paused, by=by)
+                return f"The {action.kind} {action.name} is {'paused' if paused else 'resumed'}."
+            case _:
+                return await self._accept(action, by)
+
+    async def _decide(self, action: Approve, by: str) -> str:
+        approve = not isinstance(action, Deny)
+        if not await controls.decide(self._link, action.id, approve=approve, by=by, reason=action.reason or None):
+            raise InvalidArguments(f"Call {action.id} is no longer held.")
+        return "Approved." if approve else "Denied."
+
+    async def _accept(self, action: Accept, by: str) -> str:
+        review = await controls.review(self._link, action.server)
+        if (review.accepted, review.digest) != (action.accepted, action.digest):
+            raise InvalidArguments(f"The tools of {action.server} have changed meanwhile. Review them again.")
+        await controls.accept(self._link, review, by=by)
+        return "Accepted."
+
+
+def _url_of(address: Address) -> str:
+    """A client is made from a URL."""
+    user, password = (quote(part or "", safe="") for part in (address.username, address.password))
+    tls = {name: value for name, value in (address.tls or {}).items() if name != "ssl_check_hostname"}
+    sentinel = {"sentinel_password": address.sentinel_password} if address.sentinel_password else {}
+    hosts = ",".join(f"[{host}]:{port}" if ":" in host else f"{host}:{port}" for host, port in address.hosts)
+    scheme = "unix" if address.socket_path else ("sentinel" if address.master else "redis") + "s" * bool(tls)
+    path = quote(address.socket_path) if address.socket_path else f"/{address.master or ''}"
+    return f"{scheme}://{user}:{password}@{hosts}{path}?{urlencode({'db': address.db} | tls | sentinel)}"

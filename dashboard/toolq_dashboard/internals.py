@@ -1,0 +1,148 @@
+"""All use of Flower's private parts."""
+
+import os
+from collections.abc import Callable, Iterable
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, NamedTuple
+from urllib.parse import urlsplit
+
+from celery import Celery, states
+from flower import command, urls
+from flower.api import BaseApiHandler
+from flower.app import Flower, rewrite_handler
+from flower.views import BaseHandler
+from prometheus_client import generate_latest
+from tornado.httputil import HTTPServerRequest
+from tornado.ioloop import IOLoop
+from tornado.options import options
+from tornado.routing import URLSpec
+from tornado.template import Loader, Template
+from tornado.web import ErrorHandler, RequestHandler
+
+from toolq_broker.keys import QUEUE_PREFIX
+from toolq_core.errors import UsageError
+from toolq_core.network import is_loopback
+
+if TYPE_CHECKING:
+    Page = RequestHandler
+
+    class ApiPage(RequestHandler): ...
+
+else:
+    Page = BaseHandler  # it has Flower's login, its check of origins, and its error pages
+    ApiPage = BaseApiHandler
+
+Event = dict[str, Any]
+
+# Flower's own default of 100,000 takes several hundred megabytes, and minutes of full load to reach them.
+_TASKS_KEPT = 10_000
+_TEMPLATES = Path(__file__).parent / "templates"
+_OPEN_STATES = {states.RECEIVED, states.STARTED, states.RETRY}
+
+
+class OpenTask(NamedTuple):
+    id: str
+    state: str
+    heard_at: float
+
+
+def is_read_only() -> bool:
+    return bool(options.read_only)
+
+
+def has_basic_auth() -> bool:
+    return bool(options.basic_auth)
+
+
+def own_metrics(page: Any) -> bytes:
+    page.application.purge_offline_worker_metrics()
+    return generate_latest()
+
+
+def render_broker_page(page: Any, queues: list[dict[str, Any]]) -> None:
+    page.render("broker.html", broker_url=page.application.broker_uri, queues=queues)
+
+
+class FlowerApp:
+    def __init__(self, celery: Celery, host: str, port: int) -> None:
+        options.max_tasks = _TASKS_KEPT
+        command.apply_env_options()
+        options.address, options.port = host, port
+        has_login = bool(options.basic_auth or options.auth)
+        if not has_login:
+            if not is_loopback(host):
+                raise UsageError(f"Flower needs a login to listen on {host}. Set FLOWER_BASIC_AUTH=USER:PASSWORD.")
+            # Flower's own buttons, such as Terminate, use its API.
+            os.environ.setdefault("FLOWER_UNAUTHENTICATED_API", "true")
+        command.extract_settings()
+        settings = urls.settings | {"template_loader": _Templates(urls.settings["template_path"])}
+        self.celery = celery
+        self._flower = (Flower if has_login else _LocalFlower)(
+            capp=celery, options=options, io_loop=IOLoop.current(), **settings
+        )
+
+    def add_routes(self, routes: Iterable[URLSpec]) -> None:
+        """They outrank Flower's own."""
+        prefix = options.url_prefix
+        self._flower.add_handlers(".*", [rewrite_handler(route, prefix) if prefix else route for route in routes])
+
+    def listen(self) -> None:
+        self._flower.start_http_server()
+
+    def run(self) -> None:
+        self._flower.start()
+
+    def stop(self) -> None:
+        self._flower.stop()
+
+    def divert_events(self, receive: Callable[[Event], None]) -> None:
+        """`receive` is called on the thread that listens to Redis."""
+        self._flower.events.on_event = receive
+
+    def apply_event(self, event: Event) -> None:
+        self._flower.events.state.event(event)
+
+    def known_queues(self) -> set[tuple[str, str]]:
+        workers = self._flower.workers.items()
+        return {(worker, queue["name"]) for worker, about in workers for queue in about.get("active_queues", ())}
+
+    async def inspect_workers(self) -> None:
+        await self._flower.update_workers()
+
+    def open_tasks(self) -> list[OpenTask]:
+        """Only toolq's: another Celery app may send events to the same Redis."""
+        return [
+            OpenTask(task.uuid, task.state, getattr(task, "local_received", 0))
+            for task in self._flower.events.state.tasks.data.values()
+            if task.state in _OPEN_STATES and (task.routing_key or "").startswith(QUEUE_PREFIX)
+        ]
+
+    def amend_task(self, seen: OpenTask, kind: str, time: float, **fields: object) -> None:
+        """Unless it has had news since. A real event would count as a sign of life from the task's worker."""
+        state = self._flower.events.state
+        if (task := state.tasks.data.get(seen.id)) and getattr(task, "local_received", 0) == seen.heard_at:
+            task.event(kind, time, fields=fields)
+            state.search_engine.upsert(task)
+
+
+class _LocalFlower(Flower):  # type: ignore[misc]
+    """Without a login Flower checks no origin, so any web page could use its API to call a tool."""
+
+    def find_handler(self, request: HTTPServerRequest, **options: Any) -> Any:
+        origin = request.headers.get("Origin")
+        is_foreign = origin is not None and urlsplit(origin).netloc != request.host
+        if is_foreign or not is_loopback(request.host_name.strip("[]")):
+            return self.get_handler_delegate(request, ErrorHandler, {"status_code": 403})
+        return super().find_handler(request, **options)
+
+
+class _Templates(Loader):
+    """Flower's templates and toolq's. Flower's navigation bar has no block to extend, so its text is added to."""
+
+    def _create_template(self, name: str) -> Template:
+        if (own := _TEMPLATES / name).exists():
+            return Template(own.read_bytes(), name=name, loader=self)
+        source = Path(self.root, name).read_text(encoding="utf-8")
+        if name == "navbar.html":
+            source = source.replace("</ul>", '{% include "fleet_link.html" %}</ul>', 1) + '{% include "notice.html" %}'
+        return Template(source, name=name, loader=self)

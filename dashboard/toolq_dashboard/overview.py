@@ -1,0 +1,143 @@
+"""All that the Fleet tab shows. It is read from Redis, so it is exact whatever events Flower gets."""
+
+import asyncio
+import time
+from typing import NamedTuple
+
+from toolq_broker import calls
+from toolq_broker.catalog import CatalogCache
+from toolq_broker.counters import read_counters
+from toolq_broker.link import Link
+from toolq_broker.skills import SkillCache
+from toolq_broker.status import FleetStatus, ServerStatus, read_status
+from toolq_core.fleet import Replica
+from toolq_core.text import one_line
+from toolq_dashboard.excerpts import Json, Search
+from toolq_dashboard.history import History, Totals
+from toolq_dashboard.offered import list_skills, list_tools
+from toolq_dashboard.pending import Pending, describe_call
+
+_FAILURES_AT_FIRST = 5
+_MOST_LISTED = 20
+
+
+class Query(NamedTuple):
+    servers: Search
+    tools: Search
+    skills: Search
+    all_failures_of: str
+
+
+class FleetReader:
+    def __init__(self, link: Link) -> None:
+        self._link = link
+        self._catalog = CatalogCache(link)
+        self._skills = SkillCache(link)
+        self._pending = Pending(link)
+        self._histories: dict[str, History] = {}
+        self._turn = asyncio.Lock()  # so that samples are added in the order of their reading
+
+    async def sample(self) -> FleetStatus:
+        async with self._turn:
+            return await self._sample()
+
+    async def overview(self, query: Query) -> Json:
+        # Before its turn, so that in an outage the open pages don't wait for one another's failures.
+        seconds, _ = await self._link.command("TIME")
+        async with self._turn:
+            status = await self._sample()
+            await self._catalog.refresh()
+            await self._skills.refresh()
+            manifest = self._catalog.manifest
+            return {
+                "now": int(seconds),
+                "summary": self._summary(status),
+                "servers": await self._servers(status, query),
+                "held": await self._pending.held(with_arguments=manifest.policy.flower.arguments),
+                "interrupted": await self._pending.interrupted(),
+                "pins": await self._pending.pins(manifest),
+                "pausedAgents": {"items": status.paused_agents[:_MOST_LISTED], "total": len(status.paused_agents)},
+                "tools": list_tools(self._catalog, query.tools),
+                "skills": list_skills(self._skills, query.skills),
+            }
+
+    async def _sample(self) -> FleetStatus:
+        status = await read_status(self._link)
+        names = [server.name for server in status.servers]
+        readings = await asyncio.gather(*(read_counters(self._link, name) for name in names))
+        self._histories = {name: self._histories.get(name) or History() for name in names}
+        for name, counters in zip(names, readings, strict=True):
+            self._histories[name].add(Totals.of(counters, time.monotonic()))
+        return status
+
+    def _summary(self, status: FleetStatus) -> Json:
+        totals = [history.latest for history in self._histories.values()]
+        return {
+            "generation": status.generation,
+            "hasRegistry": status.registry,
+            "workers": len(status.workers),
+            "servers": len(status.servers),
+            "up": sum(map(_is_up, status.servers)),
+            "queued": sum(server.queued for server in status.servers),
+            "running": sum(worker.running for worker in status.workers),
+            "calls": sum(each.calls for each in totals),
+            "errors": sum(each.errors for each in totals),
+        }
+
+    async def _servers(self, status: FleetStatus, query: Query) -> Json:
+        found = [server for server in status.servers if query.servers.finds(server.name, server.state)]
+        found.sort(key=lambda server: (_is_up(server), not self._is_troubled(server), not server.paused))
+        page = query.servers.page_of(found)
+        items = await asyncio.gather(
+            *(self._server(each, each.name == query.all_failures_of) for each in page["items"])
+        )
+        return page | {"items": items, "all": len(status.servers)}
+
+    def _is_troubled(self, server: ServerStatus) -> bool:
+        is_partly_down = not all(replica.state.is_ready for replica in server.replicas)
+        return not _is_up(server) or is_partly_down or self._histories[server.name].has_faults_lately
+
+    async def _server(self, server: ServerStatus, with_all_failures: bool) -> Json:
+        history = self._histories[server.name]
+        failed = await self._link.command("LRANGE", self._link.keys.failures + server.name, 0, -1)
+        shown = failed if with_all_failures else failed[:_FAILURES_AT_FIRST]
+        failures = await calls.read_infos(self._link, map(bytes.decode, shown))
+        # The status has its best replica's error, and that replica may have none.
+        errors = (server.last_error, *(replica.last_error for replica in server.replicas), server.unavailable)
+        return {
+            "name": server.name,
+            "state": server.state,
+            "isUp": _is_up(server),
+            "isTroubled": self._is_troubled(server),
+            "isPaused": server.paused,
+            "queued": server.queued,
+            "oldestWaitMs": server.oldest_wait_ms,
+            "lastError": next(filter(None, errors), None),
+            "warnings": server.warnings[:_MOST_LISTED],
+            "stderr": [line[:1000] for line in server.stderr],
+            "replicas": {
+                "items": [_describe(replica) for replica in server.replicas[::-1][:_MOST_LISTED]],  # the worst first
+                "total": len(server.replicas),
+                "ready": sum(replica.state.is_ready for replica in server.replicas),
+            },
+            "calls": history.latest.calls,
+            "errors": history.latest.errors,
+            "steps": history.steps,
+            "failures": {"items": list(map(describe_call, failures)), "hasMore": len(shown) < len(failed)},
+        }
+
+
+def _is_up(server: ServerStatus) -> bool:
+    return any(replica.state.is_ready for replica in server.replicas)
+
+
+def _describe(replica: Replica) -> Json:
+    return {
+        "worker": replica.worker,
+        "state": replica.state,
+        "connections": replica.connections,
+        "sessions": replica.sessions,
+        "attempt": replica.attempt,
+        "nextRetry": replica.next_retry,
+        "lastError": replica.last_error and one_line(replica.last_error, 500),
+    }

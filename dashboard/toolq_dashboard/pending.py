@@ -1,0 +1,83 @@
+"""What waits for a person: held calls, interrupted ones, and changes to pinned servers."""
+
+from contextlib import suppress
+
+from toolq_broker import calls, controls
+from toolq_broker.link import Link
+from toolq_core.calls import CallInfo
+from toolq_core.errors import InvalidArguments, ServerUnavailable
+from toolq_core.fleet import Manifest
+from toolq_core.text import one_line
+from toolq_dashboard.excerpts import LONGEST_TEXT, Json, document
+
+_CALLS_SHOWN = 25
+_PINS_SHOWN = 10
+
+
+def describe_call(info: CallInfo) -> Json:
+    """Without `upstream`, in which a server may have put anything."""
+    return {
+        "id": info.id,
+        "tool": info.tool,
+        "agent": info.agent,
+        "time": (info.finished or info.created) / 1000,
+        "code": info.code,
+        "message": one_line(info.message or "", 500),
+        "digest": info.held_digest,
+    }
+
+
+class Pending:
+    """It keeps what is costly to read, for as long as that is on the page."""
+
+    def __init__(self, link: Link) -> None:
+        self._link = link
+        self._arguments: dict[tuple[str, str | None], Json] = {}
+        self._reviews: dict[tuple[str, str, str], Json] = {}
+
+    async def held(self, *, with_arguments: bool) -> Json:
+        """The oldest first, as they expire first."""
+        total, infos = await self._calls(self._link.keys.held)
+        shown = [(info.id, info.held_digest) for info in infos if with_arguments]
+        self._arguments = {call: self._arguments.get(call) or await self._read_arguments(call[0]) for call in shown}
+        items = [
+            describe_call(info) | {"arguments": self._arguments.get((info.id, info.held_digest))} for info in infos
+        ]
+        return {"items": items, "total": total}
+
+    async def interrupted(self) -> Json:
+        total, infos = await self._calls(self._link.keys.interrupted, "REV")
+        return {"items": list(map(describe_call, infos)), "total": total}
+
+    async def pins(self, manifest: Manifest) -> Json:
+        changed = [
+            (server, accepted, listing.digest)
+            for server, accepted in (await controls.read_pins(self._link)).items()
+            if (listing := manifest.listed.get(server)) and listing.digest != accepted
+        ]
+        known, self._reviews = self._reviews, {}
+        items: list[Json] = []
+        for change in changed:
+            with suppress(InvalidArguments, ServerUnavailable):  # it changed again, and the next look will have it
+                review = self._reviews[change] = known.get(change) or await self._review(change[0])
+                items += [review] if review["diff"] else []
+        return {"items": items[:_PINS_SHOWN], "total": len(items)}
+
+    async def _calls(self, index: str, *order: str) -> tuple[int, list[CallInfo]]:
+        ids = await self._link.command("ZRANGE", index, 0, _CALLS_SHOWN - 1, *order)
+        infos = await calls.read_infos(self._link, map(bytes.decode, ids))
+        return await self._link.command("ZCARD", index), infos
+
+    async def _read_arguments(self, call_id: str) -> Json:
+        return document((await calls.read_order(self._link, call_id)).arguments_to_run or b"{}")
+
+    async def _review(self, server: str) -> Json:
+        review = await controls.review(self._link, server)
+        diff = "\n".join(line for change in review.changes for line in (f"{change.kind}: {change.name}", *change.diff))
+        return {
+            "server": server,
+            "accepted": review.accepted,
+            "digest": review.digest,
+            "diff": diff[:LONGEST_TEXT],
+            "isCut": len(diff) > LONGEST_TEXT,
+        }

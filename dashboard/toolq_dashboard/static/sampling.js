@@ -1,0 +1,28 @@
+// Says, on each of Flower's pages, when its tasks aren't all there are.
+
+const notice = document.getElementById("sampling");
+
+function describe({ leftOut, dropped }) {
+  const sentences = [];
+  if (leftOut) {
+    sentences.push(
+      "Past flower.eventsPerSecond, workers send Flower every failure and a sample of the successes: " +
+        `Tasks and Workers leave out ${leftOut.toLocaleString()} so far.`,
+    );
+  }
+  if (dropped) sentences.push(`Flower fell behind and dropped ${dropped.toLocaleString()} events, failures too.`);
+  return sentences.length ? `${sentences.join(" ")} The Fleet tab, toolq's metrics and the audit are exact.` : "";
+}
+
+async function refresh() {
+  try {
+    const text = describe(await (await fetch(new URL("../sampling", import.meta.url))).json());
+    if (notice.textContent !== text) notice.textContent = text;
+    notice.hidden = !text;
+  } catch {
+    // What it last said stands.
+  }
+  setTimeout(refresh, 2000);
+}
+
+refresh();

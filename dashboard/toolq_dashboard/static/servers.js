@@ -1,0 +1,131 @@
+// The servers: which is failing, why, and which calls it touched.
+
+import { actionButton } from "./actions.js";
+import { charts } from "./charts.js";
+import { h } from "./dom.js";
+import {
+  agentCell,
+  ago,
+  badge,
+  callCell,
+  count,
+  duration,
+  empty,
+  note,
+  pager,
+  rest,
+  table,
+  viewButton,
+} from "./widgets.js";
+
+const HEADINGS = ["Server", "State", "Replicas", "Backlog", "Oldest wait", "Rate", "Errors", "Mean run time", ""];
+const TONES = { connected: "success", idle: "success", connecting: "warning", draining: "warning" };
+
+const stateBadge = (state) => badge(state.replace("_", " "), TONES[state] ?? "danger");
+
+/** `opened` has the servers whose details the operator has opened or closed. */
+export function serversPanel({ servers, now }, opened) {
+  if (!servers.all) return empty("No servers yet. Start ", h("code", "toolq worker CONFIG"), ".");
+  if (!servers.total) return empty("No server matches.");
+  const bodies = servers.items.map((server) => {
+    const isOpen = opened.get(server.name) ?? server.isTroubled;
+    const details = isOpen && h("tr.fleet-details", h("td", { colspan: HEADINGS.length }, detailsOf(server, now)));
+    return h(
+      `tbody${server.isTroubled ? ".fleet-troubled" : ""}`,
+      { "data-key": server.name },
+      row(server, isOpen),
+      details,
+    );
+  });
+  return [table(HEADINGS, bodies), pager("servers", servers)];
+}
+
+export function brakeButton(kind, name, isPaused) {
+  return isPaused
+    ? actionButton("Resume", "primary", { kind, name }, name, "Its waiting calls start to run.")
+    : actionButton(
+        "Pause",
+        "outline-secondary",
+        { kind, name },
+        name,
+        "Running calls go on. Others wait until you resume it.",
+      );
+}
+
+function row(server, isOpen) {
+  const { name, replicas } = server;
+  const restart = "Each worker finishes its running calls, and then connects afresh.";
+  return h(
+    "tr",
+    h("td", h("button.fleet-toggle", { type: "button", "data-server": name, "aria-expanded": isOpen }, name)),
+    h(
+      "td.fleet-badges",
+      stateBadge(server.state),
+      server.isUp && server.isTroubled && badge("errors", "danger"),
+      server.isPaused && badge("paused", "warning"),
+      server.warnings.length > 0 && badge("warning", "warning"),
+    ),
+    h("td", `${replicas.ready} of ${replicas.total}`),
+    h("td.fleet-backlog", count(server.queued)),
+    h("td.text-nowrap", server.queued ? duration(server.oldestWaitMs) : "–"),
+    charts(server.steps),
+    h(
+      "td",
+      h(
+        "div.fleet-buttons",
+        replicas.total > 0 && actionButton("Restart", "outline-secondary", { server: name }, name, restart),
+        brakeButton("server", name, server.isPaused),
+      ),
+    ),
+  );
+}
+
+function detailsOf(server, now) {
+  const { replicas, failures } = server;
+  const why = h(
+    "div",
+    h("h3", "Last error"),
+    server.lastError ? h("p.fleet-error", server.lastError) : note("None from its connections."),
+    server.warnings.map((warning) => h("p.text-warning-emphasis", warning)),
+    h("h3", "Stderr"),
+    server.stderr.length ? h("pre.detail-code", server.stderr.join("\n")) : note("Nothing."),
+    h("h3", "Replicas"),
+    replicas.total ? replicas.items.map((each) => replicaLine(each, server, now)) : note("No worker hosts it."),
+    rest(replicas, "toolq status"),
+  );
+  const touched = h(
+    "div",
+    h("h3", `Failed calls: ${count(server.errors)} of ${count(server.calls)}`),
+    failures.items.length
+      ? h(
+          "div.fleet-failures",
+          h(
+            "table",
+            h(
+              "tbody",
+              failures.items.map((call) => failureRow(call, now)),
+            ),
+          ),
+        )
+      : note(server.errors ? "The records of the latest are no longer kept." : "None."),
+    failures.hasMore && viewButton("Show more", { allFailuresOf: server.name }),
+  );
+  return h("div.fleet-columns", why, touched);
+}
+
+function replicaLine(replica, server, now) {
+  const facts = [
+    replica.connections > 0 && `connections: ${replica.connections}`,
+    replica.sessions > 0 && `sessions: ${replica.sessions}`,
+    replica.attempt > 0 && `attempt ${replica.attempt}`,
+    replica.nextRetry > now + 1 && `next in ${duration((replica.nextRetry - now) * 1000)}`,
+    replica.lastError !== server.lastError && replica.lastError,
+  ];
+  const said = h("span.text-body-secondary", facts.filter(Boolean).join(" · "));
+  return h("p.mb-1", stateBadge(replica.state), " ", replica.worker, " ", said);
+}
+
+function failureRow(call, now) {
+  const cause = h("td", h("strong", call.code), " ", call.message);
+  return h("tr", { "data-key": call.id }, callCell(call), agentCell(call), cause, h("td", ago(call.time, now)));
+}

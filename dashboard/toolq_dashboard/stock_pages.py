@@ -1,0 +1,103 @@
+"""Those of Flower's own addresses that toolq answers, because Flower would say too much or too little."""
+
+import asyncio
+import time
+
+import msgspec
+from celery import states
+from tornado.routing import URLSpec
+from tornado.web import HTTPError, authenticated
+
+from toolq_broker import metrics
+from toolq_broker.catalog import read_manifest
+from toolq_broker.link import Link
+from toolq_broker.status import read_status
+from toolq_dashboard.handlers import Handler
+from toolq_dashboard.internals import ApiPage, own_metrics, render_broker_page
+
+_POLL_SECONDS = 0.1
+_LONGEST_WAIT = 300
+
+
+def routes(link: Link) -> list[URLSpec]:
+    pages = {
+        "/metrics": _Metrics,
+        "/broker": _Broker,
+        "/api/queues/length": _QueueLengths,
+        "/api/task/result/(.+)": _Result,
+        "/api/task/apply/.+": _Apply,
+    }
+    return [URLSpec(path, handler, {"link": link}) for path, handler in pages.items()]
+
+
+class _Linked(Handler):
+    def initialize(self, link: Link) -> None:
+        self._link = link
+
+
+class _Metrics(_Linked):
+    """Flower's own needs no login, and these name the fleet's servers and tools."""
+
+    @authenticated
+    async def get(self) -> None:
+        with self.explaining_errors():
+            self.write(await metrics.exposition(self._link) + own_metrics(self))
+        self.set_header("Content-Type", metrics.CONTENT_TYPE)
+
+
+class _Broker(_Linked):
+    """Flower lists only queues that a worker consumes, and misreads some forms of a Redis URL."""
+
+    @authenticated
+    async def get(self) -> None:
+        with self.explaining_errors():
+            servers = (await read_status(self._link)).servers
+        queues = [
+            {
+                "name": server.queue,
+                "messages": server.queued,
+                "messages_ready": server.queued,
+                "consumers": sum(replica.state.is_ready for replica in server.replicas),
+            }
+            for server in servers
+        ]
+        render_broker_page(self, queues)
+
+
+class _QueueLengths(_Linked, ApiPage):
+    @authenticated
+    async def get(self) -> None:
+        with self.explaining_errors():
+            servers = (await read_status(self._link)).servers
+        self.reply({"active_queues": [{"name": server.queue, "messages": server.queued} for server in servers]})
+
+
+class _Outcome(msgspec.Struct):
+    status: str = states.PENDING
+    result: msgspec.Raw = msgspec.Raw(b"null")
+
+
+class _Result(_Linked, ApiPage):
+    @authenticated
+    async def get(self, call_id: str) -> None:
+        try:
+            deadline = time.monotonic() + min(float(self.get_query_argument("timeout", "0")), _LONGEST_WAIT)
+        except ValueError:
+            raise HTTPError(400, reason="timeout must be a number of seconds") from None
+        with self.explaining_errors():
+            while not (stored := await self._link.command("GET", self._link.keys.outcome + call_id)):
+                if not time.monotonic() < deadline:
+                    return self.reply({"task-id": call_id, "state": states.PENDING})
+                await asyncio.sleep(_POLL_SECONDS)
+            is_shown = (await read_manifest(self._link)).policy.flower.results
+        outcome = msgspec.json.decode(stored, type=_Outcome)
+        result = outcome.result if is_shown else "(not shown)"
+        return self.reply({"task-id": call_id, "state": outcome.status, "result": result})
+
+
+class _Apply(_Linked, ApiPage):
+    """It runs only tasks that Flower has imported, and would reply with the result under any `task_id` given."""
+
+    @authenticated
+    def post(self) -> None:
+        self.reply({"message": "Use /api/task/send-task/toolq.call, and then /api/task/result/ID."}, 404)

@@ -1,0 +1,36 @@
+"""Ends the tasks whose last event will never come, say because their worker was killed, by their calls' records."""
+
+import random
+import time
+
+from toolq_broker import calls
+from toolq_broker.link import Link
+from toolq_core.calls import CallInfo, State
+from toolq_dashboard.internals import FlowerApp, OpenTask
+
+_QUIET_SECONDS = 2.0
+_MOST_AT_ONCE = 500
+
+
+async def settle_stragglers(flower: FlowerApp, link: Link) -> None:
+    quiet_since = time.time() - _QUIET_SECONDS
+    quiet = [task for task in flower.open_tasks() if task.heard_at < quiet_since]
+    # At random, so that many calls which do run for long keep no other from being looked at.
+    chosen = random.sample(quiet, min(len(quiet), _MOST_AT_ONCE))
+    infos = {info.id: info for info in await calls.read_infos(link, (task.id for task in chosen))}
+    for task in chosen:
+        _settle(flower, task, infos.get(task.id))
+
+
+def _settle(flower: FlowerApp, task: OpenTask, info: CallInfo | None) -> None:
+    ended = info.finished / 1000 if info and info.finished else time.time()
+    if info is None:
+        flower.amend_task(task, "unknown", ended, exception="its record is no longer kept")
+    elif info.state is State.COMPLETED:
+        flower.amend_task(task, "succeeded", ended, runtime=ended - (info.started or ended * 1000) / 1000)
+    elif info.state is State.CANCELLED:
+        flower.amend_task(task, "revoked", ended)
+    elif info.state.final:
+        flower.amend_task(task, "failed", ended, exception=info.code)
+    elif info.state is State.QUEUED and task.state != "RETRY":
+        flower.amend_task(task, "retried", ended, exception="returned to its queue")

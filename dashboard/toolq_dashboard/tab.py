@@ -1,0 +1,93 @@
+"""The Fleet tab over HTTP: its page, its figures and its actions."""
+
+from base64 import b64decode
+from pathlib import Path
+
+from tornado.routing import URLSpec
+from tornado.web import HTTPError, RequestHandler, StaticFileHandler, authenticated
+
+from toolq_core.text import one_line
+from toolq_dashboard.actions import Actions
+from toolq_dashboard.excerpts import Search
+from toolq_dashboard.handlers import Handler
+from toolq_dashboard.inbox import Inbox
+from toolq_dashboard.internals import has_basic_auth, is_read_only
+from toolq_dashboard.overview import FleetReader, Query
+
+# Bootstrap's icons are data URLs.
+_POLICY = "default-src 'self'; img-src 'self' data:; base-uri 'none'; form-action 'none'; frame-ancestors 'none'"
+
+
+def routes(reader: FleetReader, actions: Actions, inbox: Inbox) -> list[URLSpec]:
+    return [
+        URLSpec("/fleet", _Tab, name="fleet"),
+        URLSpec("/fleet/overview", _Overview, {"reader": reader}),
+        URLSpec("/fleet/action", _Action, {"actions": actions}),
+        URLSpec("/fleet/sampling", _Sampling, {"inbox": inbox}),
+        URLSpec("/fleet/static/(.*)", _Static, {"path": str(Path(__file__).parent / "static")}, name="fleet_static"),
+    ]
+
+
+class _Tab(Handler):
+    @authenticated
+    def get(self) -> None:
+        self.set_header("Content-Security-Policy", _POLICY)
+        self.render("fleet.html", read_only=is_read_only())
+
+
+class _Overview(Handler):
+    def initialize(self, reader: FleetReader) -> None:
+        self._reader = reader
+
+    @authenticated
+    async def get(self) -> None:
+        servers, tools, skills = map(self._search, ("servers", "tools", "skills"))
+        with self.explaining_errors():
+            query = Query(servers, tools, skills, self.get_query_argument("allFailuresOf", ""))
+            self.reply(await self._reader.overview(query))
+
+    def _search(self, name: str) -> Search:
+        try:
+            return Search(self.get_query_argument(name, "")[:200], int(self.get_query_argument(f"{name}Start", "0")))
+        except ValueError:
+            raise HTTPError(400, reason=f"{name}Start must be a whole number") from None
+
+
+class _Action(Handler):
+    def initialize(self, actions: Actions) -> None:
+        self._actions = actions
+
+    def check_xsrf_cookie(self) -> None:
+        """Flower checks the origin, and asks for the page's token only under OAuth."""
+        super().check_xsrf_cookie()
+        RequestHandler.check_xsrf_cookie(self)
+
+    @authenticated
+    async def post(self) -> None:
+        if is_read_only():
+            return self.reply({"message": "Flower is read-only."}, 403)
+        with self.explaining_errors():
+            by = f"{one_line(self._user_name(), 150)} via Flower"
+            return self.reply({"message": await self._actions.perform(self.request.body, by)})
+
+    def _user_name(self) -> str:
+        if isinstance(self.current_user, str):
+            return self.current_user
+        if has_basic_auth():  # Flower has checked the header, and keeps no name
+            return b64decode(self.request.headers["Authorization"].split()[1]).decode().partition(":")[0]
+        return "anonymous"
+
+
+class _Sampling(Handler):
+    def initialize(self, inbox: Inbox) -> None:
+        self._inbox = inbox
+
+    @authenticated
+    def get(self) -> None:
+        self.reply({"leftOut": self._inbox.left_out, "dropped": self._inbox.dropped})
+
+
+class _Static(StaticFileHandler):
+    def set_extra_headers(self, path: str) -> None:
+        # Modules import each other by plain names, so after an upgrade a browser must ask for each.
+        self.set_header("Cache-Control", "no-cache")
