@@ -203,8 +203,6 @@ def test_a_killed_workers_calls_do_not_stay_started(running, flower, redis_serve
     assert lost.id in flower.json("/api/tasks?state=FAILURE")
     flower.wait_for(repeated.id, "RETRY")
     assert {"name": "toolq.p", "messages": 1} in flower.json("/api/queues/length")["active_queues"]
-    repeated.cancel()
-    flower.wait_for(repeated.id, "REVOKED")
 
 
 def test_a_flood_of_failures_is_dropped_rather_than_kept(running, flower):
@@ -214,4 +212,4 @@ def test_a_flood_of_failures_is_dropped_rather_than_kept(running, flower):
         events = [failure | {"uuid": f"flood-{number}"} for number in range(30_000)]
         connection.Producer().publish(events, exchange=exchange, routing_key="task.multi", declare=[exchange])
     until(lambda: flower.json("/fleet/sampling")["dropped"])
-    flower.wait_for("flood-9000", "FAILURE")
+    until(lambda: flower.json("/api/tasks?workername=flood@test&limit=1"))

@@ -8,7 +8,7 @@ from toolq_broker.link import Link
 from toolq_core.calls import CallInfo, State
 from toolq_dashboard.internals import FlowerApp, OpenTask
 
-_QUIET_SECONDS = 2.0
+_QUIET_SECONDS = 1.0
 _MOST_AT_ONCE = 500
 
 

@@ -1,6 +1,7 @@
 // Buttons that act on the fleet. Each asks first, since a refresh may have moved a row under the pointer.
 
 import { h, visible } from "./dom.js";
+import { endpoint } from "./endpoint.js";
 
 const page = document.getElementById("fleet");
 const [dialog, question, consequence, reason, proceed, cancel] = [
@@ -36,7 +37,7 @@ export function ask({ label, request, subject, effect }, onDone) {
 
 async function send(request) {
   try {
-    const response = await fetch(new URL("../action", import.meta.url), {
+    const response = await fetch(endpoint("action"), {
       method: "POST",
       headers: { "Content-Type": "application/json", "X-XSRFToken": page.dataset.token },
       body: JSON.stringify(request),
@@ -49,10 +50,11 @@ async function send(request) {
 }
 
 function toast(message, isGood) {
+  const close = { type: "button", "data-bs-dismiss": "toast", "aria-label": "Close" };
   const element = h(
     `div.toast.show.border-0.text-bg-${isGood ? "success" : "danger"}`,
     { role: isGood ? "status" : "alert" },
-    h("div.toast-body", message),
+    h("div.d-flex", h("div.toast-body", message), h("button.btn-close.btn-close-white.me-2.m-auto", close)),
   );
   document.getElementById("toast-container").append(element);
   setTimeout(() => element.remove(), isGood ? 6000 : 15_000);

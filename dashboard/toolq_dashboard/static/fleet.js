@@ -2,6 +2,7 @@
 
 import { ask } from "./actions.js";
 import { h, show } from "./dom.js";
+import { endpoint } from "./endpoint.js";
 import { skillsPanel, toolsPanel } from "./offered.js";
 import { heldPanel, interruptedPanel, pinsPanel } from "./pending.js";
 import { brakeButton, serversPanel } from "./servers.js";
@@ -25,7 +26,7 @@ let overview, problem, updatedAt, timer;
 let requests = 0;
 
 async function read() {
-  const url = new URL(`../overview?${new URLSearchParams(query)}`, import.meta.url);
+  const url = endpoint(`overview?${new URLSearchParams(query)}`);
   try {
     const response = await fetch(url, { signal: AbortSignal.timeout(PATIENCE_MS) });
     const content = await response.json().catch(() => null);

@@ -39,7 +39,7 @@ export function skillsPanel({ skills }) {
   const rows = skills.items.map((skill) =>
     h(
       "tr",
-      h("td.fleet-name", skill.name),
+      h("td", h("span.fleet-name", skill.name)),
       h("td", skill.scope ?? "all agents"),
       h("td", skill.source),
       h("td.fleet-wide", skill.description),

@@ -1,5 +1,7 @@
 // Says, on each of Flower's pages, when its tasks aren't all there are.
 
+import { endpoint } from "./endpoint.js";
+
 const notice = document.getElementById("sampling");
 
 function describe({ leftOut, dropped }) {
@@ -16,7 +18,7 @@ function describe({ leftOut, dropped }) {
 
 async function refresh() {
   try {
-    const text = describe(await (await fetch(new URL("../sampling", import.meta.url))).json());
+    const text = describe(await (await fetch(endpoint("sampling"))).json());
     if (notice.textContent !== text) notice.textContent = text;
     notice.hidden = !text;
   } catch {
