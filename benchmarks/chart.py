@@ -27,7 +27,7 @@ def save_if_whole():
                 shapes.append(_text(left + length + 6, base, form.format(values[column])))
                 shapes += [] if column else [_text(12, base, name)]
         y += (len(figures) + 0.5) * _ROW
-    head = f'<svg xmlns="http://www.w3.org/2000/svg" viewBox="0 0 {_WIDTH} {y:.0f}" font-family="sans-serif" font-size="13">'
+    head = f'<svg xmlns="http://www.w3.org/2000/svg" viewBox="0 0 {_WIDTH} {y:.0f}" style="font: 13px sans-serif">'
     background = '<rect width="100%" height="100%" fill="white"/>'
     (ROOT / "docs/performance.svg").write_text("\n".join([head, background, *shapes, "</svg>\n"]))
 

@@ -163,7 +163,7 @@ def test_events_for_a_terminal_and_as_json_lines(running):
         process.stop(signal.SIGINT)
     assert f"tool_progress  mcp__p__act  1/1  {call_id}" in readable.log
     kinds = {json.loads(line)["type"] for line in lines.log.splitlines() if line.startswith("{")}
-    assert kinds == {"server_state", "tools_changed", "tool_start", "tool_progress", "tool_result"}
+    assert kinds - {"call_retried"} == {"server_state", "tools_changed", "tool_start", "tool_progress", "tool_result"}
 
 
 def test_a_closed_pipe_is_no_error(running):

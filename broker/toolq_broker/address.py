@@ -1,28 +1,20 @@
 """Where a fleet's Redis is, and how to connect to it."""
 
+import asyncio
+import ssl
 from dataclasses import dataclass, field
-from typing import Any, Self, cast
+from typing import Any, Self
 from urllib.parse import parse_qsl, unquote, urlsplit
 
-from redis.asyncio.connection import AbstractConnection, Connection, SSLConnection, UnixDomainSocketConnection
-from redis.asyncio.retry import Retry
-from redis.asyncio.sentinel import Sentinel
-from redis.backoff import NoBackoff
-
 from toolq_broker.keys import Keys
-from toolq_core.errors import UsageError
+from toolq_broker.wire import Refusal, Value, Wire
+from toolq_core.errors import UsageError, describe
 
 CONNECT_TIMEOUT = 3.0
 
+_SENTINEL_TIMEOUT = 1.0
 _TLS_OPTIONS = {"ssl_ca_certs", "ssl_certfile", "ssl_keyfile", "ssl_cert_reqs"}
 _FORMS = "redis://HOST:PORT/DB, rediss://…, unix:///PATH or sentinel://HOST:PORT,HOST:PORT/MASTER/DB"
-
-
-async def hang_up(connection: AbstractConnection) -> None:
-    """At once. A polite close would wait on a dead peer, and deliver a stale batch when it came back."""
-    if connection._writer:
-        connection._writer.transport.abort()
-    await connection.disconnect(nowait=True)
 
 
 @dataclass(frozen=True)
@@ -86,38 +78,58 @@ class Address:
     @property
     def sentinel_options(self) -> dict[str, Any]:
         tls = {"ssl": True, **self.tls} if self.tls else {}
-        return {"password": self.sentinel_password, "socket_timeout": 1, "socket_connect_timeout": 1, **tls}
+        timeouts = dict.fromkeys(("socket_timeout", "socket_connect_timeout"), _SENTINEL_TIMEOUT)
+        return {"password": self.sentinel_password, **timeouts, **tls}
 
-    async def connect(self) -> AbstractConnection:
+    async def connect(self) -> Wire:
         """One attempt. Its callers own all retries and all timeouts but the first."""
-        options: dict[str, Any] = {
-            "db": self.db,
-            "username": self.username,
-            "password": self.password,
-            "protocol": 2,
-            "socket_timeout": None,
-            "socket_connect_timeout": CONNECT_TIMEOUT,
-            "retry": Retry(NoBackoff(), 0),
-        }
-        connection: AbstractConnection
-        if self.socket_path:
-            connection = UnixDomainSocketConnection(path=self.socket_path, **options)
-        else:
-            host, port = await self._ask_sentinels(self.master) if self.master else self.hosts[0]
-            kind = SSLConnection if self.tls else Connection
-            connection = kind(host=host, port=port, **options, **self.tls or {})
-        try:
-            await connection.connect()  # type: ignore[no-untyped-call]
-        except BaseException:
-            await hang_up(connection)
-            raise
-        return connection
+        login = (self.username or "default", self.password or "") if self.username or self.password else None
+        greeting: list[tuple[Value, ...]] = [("AUTH", *login)] if login else []
+        greeting += [("SELECT", self.db)] if self.db else []
+        place = self.socket_path or (await self._ask_sentinels(self.master) if self.master else self.hosts[0])
+        return await self._open(place, greeting, CONNECT_TIMEOUT)
 
     async def _ask_sentinels(self, master: str) -> tuple[str, int]:
-        options = self.sentinel_options | {"retry": Retry(NoBackoff(), 0)}
-        sentinel = Sentinel(self.hosts, sentinel_kwargs=options)
-        try:
-            return cast("tuple[str, int]", await sentinel.discover_master(master))
-        finally:
-            for client in sentinel.sentinels:
-                await client.aclose()
+        greeting: list[tuple[Value, ...]] = [("AUTH", self.sentinel_password)] if self.sentinel_password else []
+        cause = "none knows it"
+        for place in self.hosts:
+            try:
+                sentinel = await self._open(place, greeting, _SENTINEL_TIMEOUT)
+                try:
+                    found = await asyncio.wait_for(
+                        sentinel.ask("SENTINEL", "GET-MASTER-ADDR-BY-NAME", master), _SENTINEL_TIMEOUT
+                    )
+                finally:
+                    sentinel.hang_up()
+                if found:
+                    return found[0].decode(), int(found[1])
+            except (OSError, Refusal) as error:
+                cause = describe(error)
+        raise ConnectionError(f"no Sentinel gave the master {master!r} ({cause})")
+
+    async def _open(self, place: str | tuple[str, int], greeting: list[tuple[Value, ...]], seconds: float) -> Wire:
+        loop = asyncio.get_running_loop()
+        async with asyncio.timeout(seconds):
+            if isinstance(place, str):
+                _, wire = await loop.create_unix_connection(Wire, place)
+            else:
+                _, wire = await loop.create_connection(Wire, *place, ssl=_tls_context(self.tls) if self.tls else None)
+            try:
+                for command in greeting:
+                    await wire.ask(*command)
+            except BaseException:
+                wire.hang_up()
+                raise
+        return wire
+
+
+def _tls_context(options: dict[str, Any]) -> ssl.SSLContext:
+    """The options have redis-py's names, since Celery's own connections get the same ones."""
+    context = ssl.create_default_context()
+    if options["ssl_cert_reqs"] == "none":
+        context.check_hostname, context.verify_mode = False, ssl.CERT_NONE
+    if "ssl_ca_certs" in options:
+        context.load_verify_locations(options["ssl_ca_certs"])
+    if "ssl_certfile" in options:
+        context.load_cert_chain(options["ssl_certfile"], options.get("ssl_keyfile"))
+    return context

@@ -6,7 +6,8 @@ from typing import Any, Generic, Literal, NamedTuple, Self, TypeVar
 
 import msgspec
 
-from toolq_broker.link import Link, Value
+from toolq_broker.link import Link
+from toolq_broker.wire import Value
 from toolq_core.fleet import Manifest, Replica
 from toolq_core.limits import Rate, Retention
 from toolq_core.offering import Offering

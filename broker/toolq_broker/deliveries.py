@@ -7,7 +7,8 @@ from typing import Any, NamedTuple
 import msgspec
 
 from toolq_broker.calls import encode_facts
-from toolq_broker.link import Link, Value
+from toolq_broker.link import Link
+from toolq_broker.wire import Value
 from toolq_core.arguments import Arguments
 from toolq_core.calls import DEFAULT_CONTEXT, CallContext, State
 from toolq_core.errors import ToolqError

@@ -3,11 +3,9 @@
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
-from redis.asyncio.connection import AbstractConnection
-from redis.exceptions import NoPermissionError, ResponseError
-
 from toolq_broker.address import Address
 from toolq_broker.keys import FORMAT
+from toolq_broker.wire import Refusal, Wire
 from toolq_core.errors import BrokerUnavailable
 
 OLDEST_VERSION = (7, 0)
@@ -49,16 +47,15 @@ def defects(info: Mapping[str, str]) -> dict[str, Defect]:
     return found
 
 
-async def check_server(connection: AbstractConnection, address: Address) -> None:
+async def check_server(connection: Wire, address: Address) -> None:
     for defect in defects(parse_info(await _ask(connection, "INFO") or b"")).values():
         raise Unfit(f"Redis at {address} {defect.problem}. {defect.remedy}")
 
 
-async def check_format(connection: AbstractConnection, address: Address) -> None:
+async def check_format(connection: Wire, address: Address) -> None:
     try:
-        await connection.send_command("GET", address.keys.format)
-        stored = int(await connection.read_response() or FORMAT)
-    except NoPermissionError as error:
+        stored = int(await connection.ask("GET", address.keys.format) or FORMAT)
+    except Refusal as error:
         raise Unfit(f"Redis at {address} refused toolq's keys: {error}. Check its ACL and --namespace.") from None
     if stored > FORMAT:
         raise Unfit(
@@ -66,9 +63,9 @@ async def check_format(connection: AbstractConnection, address: Address) -> None
         )
 
 
-async def survey(connection: AbstractConnection) -> dict[str, str]:
+async def survey(connection: Wire) -> dict[str, str]:
     """INFO's fields and `appendfsync`. Where INFO is hidden, HELLO and CONFIG give what they can."""
-    facts = {}
+    facts: dict[str, str] = {}
     hello = _as_dict(await _ask(connection, "HELLO"))
     if "version" in hello:
         facts |= {"redis_version": hello["version"], "cluster_enabled": str(int(hello.get("mode") == "cluster"))}
@@ -78,12 +75,11 @@ async def survey(connection: AbstractConnection) -> dict[str, str]:
     return facts | parse_info(await _ask(connection, "INFO") or b"")
 
 
-async def _ask(connection: AbstractConnection, *words: str) -> Any:
+async def _ask(connection: Wire, *words: str) -> Any:
     """None for a command that is refused: hosted servers hide some."""
     try:
-        await connection.send_command(*words)
-        return await connection.read_response()
-    except ResponseError:
+        return await connection.ask(*words)
+    except Refusal:
         return None
 
 

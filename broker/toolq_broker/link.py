@@ -10,35 +10,25 @@ import math
 import random
 import time
 from collections import deque
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any, cast
-
-import hiredis
-from redis import exceptions
-from redis.asyncio.connection import AbstractConnection
+from typing import Any
 
 from toolq_broker import fitness, scripts
-from toolq_broker.address import Address, hang_up
+from toolq_broker.address import Address
+from toolq_broker.wire import BadLogin, Loading, Refusal, Value, Wire, pack_command
 from toolq_core.errors import BrokerUnavailable, describe
 
 log = logging.getLogger("toolq.redis")
 
-Value = str | bytes | int | float
-
 REPLY_TIMEOUT = 5.0
-CONNECTION_ERRORS = (exceptions.ConnectionError, exceptions.TimeoutError, exceptions.InvalidResponse, OSError)
 
-_BATCH_REQUESTS = 512
+# Larger batches save little more, and move all calls in one convoy, so that only one process works at a time.
+_BATCH_REQUESTS = 64
 _BATCH_BYTES = 4_000_000
 _SLOWEST_BYTES_PER_SECOND = 2_000_000
 _LONGEST_TIMEOUT = 80.0
 _PARTING_SECONDS = 0.2
-# Redis is up, but can't take writes for now.
-_PASSING_REFUSALS = ("BUSY", "MISCONF", "NOREPLICAS", "READONLY", "UNBLOCKED")
-
-
-_pack_command = cast("Callable[[tuple[Value, ...]], bytes]", hiredis.pack_command)
 
 
 @dataclass(slots=True)
@@ -62,7 +52,7 @@ class Link:
         self.keys = address.keys
         self.patience = patience
         self.connects = 0
-        self._connection: AbstractConnection | None = None
+        self._wire: Wire | None = None
         self._waiting: deque[_Request] = deque()
         self._pump: asyncio.Task[None] | None = None
         self._timeout = REPLY_TIMEOUT
@@ -91,7 +81,9 @@ class Link:
             await asyncio.wait([self._pump])
         while self._waiting:
             self._waiting.pop().reply.cancel()
-        await self._disconnect()
+        if wire := self._wire:
+            self._disconnect()
+            await wire.closed.wait()
 
     def _enqueue(self, script: str | None, values: Sequence[Value], size: int) -> asyncio.Future[Any]:
         loop = asyncio.get_running_loop()
@@ -127,19 +119,18 @@ class Link:
         return batch
 
     async def _exchange(self, batch: list[_Request]) -> None:
-        connection = self._connection or await self._connect()
-        groups: dict[object, list[_Request]] = {}
+        wire = self._wire or await self._connect()
+        by_script: dict[object, list[_Request]] = {}
         for request in batch:
-            groups.setdefault(request.script or id(request), []).append(request)
-        packed = [self._pack(group) for group in groups.values()]
+            by_script.setdefault(request.script or id(request), []).append(request)
+        groups = list(by_script.values())
+        packed = [self._pack(group) for group in groups]
         for request in batch:
             request.sendings += 1
         async with asyncio.timeout(self._timeout + sum(map(len, packed)) / _SLOWEST_BYTES_PER_SECOND):
-            await connection.send_packed_command(packed, check_health=False)
-            uncached = [group for group in groups.values() if not await self._read_reply(connection, group)]
-            for group in uncached:
-                await connection.send_packed_command(self._pack(group, with_source=True), check_health=False)
-                await self._read_reply(connection, group)
+            replies = zip(groups, await wire.exchange(packed), strict=True)
+            for group in [group for group, reply in replies if not self._hand_out(group, reply)]:
+                self._hand_out(group, *await wire.exchange([self._pack(group, with_source=True)]))
         self._timeout = REPLY_TIMEOUT
 
     def _pack(self, group: list[_Request], *, with_source: bool = False) -> bytes:
@@ -155,48 +146,41 @@ class Link:
             else:
                 words += request.values
         try:
-            return _pack_command(tuple(words))
+            return pack_command(tuple(words))
         except UnicodeEncodeError:  # half a surrogate pair in one request mustn't fail its batch
-            return _pack_command(
+            return pack_command(
                 tuple(word.encode(errors="replace") if isinstance(word, str) else word for word in words)
             )
 
-    async def _read_reply(self, connection: AbstractConnection, group: list[_Request]) -> bool:
-        """Hands a reply to its requests. False if Redis doesn't have their script."""
-        try:
-            reply = await connection.read_response(disconnect_on_error=False)
-        except exceptions.NoScriptError:
-            return False
-        except (exceptions.ReadOnlyError, exceptions.MasterDownError) as error:
-            raise exceptions.ConnectionError(f"it is not the master ({error})") from None
-        except exceptions.ResponseError as error:
-            if str(error).startswith(_PASSING_REFUSALS):
-                raise exceptions.ConnectionError(error) from None
+    def _hand_out(self, group: list[_Request], reply: Any) -> bool:
+        """False if Redis doesn't have the requests' script."""
+        if isinstance(reply, Refusal):
+            if str(reply).startswith("NOSCRIPT"):
+                return False
+            reply.raise_if_passing()
             for request in group:
-                _fail(request, BrokerUnavailable(f"Redis at {self.address} refused a command: {error}"))
+                _fail(request, BrokerUnavailable(f"Redis at {self.address} refused a command: {reply}"))
             return True
         for request, value in zip(group, reply if group[0].script else [reply], strict=True):
             if not request.reply.done():
                 request.reply.set_result(value)
         return True
 
-    async def _connect(self) -> AbstractConnection:
+    async def _connect(self) -> Wire:
         async with asyncio.timeout(REPLY_TIMEOUT):
-            self._connection = connection = await self.address.connect()
+            self._wire = wire = await self.address.connect()
             if not self.connects:
-                await fitness.check_server(connection, self.address)
-            await fitness.check_format(connection, self.address)
+                await fitness.check_server(wire, self.address)
+            await fitness.check_format(wire, self.address)
         self.connects += 1
-        return connection
+        return wire
 
     async def _recover(self, error: Exception, failures: int) -> None:
-        if isinstance(error, TimeoutError) and self._connection:
+        if isinstance(error, TimeoutError) and self._wire:
             # A large reply on a slow network must get through in the end.
             self._timeout = min(self._timeout * 2, _LONGEST_TIMEOUT)
-        await self._disconnect()
-        passing = isinstance(error, CONNECTION_ERRORS) and (
-            self.connects > 0 or isinstance(error, exceptions.BusyLoadingError)
-        )
+        self._disconnect()
+        passing = isinstance(error, OSError) and (self.connects > 0 or isinstance(error, Loading))
         if passing and failures == 1:
             log.warning("Redis at %s is unreachable (%s); retrying", self.address, describe(error))
         oldest_kept = time.monotonic() - self.patience if passing else math.inf
@@ -209,16 +193,16 @@ class Link:
     def _explain(self, error: Exception, request: _Request) -> BrokerUnavailable:
         if isinstance(error, BrokerUnavailable):
             return BrokerUnavailable(error.message)
-        denied = isinstance(error, exceptions.AuthenticationError)
+        denied = isinstance(error, BadLogin)
         return (Unanswered if request.sendings else BrokerUnavailable)(
             f"Can't reach Redis at {self.address}: {describe(error).rstrip('.')}. "
             + ("Check the user and password in its URL." if denied else "Check that it runs, and its URL.")
         )
 
-    async def _disconnect(self) -> None:
-        connection, self._connection = self._connection, None
-        if connection:
-            await hang_up(connection)
+    def _disconnect(self) -> None:
+        wire, self._wire = self._wire, None
+        if wire:
+            wire.hang_up()
 
 
 def reconnect_delay(failures: int) -> float:

@@ -11,7 +11,8 @@ import msgspec
 from toolq_broker import tracing
 from toolq_broker.calls import TOOLS_CALL, checked_name, key_digest, milliseconds, session_digest
 from toolq_broker.keys import PRIORITY_SEPARATOR
-from toolq_broker.link import Link, Value
+from toolq_broker.link import Link
+from toolq_broker.wire import Value
 from toolq_core.arguments import encode_arguments
 from toolq_core.calls import DEFAULT_CONTEXT
 from toolq_core.errors import InvalidArguments, ToolqError

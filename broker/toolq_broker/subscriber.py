@@ -7,14 +7,11 @@ import asyncio
 import time
 from collections.abc import Callable, Mapping
 from contextlib import suppress
-from typing import NoReturn
+from typing import Any, NoReturn
 
-import anyio
-from redis.asyncio.connection import AbstractConnection
-from redis.exceptions import ResponseError
-
-from toolq_broker.address import Address, hang_up
-from toolq_broker.link import CONNECTION_ERRORS, REPLY_TIMEOUT, reconnect_delay
+from toolq_broker.address import Address
+from toolq_broker.link import REPLY_TIMEOUT, reconnect_delay
+from toolq_broker.wire import Refusal, Wire, pack_command
 
 _INVALIDATIONS = "__redis__:invalidate"
 
@@ -33,63 +30,53 @@ class Subscriber:
         self._channels = {name.encode(): handler for name, handler in channels.items()}
         self._on_connect = on_connect
         self._on_queue_write = on_queue_write
-        self._heard_at = 0.0
 
     async def run(self) -> NoReturn:
         failures = 0
         while True:
-            connection = None
+            wire = None
             try:
                 async with asyncio.timeout(REPLY_TIMEOUT):
-                    connection = await self._address.connect()
-                    await self._subscribe(connection)
+                    wire = await self._address.connect()
+                    await self._subscribe(wire)
                 failures = 0
                 self._on_connect()
-                async with anyio.create_task_group() as tasks:
-                    tasks.start_soon(self._keep_alive, connection)
-                    await self._listen(connection)
-            except* (*CONNECTION_ERRORS, ResponseError):
+                await _keep_alive(wire)
+            except (OSError, Refusal):
                 failures += 1
             finally:
                 self.tracking = False
-                if connection:
-                    await hang_up(connection)
+                if wire:
+                    wire.hang_up()
             await asyncio.sleep(reconnect_delay(failures))
 
-    async def _subscribe(self, connection: AbstractConnection) -> None:
+    async def _subscribe(self, wire: Wire) -> None:
+        wire.on_message = self._on_message
         if self._on_queue_write:
             # A script can't block, and a plain producer's LPUSH notifies nobody. Tracking reports it.
             # Where the server forbids it, the listener's rechecks find the writes.
-            with suppress(ResponseError):
-                await connection.send_command("CLIENT", "ID")
-                own_id = await connection.read_response()
-                prefix = self._address.keys.queue
-                await connection.send_command("CLIENT", "TRACKING", "ON", "REDIRECT", own_id, "BCAST", "PREFIX", prefix)
-                await connection.read_response()
-                await connection.send_command("SUBSCRIBE", _INVALIDATIONS)
-                await connection.read_response()
+            with suppress(Refusal):
+                own_id, prefix = await wire.ask("CLIENT", "ID"), self._address.keys.queue
+                await wire.ask("CLIENT", "TRACKING", "ON", "REDIRECT", own_id, "BCAST", "PREFIX", prefix)
+                await wire.ask("SUBSCRIBE", _INVALIDATIONS)
                 self.tracking = True
-        await connection.send_command("SUBSCRIBE", *self._channels)
-        while (await connection.read_response())[0] != b"subscribe":
-            pass
+        for channel in self._channels:
+            await wire.ask("SUBSCRIBE", channel)
 
-    async def _listen(self, connection: AbstractConnection) -> NoReturn:
-        while True:
-            reply = await connection.read_response(disconnect_on_error=False)
-            self._heard_at = time.monotonic()
-            if reply[0] != b"message":
-                continue
-            if handler := self._channels.get(reply[1]):
-                handler(reply[2])
-            elif self._on_queue_write:
-                for name in reply[2] or ():
-                    self._on_queue_write(self._address.keys.server_of_list(name))
+    def _on_message(self, channel: bytes, message: Any) -> None:
+        if handler := self._channels.get(channel):
+            handler(message)
+        elif self._on_queue_write:
+            for name in message or ():
+                self._on_queue_write(self._address.keys.server_of_list(name))
 
-    async def _keep_alive(self, connection: AbstractConnection) -> NoReturn:
-        """A cut cable closes no socket."""
-        while True:
-            asked_at = time.monotonic()
-            await connection.send_command("PING")
-            await asyncio.sleep(REPLY_TIMEOUT)
-            if self._heard_at < asked_at:
-                raise TimeoutError
+
+async def _keep_alive(wire: Wire) -> NoReturn:
+    """A cut cable closes no socket. Any message is a sign of life, since the answer may wait behind many."""
+    while True:
+        asked_at = time.monotonic()
+        wire.exchange([pack_command(("PING",))]).cancel()
+        with suppress(TimeoutError):
+            await asyncio.wait_for(wire.closed.wait(), REPLY_TIMEOUT)
+        if wire.closed.is_set() or wire.heard_at < asked_at:
+            raise ConnectionError

@@ -9,6 +9,7 @@ import sys
 import time
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
+from types import SimpleNamespace
 from typing import TYPE_CHECKING
 
 from msgspec.structs import replace
@@ -24,11 +25,14 @@ if TYPE_CHECKING:
 
 CONTEXT_KEYS = ("traceparent", "tracestate", "baggage")
 
+_switch = SimpleNamespace(is_off=False)
+
 
 def configure(service: str) -> None:
     """For toolq's own processes, from OpenTelemetry's standard variables. A program sets up its own provider."""
     has_endpoint = any(os.environ.get(f"OTEL_EXPORTER_OTLP_{kind}ENDPOINT") for kind in ("", "TRACES_"))
     if not has_endpoint or os.environ.get("OTEL_SDK_DISABLED", "").lower() == "true":
+        _switch.is_off = True
         return
     try:
         from opentelemetry import trace
@@ -46,7 +50,7 @@ def configure(service: str) -> None:
 
 
 def is_on() -> bool:
-    trace = sys.modules.get("opentelemetry.trace")
+    trace = None if _switch.is_off else sys.modules.get("opentelemetry.trace")
     return bool(
         trace and not isinstance(trace.get_tracer_provider(), (trace.ProxyTracerProvider, trace.NoOpTracerProvider))
     )

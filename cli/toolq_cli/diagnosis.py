@@ -9,13 +9,13 @@ from importlib.metadata import version
 from typing import Literal
 
 import msgspec
-from redis.exceptions import RedisError
 
 from toolq_broker import fitness
-from toolq_broker.address import Address, hang_up
+from toolq_broker.address import Address
 from toolq_broker.catalog import read_manifest
 from toolq_broker.link import REPLY_TIMEOUT, Link
 from toolq_broker.status import FleetStatus, ServerStatus, read_status
+from toolq_broker.wire import Refusal
 from toolq_core.errors import BrokerUnavailable, describe
 from toolq_core.fleet import ServerState
 
@@ -32,7 +32,7 @@ class Finding(msgspec.Struct):
 async def diagnose(address: Address) -> list[Finding]:
     try:
         facts = await _survey(address)
-    except (RedisError, OSError) as error:
+    except (Refusal, OSError) as error:
         problem = f"Can't reach Redis at {address}: {describe(error).rstrip('.')}."
         return [Finding("fail", "redis", problem, "Check that it runs, and the address, user and password in its URL.")]
     findings = [*_redis(facts, address), _eviction(facts), _persistence(facts)]
@@ -53,7 +53,7 @@ async def _survey(address: Address) -> dict[str, str]:
         try:
             return await fitness.survey(connection)
         finally:
-            await hang_up(connection)
+            connection.hang_up()
 
 
 def _refused(check: str, defect: fitness.Defect) -> Finding:

@@ -106,6 +106,7 @@ class Changes:
     def _on_change(self, message: bytes) -> None:
         match msgspec.json.decode(message):
             case {"session": session}:
+                self._sessions.forget(session)
                 for audience in self._audiences:
                     if audience.session == session:
                         audience.wakeup.set()

@@ -1,6 +1,7 @@
 """Runs one request as a queued call, and carries its progress, its logs and its questions to the caller."""
 
 import asyncio
+from collections.abc import Callable
 from typing import Any
 
 import anyio
@@ -20,12 +21,16 @@ LOG_LEVELS = ("debug", "info", "notice", "warning", "error", "critical", "alert"
 QUESTION_SEPARATOR = "/"
 
 _TASK_AFTER_SECONDS = 0.5
+# Most calls are over by then. A cancellation that comes sooner waits in the session for the note.
+_NOTE_AFTER_SECONDS = 0.05
 _OWN_STATE = "toolq:"
 _QUESTION_CAPABILITIES = ("elicitation", "sampling", "roots")
 _ROUND_PARAMS = ("inputResponses", "requestState")
 
 
 class Relay:
+    _waiting: anyio.CancelScope
+
     def __init__(self, exchange: Exchange, fleet: Fleet, sessions: Sessions, tasks: Tasks) -> None:
         self._exchange = exchange
         self._fleet = fleet
@@ -33,21 +38,25 @@ class Relay:
         self._tasks = tasks
         self._call_id = ""
         self._may_become_task = exchange.takes_tasks and exchange.method == "tools/call"
-        self._waiting = anyio.CancelScope()
-        self._asked = Wakeup()
+        self._noting: asyncio.TimerHandle | None = None
+        self._is_noted = False
+        self._on_question: Callable[[], None] = lambda: None
 
     async def run(self, submission: Submission) -> Result | Json:
         """The call's result; or, for a 2026 caller, a task or the questions that it has to come back with."""
         exchange = self._exchange
-        resumed = await self._resume(submission)
+        resumed = await self._resume(submission) if exchange.is_modern else None
         submission = self._with_context(submission)
         # A 2026 caller's key says that it means to come back.
         exchange.call_id = None if submission.key and exchange.is_modern else resumed or submission.id
         try:
-            if submission.context and submission.context.capabilities and not exchange.is_modern:
-                return await self._run_while_asking(submission)
+            if not exchange.is_modern:
+                if submission.context and submission.context.capabilities:
+                    return await self._run_while_asking(submission)
+                return await self._fleet.run(submission, self._on_news)
             while True:
-                with self._waiting:
+                with anyio.CancelScope() as self._waiting:
+                    self._on_question = self._waiting.cancel
                     if not self._call_id:
                         return await self._fleet.run(submission, self._on_news)
                     self._start_task_clock()
@@ -60,11 +69,16 @@ class Relay:
                         "inputRequests": questions,
                         "requestState": _OWN_STATE + self._call_id,
                     }
-                self._waiting = anyio.CancelScope()
         finally:
-            # After a broken stream the note stays, so that the client can still cancel.
-            if exchange.session and self._call_id and not _is_being_cancelled():
-                self._sessions.note_call(exchange.session, exchange.id, "")
+            # After a broken stream the note is made and stays, so that the client can still cancel.
+            if exchange.session and self._noting and not _is_being_cancelled():
+                self._noting.cancel()
+                if self._is_noted:
+                    self._sessions.note_call(exchange.session, exchange.id, "")
+
+    def _note_call(self, session: str) -> None:
+        self._is_noted = True
+        self._sessions.note_call(session, self._exchange.id, self._call_id)
 
     async def _resume(self, submission: Submission) -> str | None:
         state = self._exchange.params.get("requestState")
@@ -94,17 +108,18 @@ class Relay:
         return submission._replace(context=context, owner=exchange.session)
 
     async def _run_while_asking(self, submission: Submission) -> Result:
-        asking = asyncio.create_task(self._send_questions())
+        self._on_question = (asked := Wakeup()).set
+        asking = asyncio.create_task(self._send_questions(asked))
         try:
             return await self._fleet.run(submission, self._on_news)
         finally:
             asking.cancel()
 
-    async def _send_questions(self) -> None:
+    async def _send_questions(self, asked: Wakeup) -> None:
         """A 2025 client gets each as a request. Its id names the call, so any gateway can take the answer."""
         sent: set[str] = set()
         while True:
-            await self._asked.wait()
+            await asked.wait()
             for name, question in (await calls.read_questions(self._fleet.link, self._call_id)).items():
                 if name not in sent:
                     sent.add(name)
@@ -117,7 +132,9 @@ class Relay:
                 self._start_task_clock()
                 exchange.call_id = exchange.call_id and call_id  # a key may have led to an earlier call
                 if exchange.session:
-                    self._sessions.note_call(exchange.session, exchange.id, call_id)
+                    self._noting = asyncio.get_running_loop().call_later(
+                        _NOTE_AFTER_SECONDS, self._note_call, exchange.session
+                    )
             case "progress" if (token := exchange.meta.get("progressToken")) is not None:
                 exchange.send(notification("notifications/progress", {"progressToken": token, **news}))
             case "log" if exchange.log_level and news["level"] in LOG_LEVELS[LOG_LEVELS.index(exchange.log_level) :]:
@@ -129,7 +146,7 @@ class Relay:
                 question_id = call_id + QUESTION_SEPARATOR + news["name"]
                 exchange.send(notification("notifications/cancelled", {"requestId": question_id}))
             case "question":
-                self._waiting.cancel() if exchange.is_modern else self._asked.set()
+                self._on_question()
 
     def _start_task_clock(self) -> None:
         if self._may_become_task:

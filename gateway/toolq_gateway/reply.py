@@ -2,8 +2,8 @@
 
 import asyncio
 from collections import deque
-from collections.abc import Awaitable, Callable, Coroutine, MutableMapping
-from typing import Any, TypeVar
+from collections.abc import Awaitable, Callable, MutableMapping, Sequence
+from typing import Any, NoReturn, TypeVar
 
 import msgspec
 
@@ -14,6 +14,7 @@ T = TypeVar("T")
 Message = MutableMapping[str, Any]
 
 _KEEP_ALIVE_SECONDS = 15.0
+_UNATTENDED_SECONDS = 0.05
 _MOST_UNSENT = 256
 _STREAM_HEADERS = [
     (b"content-type", b"text/event-stream"),
@@ -28,8 +29,6 @@ class Disconnected(Exception):
 
 
 class Reply:
-    __slots__ = ("_is_stream", "_receive", "_send", "_unsent", "_wakeup", "before_each_write", "headers")
-
     def __init__(self, receive: Callable[[], Awaitable[Message]], send: Callable[[Message], Awaitable[None]]) -> None:
         self.headers = [(b"x-content-type-options", b"nosniff")]
         self.before_each_write: Callable[[], Awaitable[None]] | None = None  # may end a stream by raising
@@ -37,7 +36,10 @@ class Reply:
         self._send = send
         self._is_stream = False
         self._unsent: deque[Json] = deque()
-        self._wakeup = Wakeup()
+        self._wakeup: Wakeup | None = None
+        self._working: asyncio.Task[Any] | None = None
+        self._attendants: Sequence[asyncio.Task[NoReturn]] = ()
+        self._trouble: BaseException | None = None
 
     async def read_body(self, max_bytes: int) -> bytes | None:
         """None as soon as it is past the limit."""
@@ -56,35 +58,35 @@ class Reply:
         """A slow reader misses notifications. It never misses a question, of which a call has few."""
         if len(self._unsent) < _MOST_UNSENT or "id" in message:
             self._unsent.append(message)
-            self._wakeup.set()
+            self._attend()
 
-    async def during(self, work: Coroutine[Any, Any, T]) -> T:
+    async def during(self, work: Awaitable[T]) -> T:
         """Does the work, and meanwhile sends what is posted. Raises `Disconnected` if the client leaves."""
-        working, leaving = asyncio.ensure_future(work), asyncio.ensure_future(self._wait_for_disconnect())
-        working.add_done_callback(self._wakeup.set)
+        self._working = working = asyncio.current_task()
+        # A quick request that has nothing to say needs nobody to watch its connection.
+        timer = asyncio.get_running_loop().call_later(_UNATTENDED_SECONDS, self._attend)
         try:
-            while not working.done():
-                await self._wakeup.wait(_KEEP_ALIVE_SECONDS)
-                if leaving.done():
-                    raise Disconnected
-                if not self._unsent and not working.done():
-                    await self.write(b": still here\n\n")
-                while self._unsent:
-                    await self.write(_event(self._unsent.popleft()))
-            while self._unsent:
-                await self.write(_event(self._unsent.popleft()))
-            return working.result()
+            result = await work
+        except asyncio.CancelledError:
+            if self._trouble and working and not working.uncancel():
+                raise self._trouble from None
+            raise
         finally:
-            working.cancel()
-            leaving.cancel()
+            self._working = None
+            timer.cancel()
+            for task in self._attendants:
+                task.cancel()
+        while self._unsent:
+            await self.write(_event(self._unsent.popleft()))
+        return result
 
     async def write(self, chunk: bytes) -> None:
         """Waits while the client isn't reading."""
         if self.before_each_write:
             await self.before_each_write()
         if not self._is_stream:
-            self._is_stream = True
             await self._send({"type": "http.response.start", "status": 200, "headers": self.headers + _STREAM_HEADERS})
+            self._is_stream = True
         await self._send({"type": "http.response.body", "body": chunk, "more_body": True})
 
     async def finish(self, status: int, message: object = None) -> None:
@@ -99,10 +101,34 @@ class Reply:
         await self._send({"type": "http.response.start", "status": status, "headers": headers})
         await self._send({"type": "http.response.body", "body": body})
 
-    async def _wait_for_disconnect(self) -> None:
+    def _attend(self) -> None:
+        if self._working and not self._attendants:
+            self._wakeup = Wakeup()
+            self._attendants = [asyncio.create_task(each()) for each in (self._send_posts, self._wait_for_disconnect)]
+            for task in self._attendants:
+                task.add_done_callback(self._interrupt)
+        if self._wakeup and self._unsent:
+            self._wakeup.set()
+
+    def _interrupt(self, attendant: asyncio.Task[NoReturn]) -> None:
+        if not attendant.cancelled() and (trouble := attendant.exception()) and self._working and not self._trouble:
+            self._trouble = trouble
+            self._working.cancel()
+
+    async def _send_posts(self) -> NoReturn:
+        assert self._wakeup
+        while True:
+            await self._wakeup.wait(_KEEP_ALIVE_SECONDS)
+            if not self._unsent:
+                await self.write(b": still here\n\n")
+            while self._unsent:
+                await self.write(_event(self._unsent[0]))
+                self._unsent.popleft()  # only now, since the work may end while this waits for the client
+
+    async def _wait_for_disconnect(self) -> NoReturn:
         while (await self._receive())["type"] != "http.disconnect":
             pass
-        self._wakeup.set()
+        raise Disconnected
 
 
 def _event(message: object) -> bytes:

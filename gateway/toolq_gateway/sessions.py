@@ -2,6 +2,7 @@
 
 import asyncio
 import secrets
+import time
 from typing import Any, NamedTuple
 
 import msgspec
@@ -11,6 +12,9 @@ from toolq_broker.link import Link
 from toolq_gateway.exchange import Caller, Json
 
 _WATCHING = "watching "
+# A change is announced to every gateway, so this only bounds what a lost announcement costs.
+_REMEMBERED_SECONDS = 1.0
+_MOST_REMEMBERED = 10_000
 
 
 class _Terms(msgspec.Struct):
@@ -28,6 +32,10 @@ class Session(NamedTuple):
 class Sessions:
     def __init__(self, link: Link) -> None:
         self._link = link
+        self._remembered: dict[str, tuple[float, Caller, Session]] = {}
+
+    def forget(self, session_id: str) -> None:
+        self._remembered.pop(session_id, None)
 
     async def open(self, caller: Caller, capabilities: Json) -> str:
         session_id = secrets.token_hex(16)
@@ -36,10 +44,17 @@ class Sessions:
 
     async def read(self, session_id: str, caller: Caller) -> Session | None:
         """None if it has ended, or is another agent's or another endpoint's."""
-        stored = await self._link.run("client_session", id=session_id[:64])
-        if not stored or Caller((terms := msgspec.json.decode(stored[0], type=_Terms)).agent, terms.server) != caller:
-            return None
-        return Session(session_id, terms.capabilities, stored[1] and stored[1].decode())
+        known = self._remembered.get(session_id)
+        if known is None or known[0] < time.monotonic():
+            if not (stored := await self._link.run("client_session", id=session_id[:64])):
+                return None
+            terms = msgspec.json.decode(stored[0], type=_Terms)
+            session = Session(session_id, terms.capabilities, stored[1] and stored[1].decode())
+            if len(self._remembered) >= _MOST_REMEMBERED:
+                self._remembered.clear()
+            known = (time.monotonic() + _REMEMBERED_SECONDS, Caller(terms.agent, terms.server), session)
+            self._remembered[session_id] = known
+        return known[2] if known[1] == caller else None
 
     async def close(self, session_id: str) -> None:
         await self._link.run("client_session", id=session_id, close=1)
@@ -47,6 +62,7 @@ class Sessions:
 
     async def set_log_level(self, session_id: str, level: str) -> None:
         await self._link.run("client_session", id=session_id, field="level", value=level)
+        await self._announce(session_id)
 
     def note_call(self, session_id: str, request_id: object, call_id: str) -> None:
         """So that a cancellation finds its call through any gateway. An empty id forgets it."""
@@ -80,6 +96,7 @@ class Sessions:
         return {(server, name.removeprefix(_WATCHING)) for name, server in fields if name.startswith(_WATCHING)}
 
     async def _announce(self, session_id: str) -> None:
+        self.forget(session_id)
         change = msgspec.json.encode({"session": session_id})
         await self._link.command("PUBLISH", self._link.keys.changes_channel, change)
 

@@ -11,7 +11,7 @@ from toolq_core.tools import server_unavailable
 from toolq_registry.publisher import Publisher
 
 _INTERVAL = 0.25
-_KEYS_PER_SCAN = 2000
+_KEYS_PER_SCAN = 500  # more would hold up a call that comes meanwhile
 
 
 class Backlogs:

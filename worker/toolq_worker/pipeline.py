@@ -115,7 +115,7 @@ class Run:
             return self._failure(error)
         except (Exception, asyncio.CancelledError) as error:
             # A tool or a hook may let slip the cancellation of something that it awaited.
-            if isinstance(error, asyncio.CancelledError) and anyio.current_effective_deadline() == -math.inf:
+            if isinstance(error, asyncio.CancelledError) and (task := asyncio.current_task()) and task.cancelling():
                 raise
             log.exception("The call met an unexpected error")
             return self._failure(ServerError(f"The worker met an unexpected {type(error).__name__}. See its log."))

@@ -41,17 +41,17 @@ class RuleBook:
         self._on_change = on_change
 
     async def run(self) -> NoReturn:
-        has_warned = False
+        has_said_so = False
         while True:
             await self._refresh()
             await self.wakeup.wait(_RECHECK_SECONDS)
             if (
                 not self.current.stamp
-                and not has_warned
+                and not has_said_so
                 and not await self._link.command("EXISTS", self._link.keys.registry)
             ):
-                log.warning("Calls wait until a registry has published the policy. Start `toolq registry CONFIG`")
-                has_warned = True
+                log.info("Calls wait until a registry has published the policy. Start `toolq registry CONFIG`")
+                has_said_so = True
 
     async def _refresh(self) -> None:
         before = self.current

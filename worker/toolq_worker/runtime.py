@@ -58,6 +58,7 @@ class Runtime:
     """Made, and run, on the pool's loop."""
 
     _tasks: TaskGroup
+    _calls: asyncio.TaskGroup  # starting a task in anyio's takes a tenth of a call's CPU
     _servers: Servers
     _plugins: Plugins
 
@@ -88,6 +89,7 @@ class Runtime:
             await self._lease.renew()
             self._servers = Servers(self, self._reporter, self._tasks)
             self._plugins = Plugins(self._servers, self._hosts, self._on_plugins_settled)
+            self._tasks.start_soon(self._own_calls)
             try:
                 await self._serve(ready)
                 await self._drain()
@@ -122,12 +124,12 @@ class Runtime:
                 if pool and pool.sessions
                 else None
             )
-            self._tasks.start_soon(self._work_in_session, job, seat, pool, session, name="call")
+            self._calls.create_task(self._work_in_session(job, seat, pool, session))
         elif pool and pool.is_taking and not self._plugins.is_swapping and (line := pool.lines.pick(delivery.tool)):
             line.occupy()
-            self._tasks.start_soon(self._work, job, self._run_of(job, pool, line), line, name="call")
+            self._calls.create_task(self._work(job, self._run_of(job, pool, line), line))
         else:
-            self._tasks.start_soon(self._record, job, delivery.release, name="call")
+            self._calls.create_task(self._record(job, delivery.release))
 
     async def revoke(self, call_ids: Collection[str], *, terminate: bool) -> None:
         await asyncio.gather(*(calls.cancel(self._link, each, spare_running=not terminate) for each in call_ids))
@@ -198,6 +200,10 @@ class Runtime:
             tasks.start_soon(self._poll_while_untracked, subscriber)
             await self._stopping.wait()
             tasks.cancel_scope.cancel()
+
+    async def _own_calls(self) -> None:
+        async with asyncio.TaskGroup() as self._calls:
+            await anyio.sleep_forever()
 
     async def _drain(self) -> None:
         log.info("Draining; calls in flight: %d", len(self._jobs))

@@ -5,7 +5,7 @@
 -- Replies with how many may still be waiting, the calls, the messages, and the milliseconds after which asking
 -- again is of use; or with nothing to a worker whose policy isn't the current one.
 
-local BYTES_AT_ONCE, ENTRIES_AT_ONCE, CALLS_AT_ONCE = 4000000, 2048, 256
+local BYTES_AT_ONCE, ENTRIES_AT_ONCE, CALLS_AT_ONCE = 4000000, 2048, 64
 -- How long a new session waits for a worker that has more room than the one that asks.
 local COURTESY_MS = 1000
 local DELIVERED_FIELDS = {

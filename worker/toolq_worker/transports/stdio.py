@@ -66,6 +66,7 @@ class _Child(asyncio.SubprocessProtocol):
         self._peer = peer
         self._last_words = ""
         self._unsent: list[int] = []
+        self._outbox: list[tuple[bytes, int | None]] = []
         self._streams = {
             1: Lines(lambda: peer.longest_message, peer.receive, peer.receive_oversized),
             2: Lines(lambda: _LONGEST_STDERR_LINE, self._on_stderr, lambda head, _: self._on_stderr(head)),
@@ -77,10 +78,18 @@ class _Child(asyncio.SubprocessProtocol):
         self.pid = transport.get_pid()
 
     def send(self, message: bytes, request_id: int | None, headers: Mapping[str, str]) -> None:
-        if not self.stdin.is_closing() and not self.exited.is_set():
-            self.stdin.write(message + b"\n")
-        elif request_id:
-            self._unsent.append(request_id)  # it fails with the drop that is due, when the reason is known
+        if not self._outbox:
+            asyncio.get_running_loop().call_soon(self.flush)
+        self._outbox.append((message, request_id))
+
+    def flush(self) -> None:
+        """What one turn of the loop has to say goes in one write."""
+        outbox, self._outbox = self._outbox, []
+        if self.stdin.is_closing() or self.exited.is_set():
+            # They fail with the drop that is due, when the reason is known.
+            self._unsent += [request_id for _, request_id in outbox if request_id]
+        elif outbox:
+            self.stdin.write(b"\n".join([*(message for message, _ in outbox), b""]))
 
     def pipe_data_received(self, fd: int, data: bytes) -> None:
         self._streams[fd].feed(data)
@@ -139,6 +148,7 @@ async def open_stdio(launch: Launch, peer: Peer, warden: Warden) -> AsyncIterato
     try:
         yield
     finally:
+        child.flush()
         child.stdin.close()
         with anyio.move_on_after(_EOF_SECONDS, shield=True):
             await child.exited.wait()

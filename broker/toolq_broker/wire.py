@@ -1,0 +1,107 @@
+"""A socket to Redis, with hiredis packing and parsing.
+
+redis-py's own connection costs a round trip three times the CPU, and importing it doubles a command's start.
+"""
+
+import asyncio
+import time
+from collections import deque
+from collections.abc import Callable, Sequence
+from typing import Any, cast
+
+import hiredis
+
+Value = str | bytes | int | float
+
+# Redis is up, but can't take writes for now.
+_PASSING_REFUSALS = ("BUSY", "MASTERDOWN", "MISCONF", "NOREPLICAS", "READONLY", "UNBLOCKED")
+
+pack_command = cast("Callable[[tuple[Value, ...]], bytes]", hiredis.pack_command)
+
+
+class Refusal(Exception):
+    """Redis's error reply to one command."""
+
+    def raise_if_passing(self) -> None:
+        """Those that say nothing of the command count as a connection's failure, which is mended by trying again."""
+        reason = str(self)
+        if reason.startswith(("NOAUTH", "WRONGPASS", "ERR AUTH")):
+            raise BadLogin(reason)
+        if reason.startswith("LOADING"):
+            raise Loading(reason)
+        if reason.startswith(_PASSING_REFUSALS):
+            raise ConnectionError(reason)
+
+
+class BadLogin(ConnectionError):
+    pass
+
+
+class Loading(ConnectionError):
+    """Redis is still reading its data."""
+
+
+class Wire(asyncio.Protocol):
+    """Every failure is an `OSError`. After one, or after a wait that was given up, only `hang_up` is of use."""
+
+    _transport: asyncio.Transport
+
+    def __init__(self) -> None:
+        self.on_message: Callable[[bytes, Any], object] | None = None  # for a subscriber: the channel, the message
+        self.heard_at = 0.0
+        self.closed = asyncio.Event()
+        self._reader = hiredis.Reader(replyError=Refusal)
+        self._expected: deque[tuple[int, asyncio.Future[list[Any]]]] = deque()
+        self._replies: list[Any] = []
+
+    def exchange(self, commands: Sequence[bytes]) -> asyncio.Future[list[Any]]:
+        """The replies to packed commands, a `Refusal` among them for each that was refused."""
+        if self._transport.is_closing():
+            raise ConnectionResetError("the connection was closed")
+        replies = asyncio.get_running_loop().create_future()
+        self._expected.append((len(commands), replies))
+        self._transport.writelines(commands)
+        return replies
+
+    async def ask(self, *words: Value) -> Any:
+        [reply] = await self.exchange([pack_command(words)])
+        if isinstance(reply, Refusal):
+            reply.raise_if_passing()
+            raise reply
+        return reply
+
+    def hang_up(self) -> None:
+        """At once. A polite close would wait on a dead peer, and deliver a stale batch when it came back."""
+        self._transport.abort()
+
+    def connection_made(self, transport: Any) -> None:
+        self._transport = transport
+
+    def data_received(self, data: bytes) -> None:
+        self.heard_at = time.monotonic()
+        self._reader.feed(data)
+        try:
+            while (reply := self._reader.gets()) is not False:
+                if self.on_message and type(reply) is list and reply[0] == b"message":
+                    self.on_message(reply[1], reply[2])
+                elif self._expected:
+                    self._take(reply)
+        except hiredis.ProtocolError:
+            self._fail(ConnectionError("it doesn't speak Redis's protocol"))
+            self.hang_up()
+
+    def connection_lost(self, error: Exception | None) -> None:
+        self._fail(error if isinstance(error, OSError) else ConnectionResetError("it closed the connection"))
+        self.closed.set()
+
+    def _take(self, reply: object) -> None:
+        self._replies.append(reply)
+        if len(self._replies) == self._expected[0][0]:
+            (_, waiting), replies, self._replies = self._expected.popleft(), self._replies, []
+            if not waiting.done():
+                waiting.set_result(replies)
+
+    def _fail(self, error: OSError) -> None:
+        while self._expected:
+            if not (waiting := self._expected.popleft()[1]).done():
+                waiting.set_exception(error)
