@@ -70,9 +70,9 @@ def test_unserved_tools_leave_after_a_day():
         return fold(manifest, [], {"digest": ["mcp__p__echo"]}, ["p"], Limits(), now)
 
     unserved = after(listed, 1000)
-    assert after(unserved, 999 + A_DAY_MS).generation == 1
+    assert after(unserved, 999 + A_DAY_MS).offered == listed.offered
     gone = after(unserved, 1000 + A_DAY_MS)
-    assert (gone.generation, gone.listed, list(gone.unavailable)) == (2, {}, ["p"])
+    assert (gone.offered, list(gone.unavailable)) == ({}, ["p"])
 
 
 def test_a_server_that_no_worker_has_served_is_explained(fleet):

@@ -17,6 +17,7 @@ from toolq_core.calls import CallContext, CallInfo, State, ToolFacts
 from toolq_core.errors import BrokerUnavailable, Expired, InvalidArguments, ServerError, ToolqError, error_class
 from toolq_core.limits import QueueTerms, Retention
 from toolq_core.results import Result
+from toolq_core.text import one_line
 from toolq_core.tools import Tool
 
 TOOLS_CALL = "tools/call"
@@ -141,7 +142,7 @@ async def audit_refusal(
         "submit",
         id=error.call_id,
         server=tool.server if tool else "",
-        tool=name[:LONGEST_NAME].encode(errors="replace"),
+        tool=one_line(name, LONGEST_NAME),
         facts=encode_facts(tool.facts) if tool else None,
         agent=agent,
         digest=arguments.digest if arguments else None,

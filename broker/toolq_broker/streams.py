@@ -11,6 +11,17 @@ from toolq_core.events import Event
 
 _PAGE = 1000
 _BLOCK_MS = 2000
+_CALL = ("callId", "tool", "server", "agent")
+# The columns of a `row`, by the entry's type. An audit entry that has one has no type.
+_COLUMNS = {
+    "tool_held": _CALL,
+    "tool_start": (*_CALL, "worker", "attempt"),
+    "tool_result": (*_CALL, "state", "code", "runMs"),
+    None: (
+        *("callId", "agent", "tool", "mcpServer", "facts", "generation", "worker", "attempt", "state", "code"),
+        *("waitMs", "runMs", "argumentsDigest", "sameAs", "decidedBy", "heldDigest"),
+    ),
+}
 
 
 class Entry(NamedTuple):
@@ -57,4 +68,7 @@ def as_event(entry: Entry) -> Event:
 
 def _entry(entry_id: bytes, values: list[bytes]) -> Entry:
     pairs = zip(values[::2], values[1::2], strict=True)
-    return Entry(entry_id.decode(), {name.decode(): value.decode(errors="replace") for name, value in pairs if value})
+    fields = {name.decode(): value.decode(errors="replace") for name, value in pairs}
+    if row := fields.pop("row", None):
+        fields.update(zip(_COLUMNS.get(fields.get("type"), ()), row.split("\n"), strict=False))
+    return Entry(entry_id.decode(), {name: value for name, value in fields.items() if value})

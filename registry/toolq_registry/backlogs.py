@@ -35,7 +35,7 @@ class Backlogs:
         )
         manifest = publisher.manifest
         known = {*manifest.listed, *manifest.unavailable, *manifest.closed}
-        candidates = known | self._strays | set(map(link.keys.server_of_list, found))
+        candidates = known | self._strays | set(filter(str.isprintable, map(link.keys.server_of_list, found)))
         lists = [(server, name) for server in candidates for name in link.keys.queue_lists(server)]
         if not lists or not await link.command("EXISTS", *(name for _, name in lists)):
             lists = []

@@ -1,4 +1,4 @@
--- needs: admit
+-- needs: admit settle
 -- Gives a Celery message its record, and puts a reference in its place on the queue. Until this moment the
 -- message has stayed where its producer put it, so no crash can lose it.
 

@@ -21,9 +21,9 @@ local function run(request)
   elseif not may_start(call, request) then
     return 0
   end
-  local attempt = (call.attempt or 0) + 1
+  call.id, call.attempt = request.id, digits[(call.attempt or 0) + 1]
   store(
-    request, 'state', 'running', 'attempt', attempt, 'started', now,
+    call, 'state', 'running', 'attempt', call.attempt, 'started', digits[now],
     'worker', request.worker, 'repeatable', request.repeatable, 'facts', request.facts
   )
   if request.opening then
@@ -32,9 +32,6 @@ local function run(request)
   if call.rate_ms then
     enter_window(key.server_rate .. call.server, request.id, now + call.rate_ms + RATE_MARGIN_MS)
   end
-  emit(
-    'tool_start', 'callId', request.id, 'tool', call.tool, 'server', call.server, 'agent', call.agent or '',
-    'worker', request.worker, 'attempt', attempt
-  )
+  emit_row('tool_start', call, request.worker, call.attempt)
   return 1
 end

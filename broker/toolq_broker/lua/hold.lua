@@ -16,7 +16,7 @@ local function run(request)
   end
   redis.call('ZADD', key.open, deadline, call.id)
   redis.call('ZADD', key.held, now, call.id)
-  emit('tool_held', 'callId', call.id, 'tool', call.tool, 'server', call.server, 'agent', call.agent or '')
+  emit_row('tool_held', call)
   tell_waiters(call, '!{"type":"held"}')
   return 'held'
 end

@@ -1,4 +1,4 @@
--- needs: admit
+-- needs: admit account
 -- Accepts a client's call. Replies with a verdict, a call's id, and for a refusal its message and the seconds
 -- until a retry.
 

@@ -1,4 +1,4 @@
--- needs: settle parking window
+-- needs: policy parking window
 -- Moves waiting calls of a server under a lease, in one step, so that none is ever only in a worker's memory.
 -- The worker has `count` free slots, and if the server has sessions, `room` for that many more. Celery messages
 -- at the front are shown, not moved: the worker adopts them, and asks again.
@@ -27,7 +27,11 @@ end
 
 local function hand_over(id, request, may_open)
   local call = read_hash(key.call .. id, DELIVERED_FIELDS)
-  if call.state ~= 'queued' or call.lease or call.parked or (tonumber(call.deadline) <= now and expire(load(id))) then
+  if call.state ~= 'queued' or call.lease or call.parked then
+    return
+  elseif tonumber(call.deadline) <= now and not is_spared(load(id)) then
+    -- The next sweep fails it, and no pause may spare it any more, since it is off its queue.
+    store({id = id}, 'is_firm', 1)
     return
   end
   call.id, call.turn = id, (call.turn or 0) + 1
@@ -41,7 +45,7 @@ local function hand_over(id, request, may_open)
       return
     end
   end
-  store(call, 'lease', request.lease, 'turn', call.turn)
+  store(call, 'lease', request.lease, 'turn', digits[call.turn])
   redis.call('SADD', key.taken .. request.lease, id)
   if request.rate then
     -- The place is kept from now, and its span starts with the claim.

@@ -17,6 +17,7 @@ from toolq_broker.celery.app import make_app
 from toolq_broker.celery.transport import CallMessage, connection_for
 from toolq_broker.messages import TASK_NAME
 from toolq_config.loading import Config
+from toolq_core.text import one_line
 from toolq_worker.celery.mirror import Mirror
 from toolq_worker.celery.pool import AsyncioPool, LoopThread
 from toolq_worker.runtime import Runtime
@@ -30,7 +31,7 @@ else:
 
 def run_worker(config: Config, address: Address, *, only: Collection[str], name: str | None) -> None:
     """Returns once it has drained after SIGTERM or SIGINT. Raises what kept it from going on."""
-    name = name or f"toolq-{os.getpid()}"
+    name = one_line(name or f"toolq-{os.getpid()}")
     name = name if "@" in name else f"{name}@{socket.gethostname()}"
     with Warden() as warden:
         thread = LoopThread(partial(Runtime, config, address, warden, name, only), on_exit=_stop_celery)

@@ -12,18 +12,15 @@ local function observe(counters, histogram, ms)
   while BUCKETS_MS[bucket] and ms > BUCKETS_MS[bucket] do
     bucket = bucket + 1
   end
-  tally(counters, histogram .. ' ' .. (BUCKETS_MS[bucket] or 'inf'), 1)
+  tally(counters, histogram .. ' ' .. (BUCKETS_MS[bucket] and digits[BUCKETS_MS[bucket]] or 'inf'), 1)
   tally(counters, histogram .. '_ms', ms)
 end
 
 local function account_for(call, state, code, result)
-  local started = call.attempt > 0 and call.started or now
+  local started = call.attempt > 0 and tonumber(call.started) or now
   local wait_ms, run_ms = started - (call.created or now), now - started
   audit_call(call, state, code, result, wait_ms, run_ms)
-  emit(
-    'tool_result', 'callId', call.id, 'tool', call.tool, 'server', call.server, 'agent', call.agent or '',
-    'state', state, 'code', code or '', 'runMs', run_ms
-  )
+  emit_row('tool_result', call, state, code or '', digits[run_ms])
   -- A name that a caller made up never becomes a label.
   local counters = key.counters .. (is_known_server(call.server) and call.server or '')
   tally(counters, 'calls ' .. state .. ' ' .. (code or '-') .. ' ' .. (call.facts and call.tool or ''), 1)

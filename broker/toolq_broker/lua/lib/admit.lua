@@ -1,4 +1,4 @@
--- needs: settle window
+-- needs: turns retention policy window
 -- The one way in, for a client's submission and for a Celery message alike.
 
 local GIVEN_FIELDS = {
@@ -98,16 +98,21 @@ end
 
 -- Writes the record. Putting it on a queue is left to the caller.
 local function create(request)
-  local call, fields = {id = request.id, attempt = 0, created = now, size = size_of(request)}, {}
-  for _, name in ipairs(GIVEN_FIELDS) do
-    if request[name] then
-      call[name], fields[#fields + 1], fields[#fields + 2] = request[name], name, request[name]
+  local call, fields, count = request, {}, 0
+  for index = 1, #GIVEN_FIELDS do
+    local name = GIVEN_FIELDS[index]
+    if call[name] then
+      fields[count + 1], fields[count + 2], count = name, call[name], count + 2
     end
   end
+  call.attempt, call.created, call.size = 0, now, size_of(call)
   local eta = math.max(now, tonumber(request.eta or 0))
   call.state = eta > now and 'scheduled' or 'queued'
   call.deadline = deadline_after(call, eta + request.queue_timeout)
-  store(call, 'state', call.state, 'created', now, 'deadline', call.deadline, 'size', call.size, unpack(fields))
+  store(
+    call, 'state', call.state, 'created', digits[now], 'deadline', digits[call.deadline], 'size', digits[call.size],
+    unpack(fields)
+  )
   if call.sequel then
     call.has_sequel = 1
     store(call, 'has_sequel', 1)
@@ -118,7 +123,7 @@ local function create(request)
     key_count = nil
   end
   local due = call.same_as and now or eta > now and math.min(eta, call.deadline) or call.deadline
-  redis.call('ZADD', key.open, due, call.id)
+  redis.call('ZADD', key.open, digits[due], call.id)
   tally(key.bytes, 'open', call.size)
   tally(key.pending, call.agent or '', 1)
   return call

@@ -8,10 +8,11 @@ local function append_audit(...)
   if not audit_number then
     local last = redis.call('XREVRANGE', key.audit, '+', '-', 'COUNT', 1)[1]
     local ms, number = (last and last[1] or '0-0'):match('(%d+)-(%d+)')
-    audit_ms, audit_number = math.max(now, tonumber(ms)), tonumber(number)
+    audit_ms, audit_number = digits[math.max(now, tonumber(ms))], tonumber(number)
   end
   audit_number = audit_number + 1
-  redis.call('XADD', key.audit, 'MAXLEN', '~', retention('audit_entries'), audit_ms .. '-' .. audit_number, ...)
+  local id = ('%s-%d'):format(audit_ms, audit_number)
+  redis.call('XADD', key.audit, 'MAXLEN', '~', digits[retention('audit_entries')], id, ...)
 end
 
 -- What an operator did. It is news as well.
@@ -25,16 +26,20 @@ local function disclosed_arguments(call)
   return both and (both[1] or both[2] or call.arguments or ''):sub(1, LONGEST_PAYLOAD) or ''
 end
 
+-- Redis's time goes by the number of a command's words, so a call's entry is one `row`, a column to a line.
+-- streams.py names the columns.
 local generation
 local function audit_call(call, state, code, result, wait_ms, run_ms)
   generation = generation or redis.call('HGET', key.catalog, 'generation') or '0'
-  append_audit(
-    'callId', call.id, 'agent', call.agent or '', 'tool', call.tool, 'mcpServer', call.server,
-    'facts', call.facts or '', 'generation', generation, 'worker', call.worker or '',
-    'attempt', call.attempt, 'state', state, 'code', code or '', 'sameAs', call.same_as or '',
-    'waitMs', wait_ms, 'runMs', run_ms, 'argumentsDigest', call.digest or '',
-    'decidedBy', call.decided_by or '', 'heldDigest', call.held_digest or '',
-    'arguments', disclosed_arguments(call),
-    'result', result and policy('audit_results') and result:sub(1, LONGEST_PAYLOAD) or ''
-  )
+  local row = table.concat({
+    call.id, call.agent or '', call.tool, call.server, call.facts or '', generation, call.worker or '',
+    digits[call.attempt], state, code or '', digits[wait_ms], digits[run_ms], call.digest or '',
+    call.same_as or '', call.decided_by or '', call.held_digest or '',
+  }, '\n')
+  if policy('audit_arguments') or policy('audit_results') then
+    result = result and policy('audit_results') and result:sub(1, LONGEST_PAYLOAD) or ''
+    append_audit('row', row, 'arguments', disclosed_arguments(call), 'result', result)
+  else
+    append_audit('row', row)
+  end
 end

@@ -1,3 +1,4 @@
+-- needs: record
 -- The part of the policy that scripts act on, and the operator's brake.
 
 local policy_fields = {}
@@ -16,5 +17,17 @@ local function is_paused(kind, name)
       paused[subject] = true
     end
   end
-  return name and paused[kind .. ' ' .. name]
+  return name and next(paused) and paused[kind .. ' ' .. name]
+end
+
+-- A server's queue timeout starts anew after a pause. A deadline that the caller set stands.
+local function is_spared(call)
+  local scores = redis.call('ZMSCORE', key.pauses, 'server ' .. call.server, 'agent ' .. (call.agent or ''))
+  local paused_at = math.min(now, math.max(tonumber(scores[1] or 0), tonumber(scores[2] or 0)))
+  local deadline = deadline_after(call, paused_at + call.queue_timeout)
+  if deadline > now and not call.is_firm then
+    store(call, 'deadline', deadline)
+    redis.call('ZADD', key.open, deadline, call.id)
+    return true
+  end
 end

@@ -5,10 +5,13 @@ local RECORD_BYTES, KEY_BYTES = 1000, 350
 
 local settings
 local function retention(name)
-  settings = settings or read_hash(key.retention, {
-    'results_ms', 'keys_ms', 'interrupted_ms', 'audit_entries', 'max_bytes',
-  })
-  return tonumber(settings[name] or DEFAULT_RETENTION[name])
+  if not settings then
+    settings = read_hash(key.retention, {'results_ms', 'keys_ms', 'interrupted_ms', 'audit_entries', 'max_bytes'})
+    for field, default in pairs(DEFAULT_RETENTION) do
+      settings[field] = tonumber(settings[field] or default)
+    end
+  end
+  return settings[name]
 end
 
 -- Whatever adds or removes a key forgets this.
@@ -51,8 +54,9 @@ local function retire(call, size)
   tally(key.bytes, 'open', -call.size)
   tally(key.bytes, 'finished', size)
   make_room()
-  redis.call('ZADD', key.finished, now + keep, size .. ' ' .. call.id)
-  redis.call('ZADD', key.ended, now, size .. ' ' .. call.id)
-  redis.call('PEXPIRE', key.call .. call.id, keep)
-  redis.call('PEXPIRE', key.outcome .. call.id, keep)
+  local entry, expiry = digits[size] .. ' ' .. call.id, digits[now + keep]
+  redis.call('ZADD', key.finished, expiry, entry)
+  redis.call('ZADD', key.ended, digits[now], entry)
+  redis.call('PEXPIREAT', key.call .. call.id, expiry)
+  redis.call('PEXPIREAT', key.outcome .. call.id, expiry)
 end

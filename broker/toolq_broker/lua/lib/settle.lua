@@ -64,7 +64,7 @@ local function settle(call, ending)
   local value, size = ending.result, call.size
   if value then
     -- Arguments are kept only for `retry`.
-    store(call, 'state', call.state, 'finished', now)
+    store(call, 'state', call.state, 'finished', digits[now])
     redis.call('HDEL', key.call .. call.id, 'arguments', 'bound_arguments')
     size = RECORD_BYTES + #value
   else
@@ -105,28 +105,19 @@ local function fail(call, code, message)
   settle(call, {state = 'failed', code = code, message = message})
 end
 
--- When the call's server or agent was last paused: now, if one still is.
-local function last_paused(call)
-  local scores = redis.call('ZMSCORE', key.pauses, 'server ' .. call.server, 'agent ' .. (call.agent or ''))
-  return math.min(now, math.max(tonumber(scores[1] or 0), tonumber(scores[2] or 0)))
-end
-
--- For a call whose deadline has passed. False if it is spared: a server's queue timeout starts anew after a pause.
+-- For a call whose deadline has passed. False if it is spared.
 local function expire(call)
   if call.state == 'held' then
     fail(call, 'expired', 'Nobody approved the call in time. See `approvalTimeoutMs`.')
     return true
-  end
-  local paused_at = last_paused(call)
-  local deadline = deadline_after(call, paused_at + call.queue_timeout)
-  if deadline > now and not call.is_firm then
-    store(call, 'deadline', deadline)
-    redis.call('ZADD', key.open, deadline, call.id)
+  elseif is_spared(call) then
     return false
   end
-  local cause = paused_at == now and 'its server or its agent is paused' or call.note
+  local cause = (is_paused('server', call.server) or is_paused('agent', call.agent)) and 'its server or its agent is paused'
+    or call.note
     or call.session and "its turn in its session didn't come, or no worker had room for the session"
     or "no worker had a free connection to server '" .. call.server .. "', or its rate held the call back"
-  fail(call, 'expired', 'The call waited past its deadline: ' .. cause .. '. See `toolq status`, or allow a longer wait.')
+  fail(call, 'expired', 'The call waited past its deadline: ' .. cause
+    .. '. See `toolq status`, or allow a longer wait.')
   return true
 end

@@ -12,15 +12,15 @@ local function tally(name, field, change)
 end
 
 local function tallied(name, field)
-  local place = name .. field
-  stored[place] = stored[place] or tonumber(redis.call('HGET', name, field) or 0)
-  return stored[place] + (changes[name] and changes[name][field] or 0)
+  local known = stored[name] or {}
+  stored[name], known[field] = known, known[field] or tonumber(redis.call('HGET', name, field) or 0)
+  return known[field] + (changes[name] and changes[name][field] or 0)
 end
 
 after_batch(function()
   for name, hash in pairs(changes) do
     for field, change in pairs(hash) do
-      if change ~= 0 and redis.call('HINCRBY', name, field, change) == 0 then
+      if change ~= 0 and redis.call('HINCRBY', name, field, digits[change]) == 0 then
         redis.call('HDEL', name, field)
       end
     end

@@ -13,7 +13,11 @@ local function window_room(name, count, span_ms)
   return 0, math.min(tonumber(span_ms), redis.call('ZRANGE', name, -count, -count, 'WITHSCORES')[2] - now)
 end
 
+local lives = {}
 local function enter_window(name, id, counts_until)
-  redis.call('ZADD', name, counts_until, id)
-  redis.call('PEXPIRE', name, counts_until - now + SPARE_LIFE_MS)
+  redis.call('ZADD', name, digits[counts_until], id)
+  if counts_until > (lives[name] or 0) then
+    lives[name] = counts_until
+    redis.call('PEXPIREAT', name, digits[counts_until + SPARE_LIFE_MS])
+  end
 end
