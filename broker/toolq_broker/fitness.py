@@ -68,7 +68,7 @@ async def check_format(connection: AbstractConnection, address: Address) -> None
 
 async def survey(connection: AbstractConnection) -> dict[str, str]:
     """INFO's fields and `appendfsync`. Where INFO is hidden, HELLO and CONFIG give what they can."""
-    facts = {}
+    facts: dict[str, str] = {}
     hello = _as_dict(await _ask(connection, "HELLO"))
     if "version" in hello:
         facts |= {"redis_version": hello["version"], "cluster_enabled": str(int(hello.get("mode") == "cluster"))}
