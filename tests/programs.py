@@ -42,6 +42,12 @@ def system_program(name):
     return shutil.which(name, path=f"{os.environ['PATH']}:/usr/sbin:/sbin")
 
 
+def debian_program(name):
+    path = system_program(name)
+    assert path, f"This test needs {name}. On Debian: apt-get install {DEBIAN[name]}"
+    return path
+
+
 def download_conformance_fixture():
     """The suite's fixture server ships only in the SDK's source distribution."""
     release = f"mcp-{version('mcp')}"

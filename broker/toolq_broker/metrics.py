@@ -79,7 +79,7 @@ def _server_gauges(servers: list[ServerStatus]) -> Iterator[Metric]:
 
 def _counted(by_server: Mapping[str, Counters]) -> Iterator[Metric]:
     calls = CounterMetricFamily("toolq_calls", "Calls that have ended", labels=["server", "tool", "state", "code"])
-    totals = CounterMetricFamily("toolq_server_calls", "The same, for all of its tools", labels=["server", "state"])
+    totals = CounterMetricFamily("toolq_server_calls", "Calls that have ended, of any tool", labels=["server", "state"])
     reconnects = CounterMetricFamily("toolq_reconnects", "Connections that were made again", labels=["server"])
     wait = HistogramMetricFamily("toolq_wait_seconds", "From a call's acceptance to its claim", labels=["server"])
     run = HistogramMetricFamily("toolq_run_seconds", "From a call's claim to its end", labels=["server"])

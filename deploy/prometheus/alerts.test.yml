@@ -1,0 +1,130 @@
+# promtool test rules alerts.test.yml
+rule_files: [alerts.yml]
+evaluation_interval: 1m
+
+tests:
+  - name: one endpoint of two may be down
+    interval: 1m
+    input_series:
+      - {series: 'up{job="toolq",fleet="main",instance="a"}', values: 0x10}
+      - {series: 'up{job="toolq",fleet="main",instance="b"}', values: 1x4 0x5}
+    alert_rule_test:
+      - {alertname: ToolqUnreachable, eval_time: 6m}
+      - alertname: ToolqUnreachable
+        eval_time: 7m
+        exp_alerts:
+          - exp_labels: {fleet: main, severity: critical}
+            exp_annotations: &unreachable
+              summary: No endpoint gives metrics. Redis or the gateways are down, or the token is wrong. Run `toolq doctor`.
+
+  - name: nothing is scraped
+    interval: 1m
+    alert_rule_test:
+      - alertname: ToolqUnreachable
+        eval_time: 2m
+        exp_alerts: [{exp_labels: {job: toolq, severity: critical}, exp_annotations: *unreachable}]
+
+  - name: a registry may restart, and one fleet's doesn't stand in for another's
+    interval: 1m
+    input_series:
+      - {series: 'toolq_registry_up{fleet="main"}', values: 1 0 1 0 0 0}
+      - {series: 'toolq_registry_up{fleet="other"}', values: 1x5}
+    alert_rule_test:
+      - {alertname: ToolqRegistryDown, eval_time: 4m}
+      - alertname: ToolqRegistryDown
+        eval_time: 5m
+        exp_alerts:
+          - exp_labels: {fleet: main, severity: warning}
+            exp_annotations: {summary: "No registry leads, so no tools, skills or policy are published."}
+
+  - name: a paused server raises only a reminder
+    interval: 1m
+    input_series:
+      - {series: 'toolq_server_up{server="git",instance="a"}', values: 0x60}
+      - {series: 'toolq_server_up{server="git",instance="b"}', values: 0x60}
+      - {series: 'toolq_server_up{server="time"}', values: 0x60}
+      - {series: 'toolq_server_up{server="search"}', values: 1x60}
+      - {series: 'toolq_oldest_wait_seconds{server="git"}', values: 0+60x60}
+      - {series: 'toolq_oldest_wait_seconds{server="time"}', values: 0+60x60}
+      - {series: 'toolq_oldest_wait_seconds{server="search"}', values: 59x60}
+      - {series: 'toolq_server_paused{server="git"}', values: 0x60}
+      - {series: 'toolq_server_paused{server="time"}', values: 1x60}
+    alert_rule_test:
+      - alertname: ToolqServerDown
+        eval_time: 2m
+        exp_alerts:
+          - exp_labels: {server: git, severity: critical}
+            exp_annotations: {summary: No worker can run the calls of git. See `toolq status`.}
+      - alertname: ToolqCallsWaiting
+        eval_time: 4m
+        exp_alerts:
+          - exp_labels: {server: git, severity: warning}
+            exp_annotations: {summary: "Calls to git wait for over a minute. Add workers, or raise its `rate`."}
+      - {alertname: ToolqServerPaused, eval_time: 59m}
+      - alertname: ToolqServerPaused
+        eval_time: 60m
+        exp_alerts:
+          - exp_labels: {server: time, severity: info}
+            exp_annotations: {summary: time is still paused. Run `toolq resume time`.}
+
+  - name: the share of failures is the same from two endpoints, and a server without calls has none
+    interval: 1m
+    input_series:
+      - {series: 'toolq_server_calls_total{server="git",state="completed",instance="a"}', values: 0+90x20}
+      - {series: 'toolq_server_calls_total{server="git",state="completed",instance="b"}', values: 0+90x20}
+      - {series: 'toolq_server_calls_total{server="git",state="failed",instance="a"}', values: 0+10x20}
+      - {series: 'toolq_server_calls_total{server="git",state="failed",instance="b"}', values: 0+10x20}
+      - {series: 'toolq_server_calls_total{server="time",state="completed"}', values: 0+96x20}
+      - {series: 'toolq_server_calls_total{server="time",state="failed"}', values: 0+4x20}
+      - {series: 'toolq_server_calls_total{server="search",state="failed"}', values: 7x20}
+    alert_rule_test:
+      - alertname: ToolqCallsFailing
+        eval_time: 20m
+        exp_alerts:
+          - exp_labels: {server: git, severity: warning}
+            exp_annotations: {summary: 10% of the calls to git fail. See `toolq calls --state failed`.}
+
+  - name: a single interrupted call is told
+    interval: 1m
+    input_series:
+      - {series: 'toolq_server_calls_total{server="git",state="interrupted"}', values: 0x4 1x20}
+    alert_rule_test:
+      - {alertname: ToolqCallsInterrupted, eval_time: 4m}
+      - alertname: ToolqCallsInterrupted
+        eval_time: 5m
+        exp_alerts:
+          - exp_labels: {server: git, severity: warning}
+            exp_annotations: {summary: Calls to git may or may not have run. See `toolq calls --state interrupted`.}
+      - {alertname: ToolqCallsInterrupted, eval_time: 21m}
+
+  - name: reconnects aren't added up across endpoints
+    interval: 1m
+    input_series:
+      - {series: 'toolq_reconnects_total{server="git"}', values: 0+1x15}
+      - {series: 'toolq_reconnects_total{server="time",instance="a"}', values: 0x7 4x7}
+      - {series: 'toolq_reconnects_total{server="time",instance="b"}', values: 0x7 4x7}
+    alert_rule_test:
+      - alertname: ToolqServerFlapping
+        eval_time: 15m
+        exp_alerts:
+          - exp_labels: {server: git, severity: warning}
+            exp_annotations: {summary: git keeps losing its connection. See `toolq logs git`.}
+
+  - name: what waits for a person
+    interval: 1m
+    input_series:
+      - {series: 'toolq_withheld_tools{server="git"}', values: 2x15}
+      - {series: 'toolq_withheld_tools{server="time"}', values: 0x15}
+      - {series: toolq_held_calls, values: 1x15}
+    alert_rule_test:
+      - alertname: ToolqToolsWithheld
+        eval_time: 5m
+        exp_alerts:
+          - exp_labels: {server: git, severity: info}
+            exp_annotations: {summary: Tools of git differ from its pin. Review them with `toolq accept git`.}
+      - {alertname: ToolqApprovalsWaiting, eval_time: 14m}
+      - alertname: ToolqApprovalsWaiting
+        eval_time: 15m
+        exp_alerts:
+          - exp_labels: {severity: info}
+            exp_annotations: {summary: Calls wait for approval. See `toolq calls --state held`.}
