@@ -7,7 +7,7 @@
 #   toolq call mcp__browser__browser_snapshot --session mine
 mcpServers:
   browser:
-    command: playwright-mcp
+    command: playwright-mcp # it keeps snapshots in .playwright-mcp/ beside this file
     # Without --isolated, the sessions would share one profile on disk. As root, Chromium also needs --no-sandbox.
     args: [--headless, --isolated, --executable-path, "${CHROMIUM:-/usr/bin/chromium}"]
     sessions: {max: 4, idleMs: 300000}

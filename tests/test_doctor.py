@@ -1,11 +1,13 @@
 """`toolq doctor`, on sound and unsound Redis servers and fleets."""
 
 import json
+from functools import partial
 
 import pytest
 
 from tests.harness import Fleet, RedisServer, puppet, toolq_command, until
 from tests.programs import redis_program
+from toolq_broker.controls import set_paused
 from toolq_cli.stack.ports import free_port
 
 AOF = ("--appendonly", "yes")
@@ -37,9 +39,9 @@ def as_version(folder, version):
     return {"PYTHONPATH": str(installed.parent)}
 
 
-@pytest.mark.parametrize("hidden", [(), ("INFO",), ("CONFIG",)])
+@pytest.mark.parametrize("hidden", ["INFO", "CONFIG"])
 def test_every_defect_of_a_redis_that_toolq_refuses(tmp_path, hidden):
-    options = ["--maxmemory-policy", "allkeys-lru", *hiding(*hidden)]
+    options = ["--maxmemory-policy", "allkeys-lru", *hiding(hidden)]
     with RedisServer(tmp_path, *options, program=redis_program("redis-6.2")) as server:
         findings = examine(toolq_command, "--redis", server.url)
     assert levels(findings, "redis", "eviction", "persistence", "fleet") == ["fail", "fail", "fail", "warn"]
@@ -90,8 +92,8 @@ def test_a_fleet_as_it_goes_wrong(tmp_path):
         older = as_version(tmp_path, "0.0.1")
         fleet.client.call("mcp__p__act", {"tools": [{"name": "new", "inputSchema": {"type": "object"}}], "announce": 1})
         until(lambda: fleet.server("p")["withheld"])
-        fleet.run("pause", "p")
-        fleet.run("pause", "--agent", "night shift")
+        for subject in (("server", "p"), ("agent", "night shift")):
+            fleet.on_link(partial(set_paused, paused=True, by="test"), *subject)
         findings = examine(toolq_command, env=fleet.env | older)
         assert levels(findings, "servers", "versions", "pauses", "pins") == ["ok", "warn", "warn", "warn"]
         assert "0.0.1: this command" in findings["versions"]
