@@ -3,8 +3,19 @@ import pytest
 import toolq
 from tests.harness import puppet, until
 
-ABOUT_THE_FLEET = {"format", "retention", "bytes", "pulse", "catalog", "registry", "audit", "events", "leases"}
-ABOUT_ITS_SERVERS = {"reports", "digests", "content", "content-users", "logs"}
+ABOUT_THE_FLEET = {
+    "format",
+    "policy",
+    "retention",
+    "bytes",
+    "pulse",
+    "catalog",
+    "registry",
+    "audit",
+    "events",
+    "leases",
+}
+ABOUT_ITS_SERVERS = {"servers", "counters", "rooms", "reports", "digests", "content", "content-users", "logs"}
 
 
 def start(fleet, redis_server, **retention):
@@ -36,7 +47,7 @@ def test_nothing_of_a_call_is_left_once_its_time_has_passed(fleet, redis_server)
         return {name.removeprefix("toolq:").partition(":")[0] for name in names}
 
     until(lambda: kinds_of_key() <= ABOUT_THE_FLEET | ABOUT_ITS_SERVERS)
-    assert redis_server.client.hgetall(f"{fleet.namespace}toolq:bytes") == {b"open": b"0", b"finished": b"0"}
+    assert redis_server.client.hgetall(f"{fleet.namespace}toolq:bytes") == {}
     assert client.submit("mcp__p__echo", key="k").id != calls[0].id
     interrupted, completed = client.submit("mcp__p__crash"), client.submit("mcp__p__echo")
     until(lambda: not is_kept(completed))

@@ -63,7 +63,7 @@ class Keys:
         # retried. An entry goes with its state or its record.
         self.held = own + "held"
         self.interrupted = own + "interrupted"
-        # + server. List of its last 100 failed or interrupted calls. Expires a day after the last.
+        # + server. List of its last 100 failed or interrupted calls. Expires resultsMs after the last.
         self.failures = own + "failures:"
         # Hash: the bytes held by `open` and by `finished` calls. Permanent.
         self.bytes = own + "bytes"

@@ -7,7 +7,6 @@ import argparse
 import asyncio
 import os
 import random
-import shutil
 import sys
 import tempfile
 import time
@@ -25,7 +24,20 @@ HERE = Path(__file__).parent
 WORKERS = 3
 # Longer than any fault, so that a caller which was cut off still finds its result.
 RETENTION_MS = 20_000
-PERMANENT_KEYS = {"format", "retention", "bytes", "pulse", "catalog", "audit", "events", "content", "content-users"}
+PERMANENT_KEYS = {
+    "policy",
+    "servers",
+    "counters",
+    "format",
+    "retention",
+    "bytes",
+    "pulse",
+    "catalog",
+    "audit",
+    "events",
+    "content",
+    "content-users",
+}
 
 
 async def drive(faults, callers, count):
@@ -67,7 +79,7 @@ def check_leftovers(redis, faults):
 
     with suppress(AssertionError):
         until(
-            lambda: not keys_beyond(PERMANENT_KEYS | {"leases", "reports", "digests", "registry"}),
+            lambda: not keys_beyond(PERMANENT_KEYS | {"leases", "reports", "digests", "rooms", "registry"}),
             RETENTION_MS / 1000 + 30,
         )
     statuses = faults.stop_all()
@@ -120,11 +132,7 @@ parser.add_argument("--seed", type=int, default=1)
 parser.add_argument("--without-claim", action="store_true", help="take the claim out, which must fail the check")
 parser.add_argument("--isolated", action="store_true", help=argparse.SUPPRESS)
 options = parser.parse_args()
-os.environ["PATH"] += ":/usr/sbin:/sbin"
-if missing := [program for program in ("unshare", "nsenter", "ip", "nft") if not shutil.which(program)]:
-    sys.exit(f"The chaos run needs {', '.join(missing)}. On Debian: apt-get install util-linux iproute2 nftables")
 if not options.isolated:
-    isolate = ["unshare", "--map-root-user", "--net"]
-    os.execvp("unshare", [*isolate, sys.executable, "-m", "tests.chaos", *sys.argv[1:], "--isolated"])
+    os.execvp("env", network.isolated(sys.executable, "-m", "tests.chaos", *sys.argv[1:], "--isolated"))
 with tempfile.TemporaryDirectory() as scratch:
     sys.exit(main(options, Path(scratch)))

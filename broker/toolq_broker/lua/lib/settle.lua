@@ -3,7 +3,7 @@
 
 local CELERY_STATUS = {completed = 'SUCCESS', failed = 'FAILURE', interrupted = 'FAILURE', cancelled = 'REVOKED'}
 local LARGEST_INLINE_OUTCOME = 16384
-local FAILURES_KEPT, FAILURES_LIFE_MS = 100, 86400000
+local FAILURES_KEPT = 100
 
 local function outcome_head(id, state)
   return '{"task_id":' .. cjson.encode(id) .. ',"status":"' .. CELERY_STATUS[state]
@@ -49,7 +49,7 @@ local function note_failure(call)
   local latest = key.failures .. call.server
   redis.call('LPUSH', latest, call.id)
   redis.call('LTRIM', latest, 0, FAILURES_KEPT - 1)
-  redis.call('PEXPIRE', latest, FAILURES_LIFE_MS)
+  redis.call('PEXPIRE', latest, retention('results_ms'))
   if call.state == 'interrupted' then
     redis.call('ZADD', key.interrupted, now, call.id)
   end
