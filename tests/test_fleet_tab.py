@@ -148,7 +148,7 @@ def test_a_failing_server_comes_first_with_its_cause_and_its_calls_and_can_be_re
 def test_held_calls_are_approved_and_denied_and_their_arguments_need_opting_in(running, flower, page):
     good, bad = hold_for_approval(running, word="hunter2"), hold_for_approval(running, word=MARKUP)
     look_again(page)
-    for text in (WATCHED, good.info().held_digest, f"toolq approve {good.id} prints them"):
+    for text in (WATCHED, good.info().held_digest, f"toolq approve {good.id} --dry-run prints them"):
         expect(row(page, "held", good.id)).to_contain_text(text)
     assert "hunter2" not in flower.page("/fleet/overview")
     row(page, "held", bad.id).get_by_role("button", name="Approve").click()

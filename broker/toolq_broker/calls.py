@@ -240,8 +240,9 @@ _decode_outcome = msgspec.json.Decoder(_Outcome).decode
 async def read_result(
     link: Link, call_id: str, *, outcome: bytes = b"", facts: ToolFacts | None = None
 ) -> Result | None:
-    """A completed call's result. What the caller has already isn't fetched."""
-    outcome = outcome or await link.command("GET", link.keys.outcome + call_id)
+    """A completed call's result. `outcome` is what was announced of it: itself, its size, or nothing."""
+    if not outcome.startswith(b"{"):
+        outcome = await link.for_size(int(outcome or 0)).command("GET", link.keys.outcome + call_id)
     if not outcome:
         return None
     try:

@@ -12,6 +12,8 @@ PRIORITY_SEPARATOR = "\x06\x16"
 QUEUE_PREFIX = "toolq."
 # One more list, past Celery's last step, has the calls that wait to open a session.
 OPENING_STEP = 12
+# A staged result starts with this many spaces, for the head of its outcome, which has the call's id.
+OUTCOME_HEAD_BYTES = 1500
 # The upper bounds of the histograms' buckets.
 BUCKETS_MS = (1, 2, 5, 10, 25, 50, 100, 250, 500, 1000, 2500, 5000, 10_000, 30_000, 60_000, 300_000)
 
@@ -53,6 +55,8 @@ class Keys:
         self.call = own + "call:"
         # + id. String: the outcome in Celery's format, and the only copy of a result. Expires with the record.
         self.outcome = prefix + "celery-task-meta-"
+        # + turn + `:` + id. String: a large result on its way to becoming that outcome. Expires in a minute.
+        self.staged = own + "staged:"
         # Sorted set of every call that isn't final, by when it next needs attention. Bounded by maxBytes.
         self.open = own + "open"
         # Sorted set of `SIZE ID` for every final call, by when it expires. Bounded by maxBytes.

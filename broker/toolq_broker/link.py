@@ -16,12 +16,13 @@ from typing import Any
 
 from toolq_broker import fitness, scripts
 from toolq_broker.address import Address
-from toolq_broker.wire import BadLogin, Loading, Refusal, Value, Wire, pack_command
+from toolq_broker.wire import BadLogin, Loading, Refusal, Value, Wire, pack_command, pack_in_pieces
 from toolq_core.errors import BrokerUnavailable, describe
 
 log = logging.getLogger("toolq.redis")
 
 REPLY_TIMEOUT = 5.0
+BULK_BYTES = 256 * 1024
 
 # Larger batches save little more, and move all calls in one convoy, so that only one process works at a time.
 _BATCH_REQUESTS = 64
@@ -39,6 +40,7 @@ class _Request:
     reply: asyncio.Future[Any]
     made_at: float
     sendings: int = 0
+    pieces: Sequence[bytes] = ()
 
 
 class Unanswered(BrokerUnavailable):
@@ -56,6 +58,15 @@ class Link:
         self._waiting: deque[_Request] = deque()
         self._pump: asyncio.Task[None] | None = None
         self._timeout = REPLY_TIMEOUT
+        self._bulk: Link | None = None
+
+    def for_size(self, size: int) -> "Link":
+        """A large payload gets a second connection, so that small requests don't wait behind it."""
+        if size < BULK_BYTES:
+            return self
+        self._bulk = self._bulk or Link(self.address, patience=self.patience)
+        self._bulk.connects = self._bulk.connects or self.connects  # it rides out an outage as this one would
+        return self._bulk
 
     def run(self, script: str, /, **fields: Value | None) -> asyncio.Future[Any]:
         """Runs lua/SCRIPT.lua on a request with these fields. It is sent even if nobody awaits the reply."""
@@ -69,10 +80,13 @@ class Link:
         values[0] = len(values) - 1
         return self._enqueue(script, values, size)
 
-    def command(self, *words: Value) -> asyncio.Future[Any]:
-        return self._enqueue(None, words, 0)
+    def command(self, *words: Value, pieces: Sequence[bytes] = ()) -> asyncio.Future[Any]:
+        """`pieces` make one more word, a large one."""
+        return self._enqueue(None, words, sum(map(len, pieces)), pieces)
 
     async def aclose(self) -> None:
+        if self._bulk:
+            await self._bulk.aclose()
         if self._pump:
             # What was sent without being awaited, such as a cancellation, gets a moment to arrive.
             await asyncio.wait([self._pump], timeout=_PARTING_SECONDS)
@@ -85,9 +99,11 @@ class Link:
             self._disconnect()
             await wire.closed.wait()
 
-    def _enqueue(self, script: str | None, values: Sequence[Value], size: int) -> asyncio.Future[Any]:
+    def _enqueue(
+        self, script: str | None, values: Sequence[Value], size: int, pieces: Sequence[bytes] = ()
+    ) -> asyncio.Future[Any]:
         loop = asyncio.get_running_loop()
-        request = _Request(script, values, size, loop.create_future(), time.monotonic())
+        request = _Request(script, values, size, loop.create_future(), time.monotonic(), 0, pieces)
         self._waiting.append(request)
         if self._pump is None:
             self._pump = loop.create_task(self._send_all())
@@ -124,16 +140,18 @@ class Link:
         for request in batch:
             by_script.setdefault(request.script or id(request), []).append(request)
         groups = list(by_script.values())
-        packed = [self._pack(group) for group in groups]
+        packed = [piece for group in groups for piece in self._pack(group)]
         for request in batch:
             request.sendings += 1
         async with asyncio.timeout(self._timeout + sum(map(len, packed)) / _SLOWEST_BYTES_PER_SECOND):
-            replies = zip(groups, await wire.exchange(packed), strict=True)
+            replies = zip(groups, await wire.exchange(packed, len(groups)), strict=True)
             for group in [group for group, reply in replies if not self._hand_out(group, reply)]:
-                self._hand_out(group, *await wire.exchange([self._pack(group, with_source=True)]))
+                self._hand_out(group, *await wire.exchange(self._pack(group, with_source=True)))
         self._timeout = REPLY_TIMEOUT
 
-    def _pack(self, group: list[_Request], *, with_source: bool = False) -> bytes:
+    def _pack(self, group: list[_Request], *, with_source: bool = False) -> list[bytes]:
+        if group[0].pieces:
+            return pack_in_pieces(group[0].values, group[0].pieces)
         words: list[Value] = []
         if group[0].script:
             script = scripts.build(group[0].script, self.keys.prefix)
@@ -146,11 +164,11 @@ class Link:
             else:
                 words += request.values
         try:
-            return pack_command(tuple(words))
+            return [pack_command(tuple(words))]
         except UnicodeEncodeError:  # half a surrogate pair in one request mustn't fail its batch
-            return pack_command(
-                tuple(word.encode(errors="replace") if isinstance(word, str) else word for word in words)
-            )
+            return [
+                pack_command(tuple(word.encode(errors="replace") if isinstance(word, str) else word for word in words))
+            ]
 
     def _hand_out(self, group: list[_Request], reply: Any) -> bool:
         """False if Redis doesn't have the requests' script."""

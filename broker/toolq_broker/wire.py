@@ -19,6 +19,12 @@ _PASSING_REFUSALS = ("BUSY", "MASTERDOWN", "MISCONF", "NOREPLICAS", "READONLY", 
 pack_command = cast("Callable[[tuple[Value, ...]], bytes]", hiredis.pack_command)
 
 
+def pack_in_pieces(words: Sequence[Value], last: Sequence[bytes]) -> list[bytes]:
+    """A command whose last word is large, and is given in pieces. None of them is copied."""
+    head = pack_command((*words, b"")).removesuffix(b"$0\r\n\r\n")
+    return [head + b"$%d\r\n" % sum(map(len, last)), *last, b"\r\n"]
+
+
 class Refusal(Exception):
     """Redis's error reply to one command."""
 
@@ -54,13 +60,13 @@ class Wire(asyncio.Protocol):
         self._expected: deque[tuple[int, asyncio.Future[list[Any]]]] = deque()
         self._replies: list[Any] = []
 
-    def exchange(self, commands: Sequence[bytes]) -> asyncio.Future[list[Any]]:
-        """The replies to packed commands, a `Refusal` among them for each that was refused."""
+    def exchange(self, packed: Sequence[bytes], count: int = 1) -> asyncio.Future[list[Any]]:
+        """The replies to `count` commands, a `Refusal` among them for each that was refused."""
         if self._transport.is_closing():
             raise ConnectionResetError("the connection was closed")
         replies = asyncio.get_running_loop().create_future()
-        self._expected.append((len(commands), replies))
-        self._transport.writelines(commands)
+        self._expected.append((count, replies))
+        self._transport.writelines(packed)
         return replies
 
     async def ask(self, *words: Value) -> Any:

@@ -14,6 +14,7 @@ from toolq._listener import RECHECK_SECONDS, Listener, OnNews
 from toolq._sessions import AsyncSession
 from toolq._skills import AsyncSkills
 from toolq_broker import calls, streams, tracing
+from toolq_broker.address import Address
 from toolq_broker.calls import Submission
 from toolq_broker.catalog import CatalogCache
 from toolq_broker.link import Link
@@ -40,7 +41,7 @@ class AsyncClient:
 
     def __init__(
         self,
-        redis_url: str | None = None,
+        redis_url: str | Address | None = None,
         *,
         agent: str | None = None,
         namespace: str | None = None,
@@ -48,7 +49,8 @@ class AsyncClient:
         outage_timeout: float = 30,
     ) -> None:
         self.agent = None if agent is None else calls.checked_name("agent", agent)
-        self._link = Link(locate(redis_url, namespace, data_dir), patience=outage_timeout)
+        address = redis_url if isinstance(redis_url, Address) else locate(redis_url, namespace, data_dir)
+        self._link = Link(address, patience=outage_timeout)
         self._cache = CatalogCache(self._link)
         self._skill_cache = SkillCache(self._link)
         self.skills = AsyncSkills(self, self._skill_cache, self.agent)

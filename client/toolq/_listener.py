@@ -20,7 +20,7 @@ OnNews = Callable[[str, dict[str, Any]], object]
 
 
 class Waiter:
-    """`ended` gets the call's outcome if that came with the news, and otherwise empty bytes."""
+    """`ended` gets the call's outcome or its size, if either came with the news, and otherwise empty bytes."""
 
     __slots__ = ("ended", "is_known_to_redis", "on_news")
 

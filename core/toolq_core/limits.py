@@ -38,7 +38,7 @@ class Limits(msgspec.Struct, frozen=True, rename="camel"):
         return TooLarge(f"The nesting of the {what} is over {self.nesting} levels. See limits.nesting.")
 
     def _check_nesting(self, document: bytes, what: str) -> None:
-        if document.count(b"[") + document.count(b"{") > self.nesting and _depth(document) > self.nesting:
+        if _may_nest_deeper(document, self.nesting) and _depth(document) > self.nesting:
             raise self.too_deep(what)
 
 
@@ -67,6 +67,18 @@ class Rate(msgspec.Struct, frozen=True, rename="camel"):
 
 _NOT_STRUCTURE = bytes(set(range(256)) - set(b'"[]{}'))
 _STEP = {ord("["): 1, ord("{"): 1, ord("]"): -1, ord("}"): -1}
+
+
+def _may_nest_deeper(document: bytes, levels: int) -> bool:
+    """Whether it has that many opening brackets. In a long text, finding each is far quicker than counting."""
+    if len(document) < 65_536:
+        return document.count(b"[") + document.count(b"{") > levels
+    for bracket in b"[{":
+        position = -1
+        while (position := document.find(bracket, position + 1)) >= 0:
+            if (levels := levels - 1) < 0:
+                return True
+    return False
 
 
 def _depth(document: bytes) -> int:

@@ -1,12 +1,9 @@
 """What the Fleet tab's buttons do."""
 
-from urllib.parse import quote, urlencode
-
 import msgspec
 
 from toolq import AsyncClient
 from toolq_broker import controls
-from toolq_broker.address import Address
 from toolq_broker.link import Link
 from toolq_core.errors import InvalidArguments
 
@@ -55,7 +52,7 @@ _decode = msgspec.json.Decoder(Approve | Deny | Retry | Restart | Pause | Resume
 class Actions:
     def __init__(self, link: Link) -> None:
         self._link = link
-        self._client = AsyncClient(_url_of(link.address), namespace=link.keys.prefix, outage_timeout=link.patience)
+        self._client = AsyncClient(link.address, outage_timeout=link.patience)
 
     async def perform(self, request: bytes, by: str) -> str:
         """What to tell the operator. Raises a `ToolqError` if it wasn't done."""
@@ -90,14 +87,3 @@ class Actions:
             raise InvalidArguments(f"The tools of {action.server} have changed meanwhile. Review them again.")
         await controls.accept(self._link, review, by=by)
         return "Accepted."
-
-
-def _url_of(address: Address) -> str:
-    """A client is made from a URL."""
-    user, password = (quote(part or "", safe="") for part in (address.username, address.password))
-    tls = {name: value for name, value in (address.tls or {}).items() if name != "ssl_check_hostname"}
-    sentinel = {"sentinel_password": address.sentinel_password} if address.sentinel_password else {}
-    hosts = ",".join(f"[{host}]:{port}" if ":" in host else f"{host}:{port}" for host, port in address.hosts)
-    scheme = "unix" if address.socket_path else ("sentinel" if address.master else "redis") + "s" * bool(tls)
-    path = quote(address.socket_path) if address.socket_path else f"/{address.master or ''}"
-    return f"{scheme}://{user}:{password}@{hosts}{path}?{urlencode({'db': address.db} | tls | sentinel)}"

@@ -1,5 +1,6 @@
 -- needs: settle
 -- The holder's word on a call: a result, or a code and a message. Replies with the call's state.
+-- A large result is `staged` beside the script, which would copy it several times; `restage` says that it is gone.
 
 -- The call stays interrupted, since its caller has been told so, but an operator can see what happened.
 local function keep_late_result(call, result)
@@ -19,17 +20,25 @@ end
 local function run(request)
   local call = load(request.id)
   if not is_holder(call, request) then
-    return
+    return request.staged and redis.call('UNLINK', request.staged) and nil
+  elseif request.staged and not FINAL[call.state] and redis.call('EXISTS', request.staged) == 0 then
+    return 'restage'
   elseif not FINAL[call.state] then
     if request.unsent and call.state == 'running' then
       call.attempt = call.attempt - 1
       store(call, 'attempt', call.attempt)
     end
     call.worker, call.facts = call.worker or request.worker, call.facts or request.facts
-    request.state = request.result and 'completed' or 'failed'
+    request.state = (request.result or request.staged) and 'completed' or 'failed'
     settle(call, request)
   elseif call.state == 'interrupted' and request.result then
     keep_late_result(call, request.result)
+  elseif request.staged then
+    local late = call.state == 'interrupted' and redis.call('GETRANGE', request.staged, OUTCOME_HEAD_BYTES, -2)
+    if late and late ~= '' then
+      keep_late_result(call, late)
+    end
+    redis.call('UNLINK', request.staged)
   end
   return call.state
 end

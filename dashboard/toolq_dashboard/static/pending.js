@@ -36,7 +36,7 @@ export function heldPanel({ held, now }) {
 }
 
 function argumentsOf(call) {
-  const command = h("code", `toolq approve ${call.id}`);
+  const command = h("code", `toolq approve ${call.id} --dry-run`);
   if (!call.arguments) return [note("Digest ", h("code", call.digest)), note(command, " prints them.")];
   return [
     h("pre.detail-code", call.arguments.text),

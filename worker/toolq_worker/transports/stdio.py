@@ -28,34 +28,36 @@ class Lines:
         self._limit = limit
         self._on_line = on_line
         self._on_long_line = on_long_line
-        self._partial = bytearray()
+        self._parts: list[bytes] = []
+        self._size = 0
         self._head: bytes | None = None
 
     def feed(self, data: bytes) -> None:
-        *lines, rest = data.split(b"\n")
+        *lines, rest = data.split(b"\n") if b"\n" in data else (data,)
         limit = self._limit()
         for line in lines:
-            if self._partial or len(line) > limit:
+            if self._parts or len(line) > limit:
                 self._hold(line, limit)
                 self.flush()
             elif line:
                 self._on_line(line)
-        self._hold(rest, limit)
+        if rest:
+            self._hold(rest, limit)
 
     def flush(self) -> None:
-        line, head = bytes(self._partial), self._head
-        self._partial, self._head = bytearray(), None
+        line, head = b"".join(self._parts), self._head
+        self._parts, self._size, self._head = [], 0, None
         if head is not None:
             self._on_long_line(head, line)
         elif line:
             self._on_line(line)
 
     def _hold(self, part: bytes, limit: int) -> None:
-        self._partial += part
-        if self._head is None and len(self._partial) > limit:
-            self._head = bytes(self._partial[:ENVELOPE_BYTES])
-        if self._head is not None:
-            self._partial = self._partial[-ENVELOPE_BYTES:]
+        self._parts.append(part)
+        self._size += len(part)
+        if self._size > limit:
+            held = b"".join(self._parts)
+            self._head, self._parts = self._head or held[:ENVELOPE_BYTES], [held[-ENVELOPE_BYTES:]]
 
 
 class _Child(asyncio.SubprocessProtocol):

@@ -63,7 +63,7 @@ local function tell_hosts(server, command)
   return told
 end
 
--- After the id comes the outcome; or nothing, if it has to be read; or `!` and news of a call that goes on.
+-- After the id comes a result's outcome, or its size; or nothing, for an error; or `!` and news of a call that goes on.
 local function tell_waiters(call, message)
   for channel in (call.notify or ''):gmatch('%S+') do
     redis.call('PUBLISH', key.client_channel .. channel, call.id .. '\n' .. message)

@@ -55,34 +55,64 @@ local function note_failure(call)
   end
 end
 
--- `ending` has a state, and either a result or a code and a message.
+-- These three write the outcome. Each returns it, unless it is too large to have at hand, and the record's size.
+local function write_failure(call, ending)
+  local message = ending.message
+  if call.attempt > 0 then
+    message = message .. (message:find('[.!?]$') and '' or '.') .. ' The tool may have run.'
+  end
+  store(call, 'state', call.state, 'finished', now, 'code', ending.code, 'message', message)
+  for _, detail in ipairs({'retry_after', 'upstream'}) do
+    if ending[detail] then
+      store(call, detail, ending[detail])
+    end
+  end
+  if call.state ~= 'cancelled' then
+    note_failure(call)
+  end
+  local outcome = outcome_head(call.id, call.state) .. celery_exception(call.state, ending.code, message) .. '}'
+  redis.call('SET', key.outcome .. call.id, outcome)
+  return outcome, tonumber(call.size)
+end
+
+local function write_result(call, ending)
+  local outcome = outcome_head(call.id, call.state) .. ending.result .. '}'
+  redis.call('SET', key.outcome .. call.id, outcome)
+  return outcome, RECORD_BYTES + #ending.result
+end
+
+local function adopt_staged_result(call, ending)
+  local name = key.outcome .. call.id
+  redis.call('RENAME', ending.staged, name)
+  redis.call('PERSIST', name)
+  return nil, RECORD_BYTES + redis.call('SETRANGE', name, 0, outcome_head(call.id, call.state))
+end
+
+-- Celery's waiters read the message itself. toolq's get the size of a large outcome in its place, because a
+-- large message makes Redis drop the subscriber.
+local function announce_outcome(call, outcome, size)
+  local name = key.outcome .. call.id
+  if outcome or redis.call('PUBSUB', 'NUMSUB', name)[2] > 0 then
+    redis.call('PUBLISH', name, outcome or redis.call('GET', name))
+  end
+  local is_inline = outcome and #outcome <= LARGEST_INLINE_OUTCOME
+  tell_waiters(call, call.state ~= 'completed' and '' or is_inline and outcome or digits[size])
+end
+
+-- `ending` has a state, and either a `result`, a `staged` one, or a code and a message.
 local function settle(call, ending)
   leave_open_calls(call)
   call.state = ending.state
-  account_for(call, call.state, ending.code, ending.result)
+  local start = ending.staged and redis.call('GETRANGE', ending.staged, OUTCOME_HEAD_BYTES, OUTCOME_HEAD_BYTES + 8192)
+  account_for(call, call.state, ending.code, ending.result or start)
 
-  local value, size = ending.result, call.size
-  if value then
+  local write = ending.staged and adopt_staged_result or ending.result and write_result or write_failure
+  local outcome, size = write(call, ending)
+  if call.state == 'completed' then
     -- Arguments are kept only for `retry`.
     store(call, 'state', call.state, 'finished', digits[now])
     redis.call('HDEL', key.call .. call.id, 'arguments', 'bound_arguments')
-    size = RECORD_BYTES + #value
-  else
-    local message = ending.message .. (call.attempt > 0 and ' The tool may have run.' or '')
-    store(call, 'state', call.state, 'finished', now, 'code', ending.code, 'message', message)
-    for _, detail in ipairs({'retry_after', 'upstream'}) do
-      if ending[detail] then
-        store(call, detail, ending[detail])
-      end
-    end
-    value = celery_exception(call.state, ending.code, message)
-    if call.state ~= 'cancelled' then
-      note_failure(call)
-    end
   end
-  local outcome = outcome_head(call.id, call.state) .. value .. '}'
-  redis.call('SET', key.outcome .. call.id, outcome)
-
   if call.key then
     settle_key(call)
   end
@@ -94,11 +124,7 @@ local function settle(call, ending)
   else
     retire(call, size)
   end
-
-  -- Celery's waiters read the message itself. toolq's get a large outcome by its id, because a large
-  -- message makes Redis drop the subscriber.
-  redis.call('PUBLISH', key.outcome .. call.id, outcome)
-  tell_waiters(call, ending.result and #outcome <= LARGEST_INLINE_OUTCOME and outcome or '')
+  announce_outcome(call, outcome, size)
 end
 
 local function fail(call, code, message)
