@@ -5,6 +5,7 @@ import json
 import pytest
 
 import toolq
+from tests.guarded import WAYS_IN
 from tests.harness import PATIENCE, Fleet, RedisServer, puppet, until
 from tests.mcp_over_http import TASKS
 from tests.producers import USES_CELERY
@@ -82,7 +83,18 @@ def test_a_waiting_mcp_client_is_told_also_of_a_resource(guarded):
         assert next(messages)["result"]["contents"][0]["text"] == "from p"
 
 
-def test_it_expires(guarded):
+def test_an_approver_sees_characters_that_cant_be_seen(guarded):
+    call = held(guarded.client_of("careful").submit("mcp__p__echo", {"to": "bob\u200b\U000e0041 in Tromsø"}))
+    assert '"bob\\u200b\\U000e0041 in Tromsø"' in guarded.run("deny", call.id).stdout
+
+
+@pytest.mark.parametrize("way_in", WAYS_IN)
+def test_it_expires(guarded, way_in):
+    code, message, _ = guarded.attempt(way_in, "hasty", "mcp__p__echo", {"tag": "unanswered"})
+    assert (code, "Nobody approved" in message, guarded.runs("unanswered")) == ("expired", True, 0)
+
+
+def test_an_expired_call_cant_be_approved(guarded):
     with pytest.raises(toolq.Expired, match="Nobody approved") as raised:
         guarded.client_of("hasty").call("mcp__p__echo")
     assert not raised.value.may_have_run

@@ -1,12 +1,13 @@
 """Rates, caps and the brake, across two workers."""
 
 import asyncio
+from contextlib import ExitStack
 
 import pytest
 
 import toolq
 from tests.guarded import WAYS_IN
-from tests.harness import until
+from tests.harness import puppet, until
 from tests.producers import USES_CELERY
 
 pytestmark = USES_CELERY
@@ -21,10 +22,37 @@ def test_a_servers_rate_holds_in_every_window_across_workers(guarded):
 
 
 def test_calls_that_are_never_sent_dont_use_a_servers_rate(guarded):
-    window = f"{guarded.namespace}toolq:server-rate:paced"
+    window = f"{guarded.namespace}toolq:server-rate:1000:paced"
     refused = [guarded.send_task("idle", "mcp__paced__echo") for _ in range(7)]
     until(lambda: all(task.ready() for task in refused))
-    assert {guarded.redis.client.zscore(window, task.id) for task in refused} == {None}
+    guarded.client_of("root").call("mcp__paced__echo")
+    counted = {place.split()[1].decode() for place in guarded.redis.client.zrange(window, 0, -1)}
+    assert counted.isdisjoint(task.id for task in refused)
+
+
+def test_each_attempt_counts_against_a_servers_rate(fleet):
+    fleet.start({"p": puppet(rate="2/h")})
+    with pytest.raises(toolq.Expired, match="rate"):
+        fleet.client.call("mcp__p__crash_safely", {"tag": "again"}, queue_timeout=3)
+    assert fleet.runs("again") == 2
+
+
+def test_a_new_rate_doesnt_wait_out_the_old_ones_span(guarded):
+    until(lambda: guarded.attempt("client", "slow", "mcp__p__look")[0])
+    with guarded.reconfigured({"slow": {"allow": ["*"], "rate": "1/m", "maxPending": 1}}):
+        # Two servers have prompts, and listing them is one request.
+        assert len(guarded.client_of("slow").prompts()) == 2
+        assert guarded.attempt("client", "slow", "mcp__p__look")[2] <= 60
+
+
+def test_an_agents_streams_and_subscriptions_are_bounded(guarded):
+    with guarded.wire("brisk", "/mcp/p", revision="2025-11-25") as wire, ExitStack() as streams:
+        opened = [streams.enter_context(wire.stream("GET", f"{guarded.gateway.url}/events")) for _ in range(17)]
+        assert [response.status_code for response in opened] == [200] * 16 + [429]
+        answers = [wire.ask("resources/subscribe", uri=f"p://{number:02000}") for number in range(40)]
+        assert (answers[0], "as many subscriptions" in answers[-1]["message"]) == (None, True)
+        wire.ask("resources/unsubscribe", uri=f"p://{0:02000}")
+        assert wire.ask("resources/subscribe", uri=f"p://{40:02000}") is None
 
 
 @pytest.mark.parametrize("way_in", WAYS_IN)

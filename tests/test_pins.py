@@ -7,6 +7,7 @@ from tests.guarded import WAYS_IN
 from tests.harness import puppet, until
 from tests.producers import USES_CELERY, producer
 from toolq_broker import controls
+from toolq_config.loading import load
 
 pytestmark = USES_CELERY
 
@@ -60,6 +61,13 @@ def test_accept_shows_the_difference_and_binds_what_it_showed(fleet):
         fleet.client.call("mcp__p__add")
     with producer(fleet) as app:
         assert app.send_task("toolq.call", ["mcp__p__echo"], queue="toolq.p").get(60)
+
+
+def test_a_mistake_elsewhere_in_its_entry_doesnt_unpin_a_server(tmp_path):
+    (config := tmp_path / "c.yaml").write_text(
+        "mcpServers: {a: {command: sh, pin: true, concurrency: 0}, b: {pin: true}}"
+    )
+    assert load([config]).pinned == {"a", "b"}
 
 
 def test_only_a_pinned_server_has_anything_to_accept(guarded):

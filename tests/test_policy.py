@@ -111,6 +111,7 @@ def test_resources_and_prompts_follow_the_same_rule(guarded):
     ):
         with pytest.raises(toolq.Denied):
             refused()
+    assert guarded.audit(agent="idle", tool="resources/read", code="denied")
     with guarded.wire("editor", "/mcp/vault", revision="2025-11-25") as wire:
         assert wire.ask("resources/list")["resources"] == []
         for method in ("resources/read", "resources/subscribe"):
@@ -234,6 +235,7 @@ def test_patterns_add_up_along_extends_and_across_files(tmp_path):
 @pytest.mark.parametrize(
     ("name", "text"),
     [
+        ("codex.toml", "[mcp_servers.s]\ncommand = 'sh'\n[agents.a]\nrate = '5/s'"),
         ("emptied.yaml", "agents:\n#  a: {allow: ['*']}"),
         ("gemini.json", '{"mcpServers": {"s": {"httpUrl": "http://localhost/"}}, "agents": {"a": {"allow": ["*"]}}}'),
     ],
@@ -245,13 +247,29 @@ def test_a_block_is_never_skipped(tmp_path, name, text):
 
 def test_check_doubts_patterns_that_miss_or_reach_too_far(tmp_path):
     servers = {"a": {"command": "sh"}, "a__b": {"command": "sh"}}
-    agents = {"x": {"allow": ["mcp__a__*"], "deny": ["git_reset"]}}
+    agents = {"x": {"allow": ["mcp__a__*"], "deny": ["git_reset", "mcp__a", "mcp__typo__*"]}}
     (config := tmp_path / "c.json").write_text(json.dumps({"mcpServers": servers, "agents": agents}))
     output = toolq_command("check", config).stdout
-    assert ("also matches the tools of server 'a__b'" in output, "`git_reset` matches no tool" in output) == (
-        True,
-        True,
-    )
+    for doubt in (
+        "also matches the tools of server 'a__b'",
+        "`git_reset` matches no",
+        "`mcp__a` matches no",
+        "__*` matches no server",
+    ):
+        assert doubt in output
+
+
+def test_a_yaml_alias_shares_no_earlier_patterns(tmp_path):
+    (first := tmp_path / "a.yaml").write_text("agents: {admin: {allow: ['*']}, intern: {allow: []}}")
+    (second := tmp_path / "b.yaml").write_text("agents: {admin: &same {allow: [mcp__a__b]}, intern: *same}")
+    assert load([first, second]).policy.agents["intern"].allow == ("mcp__a__b",)
+
+
+@pytest.mark.parametrize("pattern", ["mcp__corp_vault__*", "mcp__corp.vault__*"])
+def test_a_deny_covers_a_servers_resources_in_either_spelling(pattern):
+    agent = AgentPolicy(("*",), (pattern,))
+    assert not agent.decide(toolq.Tool.for_permission("corp.vault", "resources/read", {})).is_allowed
+    assert not agent.may_reach("corp.vault")
 
 
 PATTERNS = st.lists(st.text("ab_*?", max_size=5).map("mcp__".__add__), max_size=3).map(tuple)

@@ -14,6 +14,12 @@ def servers():
     return {
         "elastic": puppet(connections={"min": 1, "max": 3, "idleMs": 300}, concurrency=2),
         "dormant": puppet(connections={"min": 0, "max": 2, "idleMs": 200}),
+        "shaky": puppet(
+            connections={"min": 1, "max": 2},
+            concurrency=1,
+            script={"failWhile": "broken"},
+            reconnect={"enabled": False, "initialDelayMs": 50, "maxDelayMs": 50},
+        ),
         "wide": puppet(connections=3),
     }
 
@@ -44,6 +50,15 @@ def test_with_min_0_an_idle_server_has_no_process_and_the_next_call_starts_it(ru
         assert "mcp__dormant__act" in running.client.tools()
         pids.add(json.loads(running.client.call("mcp__dormant__act").text)["pid"])
     assert (len(pids), running.client.tools().generation) == (2, generation)
+
+
+def test_a_connection_that_failed_to_open_doesnt_stop_the_pool_from_growing(running):
+    (running.folder / "broken").touch()
+    calls = [running.client.submit("mcp__shaky__wait", {"tag": "shaky"}) for _ in range(2)]
+    until(lambda: replica(running, "shaky")["lastError"])
+    (running.folder / "broken").unlink()
+    until(lambda: running.runs("shaky") == 2)
+    assert all(call.cancel() for call in calls)
 
 
 def test_calls_go_to_the_least_busy_connection(running):

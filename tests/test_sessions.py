@@ -12,6 +12,7 @@ from tests.harness import PATIENCE, SCRIPTS, Fleet, is_alive, puppet, until
 from tests.mcp_over_http import Wire
 from tests.producers import USES_CELERY, producer
 from tests.test_gateway import said
+from toolq_broker.catalog import read_manifest
 
 pytestmark = USES_CELERY
 
@@ -136,6 +137,33 @@ def test_when_its_process_dies_every_later_call_is_told_until_it_is_closed(runni
         assert pid_of(afresh.call(ACT)) != pid
 
 
+def test_a_name_that_is_used_again_starts_afresh_even_while_its_close_waits(running):
+    with running.client.session("twice") as first:
+        old = [first.submit(ACT, {"then": "closing"}), first.submit(ACT)]
+    with running.client.session("twice") as second:
+        new = [second.submit(ACT), second.submit(ACT)]
+        old.pop().cancel()
+        running.release("closing")
+        assert pid_of(old[0].result()) != pid_of(new[0].result()) == pid_of(new[1].result()) == pid_of(second.call(ACT))
+
+
+def test_a_retry_or_a_scheduled_call_doesnt_outlive_its_session(running, redis_server):
+    with producer(running) as app:
+        with running.client.session("late") as session:
+            with pytest.raises(toolq.ServerError):
+                (failed := session.submit(ACT, {"error": "no"})).result()
+            with pytest.raises(toolq.ServerError):
+                (failed := failed.retry()).result()
+            task = toolq.celery.signature(ACT, session="late", app=app).apply_async(countdown=3600)
+            until(lambda: running.client.calls(state="scheduled"))
+        with running.client.session("late") as another:
+            another.call(ACT)
+            with pytest.raises(toolq.SessionLost):
+                failed.retry()
+            redis_server.client.zadd(f"{running.namespace}toolq:open", {task.id: 1})
+            assert str(task.get(PATIENCE, propagate=False)).startswith("session_lost")
+
+
 def test_idling_ends_the_process_but_a_long_call_doesnt(running):
     with running.client.session() as session:
         pid = pid_of(session.call("mcp__brief__act", {"sleep": 0.6}))
@@ -201,14 +229,35 @@ def test_a_draining_worker_serves_its_sessions_and_a_dead_ones_are_lost(fleet, r
         until(lambda kind=kind: not redis_server.client.keys(f"{fleet.namespace}toolq:{kind}:*"))
 
 
-def test_the_grace_period_and_a_restart_end_a_session_aloud(fleet):
-    fleet.start({"s": puppet(sessions=True)}, drainTimeoutMs=200)
-    restarted, stopped = fleet.client.session(), fleet.client.session()
+def test_a_worker_without_sessions_leaves_their_calls_to_one_that_has_them(fleet):
+    fleet.start({"s": puppet()})
+    newer = fleet.start_worker(config=fleet.configure({"s": puppet(sessions={"max": 1})}, fleet.folder / "newer.json"))
+    until(lambda: fleet.on_link(read_manifest).policy.stateful)
+    with (client := fleet.client_of("fresh")).session() as first, client.session() as second:
+        calls = [session.submit(ACT) for session in (first, first, second)]
+        calls[1].result()
+        first.close()
+        calls[2].result()
+        assert all(f"-{newer.pid}@" in call.info().worker for call in calls)
+
+
+def test_a_restart_a_reload_a_lost_lease_and_the_grace_period_end_a_session_aloud(fleet, redis_server):
+    fleet.start({"s": puppet(sessions=True, connections={"min": 0, "max": 1, "idleMs": 50})}, drainTimeoutMs=200)
+    restarted, reloaded, cut_off, stopped = (fleet.client.session() for _ in range(4))
+    fleet.wait_for_state("s", "idle")
     pid = pid_of(restarted.call(ACT))
     fleet.run("restart", "s")
     until(lambda: not is_alive(pid))
+    pid = pid_of(reloaded.call(ACT))
+    fleet.configure({"s": puppet(sessions={"max": 3, "idleMs": 600_000})}, drainTimeoutMs=200)
+    until(lambda: not is_alive(pid))
+    pid = pid_of(cut_off.call(ACT))
+    leases = f"{fleet.namespace}toolq:leases"
+    redis_server.client.zadd(leases, dict.fromkeys(redis_server.client.zrange(leases, 0, -1), 0))
+    until(lambda: not is_alive(pid))
     stopped.call(ACT)
     assert fleet.workers[0].stop() == 0
-    for session, cause in ((restarted, "was restarted"), (stopped, "worker stopped")):
+    causes = {restarted: "was restarted", reloaded: "config changed", cut_off: "cut off", stopped: "worker stopped"}
+    for session, cause in causes.items():
         with pytest.raises(toolq.SessionLost, match=cause):
             session.call(ACT)

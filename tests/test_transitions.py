@@ -112,7 +112,7 @@ async def play(address, repeatable, in_session, steps):
         assert (
             await link.command("EXISTS", keys.pending, keys.held, keys.parked + "agent", keys.session_calls + "s") == 0
         )
-        assert await link.command("ZCARD", keys.server_rate + "s") >= bool(sent)
+        assert await link.command("ZCARD", keys.server_rate + "60000:s") >= bool(sent)
         assert await link.command("EXISTS", link.keys.open, *(link.keys.taken + lease for lease in leases)) == 0
         assert await link.command("HGET", link.keys.bytes, "open") is None
 

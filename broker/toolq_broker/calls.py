@@ -40,6 +40,7 @@ class Submission(NamedTuple):
     retry_of: str | None = None
     retried_by: str | None = None
     method: str = TOOLS_CALL
+    is_prepaid: bool = False  # part of a request that its agent's rate has been charged for
     context: CallContext | None = None
     owner: str | None = None  # the MCP session that alone may answer its questions
 
@@ -114,6 +115,7 @@ async def submit(link: Link, call: Submission, notify: str | None) -> tuple[str,
             is_firm=1 if call.queue_timeout else None,
             max_queued=call.terms.max_queued,
             session=call.session,
+            is_prepaid=1 if call.is_prepaid else None,
             notify=notify,
             retry_of=call.retry_of,
             by=call.retried_by,

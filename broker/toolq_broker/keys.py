@@ -44,7 +44,7 @@ class Keys:
         self.resuming = own + "resuming"
         # Hash: agent to the number of its open calls, if it has any.
         self.pending = own + "pending"
-        # + agent, + server. Sorted sets of the calls that count against a rate. Bounded by its count, and expire.
+        # + span + `:` + agent or server. Sorted sets of the calls that count against a rate. Bounded by its count.
         self.agent_rate = own + "agent-rate:"
         self.server_rate = own + "server-rate:"
 
@@ -82,8 +82,8 @@ class Keys:
         self.answers = own + "answers:"
         # + id. Hash: a 2025 client's terms, log level, subscriptions and open requests. Expires after an idle day.
         self.client_session = own + "client-session:"
-        # Sorted set of those sessions, by expiry. Keeps at most 100,000.
-        self.client_sessions = own + "client-sessions"
+        # + agent. Sorted set of its sessions of that kind, by expiry. Keeps at most 10,000.
+        self.client_sessions = own + "client-sessions:"
         # + digest of agent, name and server. Hash: which lease has a session's connection, or why it was lost.
         # Deleted when it is closed; a lost one expires after interruptedMs.
         self.session = own + "session:"

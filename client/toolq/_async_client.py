@@ -2,8 +2,8 @@
 
 import asyncio
 import time
-from collections.abc import AsyncGenerator, Collection, Mapping
-from contextlib import AbstractContextManager, aclosing, nullcontext, suppress
+from collections.abc import AsyncGenerator, AsyncIterator, Collection, Mapping
+from contextlib import AbstractContextManager, aclosing, asynccontextmanager, nullcontext, suppress
 from typing import Any, Self
 
 import msgspec
@@ -23,7 +23,7 @@ from toolq_broker.skills import SkillCache
 from toolq_core.arguments import Arguments as Encoded
 from toolq_core.arguments import encode_arguments
 from toolq_core.calls import CallContext, CallInfo, State, ToolFacts
-from toolq_core.errors import BrokerUnavailable, InvalidArguments, ServerUnavailable, ToolqError
+from toolq_core.errors import BrokerUnavailable, Denied, InvalidArguments, ServerUnavailable, ToolqError
 from toolq_core.events import Event
 from toolq_core.results import Result
 from toolq_core.skill_catalog import SKILL_TOOL
@@ -278,14 +278,32 @@ class AsyncClient:
     async def _request(self, method: str, params: dict[str, Any], server: str | None) -> dict[str, Any]:
         await self._freshen()
         if server is None:
-            server, params = await self._library.route(self.agent, method, params)
+            async with self._auditing(self.agent, method, params):
+                server, params = await self._library.route(self.agent, method, params)
         return await self._send_method(self.agent, server, method, params, None)
 
     async def _send_method(
-        self, agent: str | None, server: str, method: str, params: Mapping[str, Any], seconds: float | None
+        self,
+        agent: str | None,
+        server: str,
+        method: str,
+        params: Mapping[str, Any],
+        seconds: float | None,
+        is_prepaid: bool = False,
     ) -> dict[str, Any]:
         submission = self._prepare_method(agent, server, method, params, None)
-        return (await self._run(submission._replace(timeout=seconds, queue_timeout=seconds), None)).raw
+        return (
+            await self._run(submission._replace(timeout=seconds, queue_timeout=seconds, is_prepaid=is_prepaid), None)
+        ).raw
+
+    @asynccontextmanager
+    async def _auditing(self, agent: str | None, method: str, params: object) -> AsyncIterator[None]:
+        """For a request that is denied before it has a server, and so before any worker could audit it."""
+        try:
+            yield
+        except Denied as refusal:
+            await self._audit_refusal(refusal, method, params, agent)
+            raise
 
     def _prepare_method(
         self, agent: str | None, server: str, method: str, params: Mapping[str, Any], session: object

@@ -3,16 +3,19 @@
 import asyncio
 import time
 from collections.abc import Awaitable, Callable, Mapping
-from typing import Any
+from functools import partial
+from typing import Any, TypeVar
 
 from toolq_broker.catalog import CatalogCache
 from toolq_core.errors import BrokerUnavailable, Denied, InvalidArguments, RateLimited, ToolqError
 from toolq_core.names import could_belong_to, public_name
 from toolq_core.tools import Tool
 
+T = TypeVar("T")
 Item = dict[str, Any]
-# Sends, for an agent and to a server, a method and its params, with a limit on the seconds of waiting and of running.
-Send = Callable[[str | None, str, str, Mapping[str, Any], float | None], Awaitable[Item]]
+# Sends, for an agent and to a server, a method and its params, with a limit on the seconds of waiting and of running,
+# and whether the agent's rate has been charged already.
+Send = Callable[[str | None, str, str, Mapping[str, Any], float | None, bool], Awaitable[Item]]
 
 # Each list's method: the capability that it needs, and the key of its items.
 LISTS = {
@@ -77,9 +80,9 @@ class Library:
         if not servers and any("resources" in each.capabilities for each in self._cache.manifest.listed.values()):
             raise Denied("The agent may use no server's resources. `mcp__SERVER__/resources` in `allow` grants them.")
         for max_age in (_REMEMBERED_SECONDS, 0):
-            resources, templates = await asyncio.gather(
-                self._list_each(agent, "resources/list", servers, max_age),
-                self._list_each(agent, "resources/templates/list", servers, max_age),
+            kinds = ("resources/list", "resources/templates/list")
+            resources, templates = await self._each(
+                agent, [partial(self._list_each, agent, kind, servers, max_age) for kind in kinds]
             )
             for server, item in resources:
                 if item.get("uri") == uri:
@@ -101,9 +104,14 @@ class Library:
         self, agent: str | None, method: str, servers: list[str], max_age: float
     ) -> list[tuple[str, Item]]:
         async def items_of(server: str) -> list[Item]:
+            is_prepaid = server != servers[0]
             listed_at, items = self._remembered.get((method, server), (float("-inf"), []))
             try:
-                return items if time.monotonic() - listed_at < max_age else await self._list(agent, method, server)
+                return (
+                    items
+                    if time.monotonic() - listed_at < max_age
+                    else await self._list(agent, method, server, is_prepaid)
+                )
             except (BrokerUnavailable, RateLimited):
                 raise
             except ToolqError:
@@ -111,14 +119,21 @@ class Library:
                 self._remembered[method, server] = (time.monotonic(), items)
                 return []
 
-        lists = await asyncio.gather(*map(items_of, servers))
+        lists = await self._each(agent, [partial(items_of, server) for server in servers])
         return [(server, item) for server, items in zip(servers, lists, strict=True) for item in items]
 
-    async def _list(self, agent: str | None, method: str, server: str) -> list[Item]:
+    async def _each(self, agent: str | None, steps: list[Callable[[], Awaitable[T]]]) -> list[T]:
+        """One at a time for an agent with limits, so that a list of the whole fleet's counts as one call."""
+        own = self._cache.manifest.policy.of(agent)
+        if own.rate or own.max_pending:
+            return [await step() for step in steps]
+        return await asyncio.gather(*(step() for step in steps))
+
+    async def _list(self, agent: str | None, method: str, server: str, is_prepaid: bool = False) -> list[Item]:
         items: list[Item] = []
         params: Item = {}
         for _ in range(_MOST_PAGES):
-            page = await self._send(agent, server, method, params, _LIST_SECONDS)
+            page = await self._send(agent, server, method, params, _LIST_SECONDS, is_prepaid or bool(params))
             listed = page.get(LISTS[method][1])
             items += filter(_is_usable, listed if isinstance(listed, list) else ())
             if not isinstance(cursor := page.get("nextCursor"), str) or cursor == params.get("cursor"):

@@ -5,19 +5,21 @@ from collections.abc import Collection, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
+from pydantic.alias_generators import to_camel
+
 from toolq_config import dialects
 from toolq_config.models import AgentSettings, FleetSettings, parse_rate
-from toolq_core.policy import AgentPolicy, Disclosure, Policy
+from toolq_core.policy import AgentPolicy, Disclosure, Policy, could_match
 
 _PATTERNS = {"allow": "allow", "deny": "deny", "requireApproval": "require_approval"}
-_OUR_KEYS = {*_PATTERNS, "extends", "risks", "token"}
+_OUR_KEYS = set(map(to_camel, AgentSettings.model_fields))
 
 
 def are_ours(block: object) -> bool:
     """Other clients have an `agents` key too."""
-    return isinstance(block, dict) and any(
-        isinstance(each, dict) and _OUR_KEYS & each.keys() for each in block.values()
-    )
+    if not isinstance(block, dict):
+        return block is None
+    return not block or any(isinstance(each, dict) and _OUR_KEYS & each.keys() for each in block.values())
 
 
 def checked(block: dict[str, Any], path: Path) -> dict[str, Any]:
@@ -25,7 +27,8 @@ def checked(block: dict[str, Any], path: Path) -> dict[str, Any]:
     for table in (block, *(each for each in block.values() if isinstance(each, dict))):
         for key in table:
             dialects.refuse_repeated(table, key, path)
-    return {name: {} if settings is None else settings for name, settings in block.items()}
+    # Copies, since a YAML alias makes two agents share one mapping.
+    return {name: dict(each or {}) if isinstance(each, dict | None) else each for name, each in block.items()}
 
 
 def add_earlier_patterns(earlier: dict[str, Any], later: dict[str, Any]) -> dict[str, Any]:
@@ -79,11 +82,22 @@ def _resolve(nearest_first: list[AgentSettings]) -> AgentPolicy:
 
 def doubts(fleet: FleetSettings, servers: Collection[str]) -> Iterator[str]:
     """Patterns that are unlikely to do what their author meant."""
+    if fleet.agents == {}:
+        yield "`agents` is empty, so every call is refused"
     for agent, settings in (fleet.agents or {}).items():
         for key, name in _PATTERNS.items():
             for pattern in getattr(settings, name):
-                if not pattern.startswith(("mcp__", "*", "mcp*")):
-                    yield f"agents.{agent}.{key}: `{pattern}` matches no tool; names look like mcp__SERVER__TOOL"
-                for server in servers if pattern.endswith("__*") else ():
-                    if pattern != "mcp__*" and f"mcp__{server}".startswith(pattern[:-1]):
-                        yield f"agents.{agent}.{key}: `{pattern}` also matches the tools of server {server!r}"
+                yield from (
+                    f"agents.{agent}.{key}: `{pattern}` {doubt}" for doubt in _doubts_of(pattern, servers, fleet)
+                )
+
+
+def _doubts_of(pattern: str, servers: Collection[str], fleet: FleetSettings) -> Iterator[str]:
+    is_literal = not {"*", "?", "["} & set(pattern)
+    if "(" in pattern or not pattern.startswith(("mcp__", "*", "mcp*")) or (is_literal and pattern.count("__") < 2):
+        yield "matches no tool; names look like mcp__SERVER__TOOL, and a whole server like mcp__SERVER__*"
+    elif servers and not fleet.plugins and not any(could_match(pattern, server) for server in servers):
+        yield "matches no server of this config"
+    for server in servers if pattern.endswith("__*") and pattern != "mcp__*" else ():
+        if f"mcp__{server}".startswith(pattern[:-1]):
+            yield f"also matches the tools of server {server!r}"

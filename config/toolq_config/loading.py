@@ -41,6 +41,7 @@ class ServerEntry:
     transport: str
     settings: ServerSettings | None
     error: str | None = None  # why it has no settings
+    is_pinned: bool = False  # even then, or a mistake elsewhere in its entry would drop its pin
 
 
 @dataclass(frozen=True)
@@ -67,7 +68,7 @@ class Config:
 
     @property
     def pinned(self) -> set[str]:
-        return {name for name, entry in self.servers.items() if entry.settings and entry.settings.pin}
+        return {name for name, entry in self.servers.items() if entry.is_pinned}
 
     @property
     def enabled(self) -> dict[str, ServerEntry]:
@@ -165,7 +166,7 @@ def _fleet_keys(document: dict[str, Any], path: Path, servers: set[str], problem
     ours = _keys_of(FleetSettings)
     own: dict[str, Any] = {}
     for key, value in document.items():
-        if key == "agents" and (value is None or agents.are_ours(value)):
+        if key == "agents" and agents.are_ours(value):
             # Skipping this block, because it is empty or in another client's file, would allow everything.
             dialects.refuse_repeated(document, key, path)
             own[key] = agents.checked(value or {}, path)
@@ -200,9 +201,10 @@ def _validate(name: str, draft: _Draft, problems: list[Problem]) -> ServerEntry:
     except ValueError as invalid:
         error, settings = str(invalid), None
     enabled = settings.enabled if settings else entry.get("enabled") is not False
+    is_pinned = settings.pin if settings else bool(entry.get("pin"))
     if error:
         problems.append(Problem(name, "error" if enabled else "warning", error))
-    return ServerEntry(name, _folder_of(draft.source), enabled, _transport(entry), settings, error)
+    return ServerEntry(name, _folder_of(draft.source), enabled, _transport(entry), settings, error, is_pinned)
 
 
 def _transport(entry: Mapping[str, Any]) -> str:

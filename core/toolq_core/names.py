@@ -19,9 +19,14 @@ def public_name(server: str, tool: str) -> str:
     return f"{safe[:_KEPT_BEFORE_HASH]}_{digest[:12]}"
 
 
+def public_prefix(server: str) -> str:
+    """What the public names of a server's tools start with."""
+    return _replace_unsafe(f"mcp__{server}__")[:_KEPT_BEFORE_HASH]
+
+
 def could_belong_to(server: str, name: str) -> bool:
     """Whether a server whose tools aren't known might own `name`. It words errors, and never routes."""
-    return name.startswith(_replace_unsafe(f"mcp__{server}__")[:_KEPT_BEFORE_HASH])
+    return name.startswith(public_prefix(server))
 
 
 def suggest(wanted: str, known: Iterable[str]) -> str:

@@ -10,7 +10,7 @@ import msgspec
 
 from toolq_core.errors import Denied
 from toolq_core.limits import Rate
-from toolq_core.names import could_belong_to
+from toolq_core.names import public_prefix
 from toolq_core.risk import Risk
 from toolq_core.tools import Tool
 
@@ -66,17 +66,24 @@ class AgentPolicy(msgspec.Struct, frozen=True, dict=True, rename="camel", omit_d
 
     def may_reach(self, server: str) -> bool:
         """Whether anything of this server's could be allowed, which is what it takes to be told of the server."""
-        prefix = f"mcp__{server}__"
-        if any(pattern.endswith("*") and fnmatch.fnmatchcase(prefix, pattern) for pattern in self.deny):
+        wholesale = (pattern for pattern in self.deny if pattern.endswith("*"))
+        if any(fnmatch.fnmatchcase(prefix, pattern) for pattern in wholesale for prefix in _prefixes(server)):
             return False
-        heads = (re.split(r"[*?\[]", pattern, maxsplit=1)[0] for pattern in self.allow)
-        return any(
-            prefix.startswith(head) or head.startswith(prefix) or could_belong_to(server, head) for head in heads
-        )
+        return any(could_match(pattern, server) for pattern in self.allow)
 
     @cached_property
     def _patterns(self) -> tuple[_Patterns, _Patterns, _Patterns]:
         return _Patterns(self.allow), _Patterns(self.deny), _Patterns(self.require_approval)
+
+
+def could_match(pattern: str, server: str) -> bool:
+    """Whether the pattern's start, up to its first wildcard, fits a name of this server's."""
+    head = re.split(r"[*?\[]", pattern, maxsplit=1)[0]
+    return any(prefix.startswith(head) or head.startswith(prefix) for prefix in _prefixes(server))
+
+
+def _prefixes(server: str) -> tuple[str, str]:
+    return f"mcp__{server}__", public_prefix(server)
 
 
 _ANYONE, _NOBODY = AgentPolicy(allow=("*",)), AgentPolicy()
@@ -95,6 +102,7 @@ class Policy(msgspec.Struct, frozen=True, rename="camel"):
 
     agents: dict[str, AgentPolicy] | None = None  # None: the config has no such block
     pins: dict[str, str] = {}  # each pinned server's accepted tool list, by digest
+    stateful: tuple[str, ...] = ()  # the servers for which any worker has `sessions`
     audit: Disclosure = Disclosure()
     flower: Disclosure = Disclosure()
     flower_events_per_second: int = 1000

@@ -19,6 +19,11 @@ def printable(text: str) -> str:
     return _CONTROL.sub(lambda found: ascii(found[0])[1:-1], text.replace("\r\n", "\n"))
 
 
+def spelled_out(text: str) -> str:
+    """For a person who has to vouch for it: the text with every character that can't be seen as an escape."""
+    return "".join(each if each == "\n" or each.isprintable() else ascii(each)[1:-1] for each in text)
+
+
 def one_line(text: str, limit: int = 2000) -> str:
     line = printable(" ".join(text[: limit * 2].split()))
     return line if len(line) <= limit else line[: limit - 1] + "…"

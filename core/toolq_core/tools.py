@@ -8,7 +8,7 @@ import msgspec
 
 from toolq_core.calls import ToolFacts
 from toolq_core.errors import ServerUnavailable, SessionRequired, ToolqError, UnknownTool
-from toolq_core.names import could_belong_to, public_name, suggest
+from toolq_core.names import could_belong_to, public_name, public_prefix, suggest
 from toolq_core.ranking import Index
 from toolq_core.risk import Risk, RiskSource
 
@@ -40,7 +40,7 @@ class Tool(msgspec.Struct, frozen=True, dict=True, rename="camel"):
                 {"ref": {"type": "ref/prompt", "name": prompt}},
             ):
                 return cls(public_name(server, str(prompt)), server, "", "read", "config", True, {"name": prompt})
-        return cls(f"mcp__{server}__/resources", server, "", "read", "config", True, {"name": "/resources"})
+        return cls(f"{public_prefix(server)}/resources", server, "", "read", "config", True, {"name": "/resources"})
 
     @property
     def remote_name(self) -> str:

@@ -1,6 +1,7 @@
 """What the HTTP and stdio sides share: from a parsed message to its response."""
 
 import logging
+from collections import Counter
 from collections.abc import AsyncIterator, Callable, Mapping
 from contextlib import asynccontextmanager, suppress
 
@@ -27,6 +28,7 @@ class Endpoint:
         self.fleet = fleet
         self.sessions = Sessions(fleet.link)
         self.changes = Changes(fleet, self.sessions)
+        self.event_streams: Counter[str | None] = Counter()  # by agent
         self._methods = Methods(fleet, self.sessions, self.changes)
 
     def modern(self, message: Json, caller: Caller, send: Send, headers: Mapping[str, str] | None) -> Exchange:

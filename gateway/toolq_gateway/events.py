@@ -2,6 +2,7 @@
 
 import asyncio
 import re
+from collections import Counter
 from contextlib import aclosing, suppress
 
 import msgspec
@@ -15,6 +16,8 @@ from toolq_gateway.changes import Audience
 from toolq_gateway.endpoint import Endpoint
 from toolq_gateway.exchange import Caller, RpcError
 from toolq_gateway.reply import Reply
+
+_MOST_STREAMS = 16  # each blocks a connection to Redis
 
 
 async def stream_events(endpoint: Endpoint, reply: Reply, agent: str | None, after: str, *, own_only: bool) -> None:
@@ -44,8 +47,14 @@ async def stream_events(endpoint: Endpoint, reply: Reply, agent: str | None, aft
             for part in parts:
                 part.cancel()
 
-    await reply.write(b": listening\n\n")
-    await reply.during(until_closing())
+    if endpoint.event_streams[agent] >= _MOST_STREAMS:
+        raise RpcError(INVALID_REQUEST, f"An agent may have {_MOST_STREAMS} event streams on one gateway.", status=429)
+    endpoint.event_streams += (own := Counter([agent]))
+    try:
+        await reply.write(b": listening\n\n")
+        await reply.during(until_closing())
+    finally:
+        endpoint.event_streams -= own
     await reply.finish(200)
 
 

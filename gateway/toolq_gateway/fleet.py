@@ -1,6 +1,7 @@
 """The gateway's hold on the fleet: one client, whose connections all callers share."""
 
 from collections.abc import AsyncGenerator, Collection
+from contextlib import AbstractAsyncContextManager
 from typing import Any
 
 from toolq._async_client import AsyncClient
@@ -71,6 +72,9 @@ class Fleet(AsyncClient):
 
     async def audit_refusal(self, refusal: ToolqError, name: str, arguments: object, agent: str | None) -> None:
         await self._audit_refusal(refusal, name, arguments, agent)
+
+    def auditing(self, agent: str | None, method: str, params: object) -> AbstractAsyncContextManager[None]:
+        return self._auditing(agent, method, params)
 
     async def run(self, submission: Submission, on_news: OnNews) -> Result:
         return await self._run(submission, on_news)

@@ -82,6 +82,7 @@ class Methods:
                 METHOD_NOT_FOUND, "Method not found", exchange.method[:200], status=404 if exchange.is_modern else 200
             )
         try:
+            self._fleet.manifest.policy.require_agent(exchange.caller.agent)  # a stdio client's may have been removed
             result = await handler(exchange)
         except ToolqError as error:
             result = self._explain(exchange, error)
@@ -220,7 +221,8 @@ class Methods:
             if name not in ("_meta", "inputResponses", "requestState")
         }
         if server is None:
-            server, params = await library.route(agent, method, params)
+            async with self._fleet.auditing(agent, method, params):
+                server, params = await library.route(agent, method, params)
         if method == "completion/complete" and server not in library.servers_with("completions", agent):
             return {"completion": {"values": []}}
         outcome = await self._relay(
@@ -247,7 +249,8 @@ class Methods:
             await self._sessions.watch(exchange.session, str(uri)[:_LONGEST_URI], "")
         else:
             [(server, uri)] = resources = await self._locate(exchange, [uri])
-            await self._sessions.watch(exchange.session, uri, server)
+            if not await self._sessions.watch(exchange.session, uri, server):
+                raise RpcError(INVALID_PARAMS, "This session has as many subscriptions as it may. End some.")
             await self._changes.watch(resources)
         return {}
 
@@ -277,6 +280,7 @@ class Methods:
             raise RpcError(INVALID_PARAMS, f"Give up to {_MOST_WATCHED} URIs, each of up to {_LONGEST_URI} characters.")
         await self._fleet.offering()
         (agent, server), library = exchange.caller, self._fleet.library
-        if server and not library.allows(agent, server, "resources/read", {}):
-            raise Denied(f"The agent may not use the resources of server {server!r}.")
-        return {(server or await library.server_of(agent, uri), uri) for uri in uris}
+        async with self._fleet.auditing(agent, "resources/subscribe", {"uris": uris}):
+            if server and not library.allows(agent, server, "resources/read", {}):
+                raise Denied(f"The agent may not use the resources of server {server!r}.")
+            return {(server or await library.server_of(agent, uri), uri) for uri in uris}

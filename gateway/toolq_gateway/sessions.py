@@ -39,7 +39,12 @@ class Sessions:
 
     async def open(self, caller: Caller, capabilities: Json) -> str:
         session_id = secrets.token_hex(16)
-        await self._link.run("client_session", id=session_id, terms=msgspec.json.encode(_Terms(*caller, capabilities)))
+        await self._link.run(
+            "client_session",
+            id=session_id,
+            agent=caller.agent or "",
+            terms=msgspec.json.encode(_Terms(*caller, capabilities)),
+        )
         return session_id
 
     async def read(self, session_id: str, caller: Caller) -> Session | None:
@@ -80,10 +85,11 @@ class Sessions:
         if stored and stored[2]:
             await calls.cancel(self._link, stored[2].decode())
 
-    async def watch(self, session_id: str, uri: str, server: str) -> None:
-        """An empty server stops watching."""
-        await self._link.run("client_session", id=session_id, field=_WATCHING + uri, value=server)
+    async def watch(self, session_id: str, uri: str, server: str) -> bool:
+        """An empty server stops watching. False if the session has no room."""
+        reply = await self._link.run("client_session", id=session_id, field=_WATCHING + uri, value=server)
         await self._announce(session_id)
+        return bool(reply != b"full")
 
     async def watched(self, session_id: str) -> set[tuple[str, str]] | None:
         """Each server and URI. None if the session has ended."""

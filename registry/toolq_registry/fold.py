@@ -82,7 +82,8 @@ def _listing(before: Listing | None, live: list[Replica], now: int) -> Listing |
         # The newest list wins, but not from a worker that is leaving while another stays.
         newest = max(with_tools, key=lambda each: (each.state is not ServerState.DRAINING, each.listed_at, each.digest))
         is_pinned = any(replica.is_pinned for replica in with_tools)
-        return Listing(newest.digest or "", newest.terms, None, newest.capabilities, newest.instructions, is_pinned)
+        terms = replace(newest.terms, has_sessions=any(replica.terms.has_sessions for replica in with_tools))
+        return Listing(newest.digest or "", terms, None, newest.capabilities, newest.instructions, is_pinned)
     if before is None or live:
         return before and replace(before, unserved_since=None)
     # As in a deploy: the tools stay listed, and their calls wait.

@@ -78,9 +78,10 @@ class Publisher:
         manifest = fold(previous, replicas, self._names, self.config.enabled, self.config.limits, now)
         if not (pinned := await self._pins.apply(manifest.listed, self.config.pinned)):
             return
-        manifest = replace(
-            manifest, listed=pinned[0], policy=replace(self.config.policy, pins=pinned[1]), version=_VERSION
-        )
+        listed, pins = pinned
+        stateful = tuple(server for server, listing in listed.items() if listing.terms.has_sessions)
+        policy = replace(self.config.policy, pins=pins, stateful=stateful)
+        manifest = replace(manifest, listed=listed, policy=policy, version=_VERSION)
         if manifest.offered != previous.offered:
             manifest = replace(manifest, generation=previous.generation + 1)
         if manifest != previous or not cache.stamp:

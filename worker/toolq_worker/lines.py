@@ -83,14 +83,23 @@ class Lines:
         for _ in range(count):
             if self._tasks:
                 supervisor = Supervisor(
-                    self._attempt, settings.reconnect, settings.retry_disabled_after_ms, self._on_change
+                    self._attempt,
+                    settings.reconnect,
+                    settings.retry_disabled_after_ms,
+                    self._on_change,
+                    self._has_spare,
                 )
                 self.supervisors.append(supervisor)
                 self._tasks.start_soon(self._supervise, supervisor)
 
+    def _has_spare(self) -> bool:
+        """Whether the pool can do without a connection that has failed."""
+        return len(self.supervisors) > self._bounds.min and any(line.is_open for line in self._lines)
+
     async def _supervise(self, supervisor: Supervisor) -> None:
         await supervisor.run()
         self.supervisors.remove(supervisor)
+        self._add(self._bounds.min - len(self.supervisors))  # another may have failed while this one closed
         self._on_change()
 
     async def _attempt(self, connected: Callable[[], bool]) -> None:

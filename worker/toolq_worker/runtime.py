@@ -11,6 +11,7 @@ from typing import NoReturn
 
 import anyio
 from anyio.abc import TaskGroup
+from msgspec.structs import replace
 
 from toolq_broker import calls
 from toolq_broker.address import Address
@@ -147,7 +148,10 @@ class Runtime:
         pool = self._servers.pools.get(server)
         if pool is None or self._plugins.is_swapping:
             return None
-        return pool.wish if self.rules.current.cover(server, must_be_pinned=pool.launch.settings.pin) else None
+        rules = self.rules.current
+        wish = pool.wish if rules.cover(server, must_be_pinned=pool.launch.settings.pin) else None
+        # While other workers keep sessions for this server, as in a rollout, their calls are left to them.
+        return wish._replace(room=0) if wish and wish.room is None and server in rules.policy.stateful else wish
 
     def backlog_seen(self, server: str, waiting: int) -> None:
         if (pool := self._servers.pools.get(server)) and pool.is_taking:
@@ -155,7 +159,8 @@ class Runtime:
 
     def terms(self, server: str) -> QueueTerms:
         pool = self._servers.pools.get(server)
-        return pool.launch.settings.terms if pool else QueueTerms()
+        terms = pool.launch.settings.terms if pool else QueueTerms()
+        return replace(terms, has_sessions=True) if server in self.rules.current.policy.stateful else terms
 
     def holding(self, lease: str) -> Collection[str]:
         return [job.delivery.id for job in self._jobs if job.delivery.lease == lease]

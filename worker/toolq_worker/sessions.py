@@ -62,6 +62,8 @@ class Session:
         if self.line is None and not self._life.cancel_called:
             raise ServerUnavailable(f"The server didn't start for this session: {self._cause}. See `toolq logs`.")
         async with self._turn:  # a cancelled call may still be on its way out
+            while self.line and not self.line.is_open and not self.line.is_over:  # noqa: ASYNC110
+                await anyio.sleep(0.05)  # it is silent, and will soon answer or be given up
             if self.line is None or self.line.is_over:
                 await self._over.wait()
                 raise Unsent("its session ended")
@@ -104,12 +106,11 @@ class Session:
 
 
 class Sessions:
-    tasks: TaskGroup
-
     def __init__(
         self, settings: SessionSettings, connect: Connect, clean: Callable[[str], str], on_change: Callable[[], None]
     ) -> None:
         self.open: dict[str, Session] = {}  # by opening
+        self.tasks: TaskGroup | None = None  # once its pool runs
         self._settings = settings
         self._connect = connect
         self._clean = clean
@@ -122,7 +123,7 @@ class Sessions:
 
     def find_or_open(self, link: Link, seat: Seat, *, may_open: bool) -> Session | None:
         """None if the session's connection isn't here, and another mustn't take its place."""
-        if seat.opening not in self.open and seat.is_unused and may_open:
+        if seat.opening not in self.open and seat.is_unused and may_open and self.tasks:
             self.open[seat.opening] = Session(link, seat, self._settings.idle_ms / 1000, self._clean)
             self.tasks.start_soon(self._run, seat.opening)
             self._on_change()

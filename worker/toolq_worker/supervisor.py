@@ -20,7 +20,12 @@ Attempt = Callable[[Callable[[], bool]], Awaitable[None]]
 
 class Supervisor:
     def __init__(
-        self, attempt: Attempt, policy: Reconnect, retry_disabled_ms: float | None, on_change: Callable[[], None]
+        self,
+        attempt: Attempt,
+        policy: Reconnect,
+        retry_disabled_ms: float | None,
+        on_change: Callable[[], None],
+        is_spare: Callable[[], bool] = lambda: False,
     ) -> None:
         self.state = ServerState.CONNECTING
         self.failures = 0
@@ -30,6 +35,7 @@ class Supervisor:
         self._policy = policy
         self._retry_disabled_ms = retry_disabled_ms
         self._on_change = on_change
+        self._is_spare = is_spare
         self._connected_at = math.inf
         self._has_connected = False
         self._round = anyio.CancelScope()
@@ -49,6 +55,9 @@ class Supervisor:
                 self.failures = 0
             elif not isinstance(error, Renew):
                 await self._rest(error)
+                # Its pool has done without it meanwhile, and will open another if the backlog calls for one.
+                if self._is_spare() and not isinstance(error, Undead) and not self._round.cancel_called:
+                    return
 
     async def _connect(self) -> BaseException | None:
         self._connected_at = math.inf
@@ -73,6 +82,8 @@ class Supervisor:
         self.last_error = describe(error) if error else "the connection ended"
         if isinstance(error, Undead):
             state, delay_ms = ServerState.DISABLED, None
+        elif self._is_spare():
+            state, delay_ms = ServerState.BACKOFF, policy.max_delay_ms
         elif not policy.enabled or self.failures >= policy.max_attempts:
             state, delay_ms = ServerState.DISABLED, self._retry_disabled_ms
         else:

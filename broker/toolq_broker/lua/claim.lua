@@ -30,7 +30,7 @@ local function run(request)
     redis.call('HSET', key.session .. call.session, 'used', 1)
   end
   if call.rate_ms then
-    enter_window(key.server_rate .. call.server, request.id, now + call.rate_ms + RATE_MARGIN_MS)
+    enter_window(now + call.rate_ms + RATE_MARGIN_MS, rate_place(call))
   end
   emit_row('tool_start', call, request.worker, call.attempt)
   return 1

@@ -1,38 +1,55 @@
 -- A 2025 client's session. Opens it if `terms` are given, changes one field if asked, and keeps it alive.
 -- Replies with its terms, its log level and the field; or with nothing if it has ended.
 -- `take` removes a field. If it isn't there yet, then setting it within moments replies 'taken' instead.
+-- A field that doesn't fit is answered with 'full'.
 
-local A_DAY, MOST_SESSIONS, MOST_FIELDS = 86400000, 100000, 20000
+local A_DAY, SESSIONS_PER_AGENT = 86400000, 10000
+local MOST_BYTES, FIELD_BYTES = 65536, 16
 local TAKEN_EARLY_MS = 10000
+
+local function set_field(name, field, value, old)
+  local change = (value and FIELD_BYTES + #field + #value or 0) - (old and FIELD_BYTES + #field + #old or 0)
+  if change > 0 and (redis.call('HGET', name, 'bytes') or 0) + change > MOST_BYTES then
+    return 'full'
+  elseif value then
+    redis.call('HSET', name, field, value)
+  else
+    redis.call('HDEL', name, field)
+  end
+  redis.call('HINCRBY', name, 'bytes', digits[change])
+end
 
 local function run(request)
   local name = key.client_session .. request.id
   if request.terms then
-    redis.call('ZREMRANGEBYSCORE', key.client_sessions, '-inf', now)
-    if redis.call('ZCARD', key.client_sessions) >= MOST_SESSIONS then
+    local sessions = key.client_sessions .. request.agent
+    redis.call('ZREMRANGEBYSCORE', sessions, '-inf', now)
+    if redis.call('ZCARD', sessions) >= SESSIONS_PER_AGENT then
       -- The one that has been idle longest makes room, and its client will initialize again.
-      redis.call('DEL', key.client_session .. redis.call('ZPOPMIN', key.client_sessions)[1])
+      redis.call('DEL', key.client_session .. redis.call('ZPOPMIN', sessions)[1])
     end
-    redis.call('HSET', name, 'terms', request.terms)
+    redis.call('HSET', name, 'terms', request.terms, 'agent', request.agent)
   end
-  local session = redis.call('HMGET', name, 'terms', 'level', request.field or 'level')
+  local session = redis.call('HMGET', name, 'terms', 'level', request.field or 'level', 'agent')
   if not session[1] then
     return
-  elseif request.close then
+  end
+  local sessions = key.client_sessions .. session[4]
+  if request.close then
     redis.call('DEL', name)
-    redis.call('ZREM', key.client_sessions, request.id)
+    redis.call('ZREM', sessions, request.id)
   elseif request.take and not session[3] then
     redis.call('SET', name .. ' ' .. request.field, 1, 'PX', TAKEN_EARLY_MS)
   elseif request.take or request.value == '' then
-    redis.call('HDEL', name, request.field)
+    set_field(name, request.field, nil, session[3])
   elseif request.value and redis.call('DEL', name .. ' ' .. request.field) == 1 then
     return 'taken'
-  elseif request.value and redis.call('HLEN', name) < MOST_FIELDS then
-    redis.call('HSET', name, request.field, request.value)
+  elseif request.value then
+    return set_field(name, request.field, request.value, session[3]) or session
   elseif redis.call('PTTL', name) < A_DAY - 60000 then
     redis.call('PEXPIRE', name, A_DAY)
-    redis.call('ZADD', key.client_sessions, now + A_DAY, request.id)
-    redis.call('PEXPIRE', key.client_sessions, A_DAY)
+    redis.call('ZADD', sessions, now + A_DAY, request.id)
+    redis.call('PEXPIRE', sessions, A_DAY)
   end
   return session
 end

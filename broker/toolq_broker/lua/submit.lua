@@ -47,10 +47,14 @@ local function run(request)
     -- Its cancellation shared its round trip, and came first.
     return refuse(request, 'cancelled', 'The call was cancelled.')
   end
-  if request.retry_of then
+  local original = request.retry_of and load(request.retry_of)
+  if original then
     -- A key that was released may have been used again since, and then the work is done.
-    local original = load(request.retry_of)
-    request.key = original and original.attempt == 0 and original.key or nil
+    request.key = original.attempt == 0 and original.key or nil
+    local loss = original.session and (session_loss(original) or session_closure(original))
+    if loss then
+      return refuse(request, 'session_lost', loss)
+    end
   end
   local holder, code, message = key_holder(request)
   holder = holder or request.retry_of and redis.call('HGET', key.call .. request.retry_of, 'retried_as')

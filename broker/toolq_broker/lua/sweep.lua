@@ -41,6 +41,10 @@ local function follow(call)
   end
 end
 
+local function missed_its_session(call)
+  return session_loss(call) or redis.call('HEXISTS', key.call .. call.id, 'needs_state') == 1 and session_closure(call)
+end
+
 local function attend(id)
   local call = load(id)
   if not call or FINAL[call.state] then
@@ -54,8 +58,8 @@ local function attend(id)
     if not expire(call) and call.state == 'scheduled' then
       redis.call('ZADD', key.open, now, id)
     end
-  elseif session_loss(call) then
-    fail(call, 'session_lost', session_loss(call))
+  elseif call.session and missed_its_session(call) then
+    fail(call, 'session_lost', missed_its_session(call))
   else
     store(call, 'state', 'queued')
     redis.call('ZADD', key.open, call.deadline, id)

@@ -19,7 +19,7 @@ local function seat(call, request, may_open)
   local session = read_hash(name, {'lease', 'opening', 'used'})
   if may_open and not session.lease then
     session.lease, session.opening = request.lease, call.turn .. ' ' .. call.id
-    redis.call('HSET', name, 'lease', session.lease, 'opening', session.opening)
+    redis.call('HSET', name, 'lease', session.lease, 'opening', session.opening, 'since', call.created)
     redis.call('SADD', key.hosted .. request.lease, call.session)
   end
   return session.lease == request.lease and {call.session, session.opening, session.used and 0 or 1}
@@ -49,8 +49,9 @@ local function hand_over(id, request, may_open)
   redis.call('SADD', key.taken .. request.lease, id)
   if request.rate then
     -- The place is kept from now, and its span starts with the claim.
-    store(call, 'rate_ms', request.rate_ms)
-    enter_window(key.server_rate .. request.server, id, math.max(tonumber(call.deadline), now + request.rate_ms))
+    call.server, call.rate_ms = request.server, request.rate_ms
+    store(call, 'rate_ms', call.rate_ms)
+    enter_window(math.max(tonumber(call.deadline), now + call.rate_ms), rate_place(call))
   end
   return {
     id, call.turn, tonumber(call.attempt or 0), call.tool, call.bound_arguments or call.arguments,
@@ -101,7 +102,8 @@ local function run(request)
   end
   local allowed, again_ms, bytes, seen, is_cut_short = CALLS_AT_ONCE, false, 0, 0, false
   if request.rate then
-    allowed, again_ms = window_room(key.server_rate .. server, request.rate, request.rate_ms)
+    local window = key.server_rate .. request.rate_ms .. ':' .. server
+    allowed, again_ms = window_room(window, request.rate, request.rate_ms)
     if allowed == 0 then
       return {0, calls, messages, again_ms}
     end

@@ -1,5 +1,6 @@
 """Commands with which an operator steers the fleet. Each is audited."""
 
+import asyncio
 import sys
 from collections.abc import Callable
 from typing import Annotated
@@ -18,6 +19,7 @@ from toolq_core.calls import State
 from toolq_core.errors import ToolqError, UnknownCall, UsageError
 from toolq_core.names import suggest
 from toolq_core.policy import DEFAULT_AGENT
+from toolq_core.text import spelled_out
 
 app = typer.Typer()
 
@@ -50,9 +52,8 @@ def _decision_command(*, approve: bool) -> Callable[..., None]:
             if info.state is not State.HELD:
                 raise ToolqError(f"Call {call_id} isn't held: it is {info.state}.")
             arguments = order.arguments_to_run or b"{}"
-            if not as_json:
-                print_text(f"{info.agent or 'A caller with no name'} calls {info.tool} with")
-                print_text(msgspec.json.format(arguments).decode())
+            shown = spelled_out(msgspec.json.format(arguments).decode())
+            (say if as_json else print_text)(f"{info.agent or 'A caller with no name'} calls {info.tool} with\n{shown}")
             if not dry_run:
                 _confirm("Approve it?" if approve else "Deny it?", yes=yes)
                 if not await controls.decide(link, call_id, approve=approve, by=controls.operator(by), reason=reason):
@@ -175,7 +176,6 @@ def close_session(
     data_dir: options.DataDir = None,
 ) -> None:
     """End a session's processes once its calls have run. Its name may then be used afresh."""
-    import asyncio
 
     async def main() -> bool:
         async with AsyncClient(redis, agent=agent, namespace=namespace, data_dir=data_dir) as fleet:

@@ -41,7 +41,10 @@ local function quota_of(agent)
   if not quotas[agent] then
     local stated = policy('quota ' .. agent) or policy('quota default') or '0 0 0'
     local pending, count, span_ms = stated:match('(%d+) (%d+) (%d+)')
-    quotas[agent] = {pending = tonumber(pending), count = tonumber(count), span_ms = tonumber(span_ms), room = 0}
+    quotas[agent] = {
+      pending = tonumber(pending), count = tonumber(count), span_ms = tonumber(span_ms), room = 0,
+      window = key.agent_rate .. span_ms .. ':' .. agent,
+    }
   end
   return quotas[agent]
 end
@@ -51,8 +54,10 @@ local function excess(request)
   local quota = quota_of(agent)
   if quota.pending > 0 and tallied(key.pending, agent) >= quota.pending then
     return 'The agent has ' .. quota.pending .. ' open calls, which is its maxPending.', RETRY_MS
-  elseif quota.count > 0 and quota.room == 0 and not quota.wait_ms then
-    quota.room, quota.wait_ms = window_room(key.agent_rate .. agent, quota.count, quota.span_ms)
+  elseif quota.count == 0 or request.is_prepaid then
+    return
+  elseif quota.room == 0 and not quota.wait_ms then
+    quota.room, quota.wait_ms = window_room(quota.window, quota.count, quota.span_ms)
   end
   if quota.wait_ms then
     return 'The agent has made ' .. quota.count .. ' calls in ' .. quota.span_ms / 1000 .. ' s, which is its rate.',
@@ -90,9 +95,9 @@ local function charge(request, ahead)
     return 'overloaded', message, tostring(RETRY_MS / 1000)
   end
   local quota = quota_of(request.agent or '')
-  if quota.count > 0 then
+  if quota.count > 0 and not request.is_prepaid then
     quota.room = quota.room - 1
-    enter_window(key.agent_rate .. (request.agent or ''), request.id, now + quota.span_ms)
+    enter_window(now + quota.span_ms, quota.window, request.id)
   end
 end
 
@@ -113,6 +118,9 @@ local function create(request)
     call, 'state', call.state, 'created', digits[now], 'deadline', digits[call.deadline], 'size', digits[call.size],
     unpack(fields)
   )
+  if call.state == 'scheduled' and call.session and redis.call('HEXISTS', key.session .. call.session, 'since') == 1 then
+    store(call, 'needs_state', 1)
+  end
   if call.sequel then
     call.has_sequel = 1
     store(call, 'has_sequel', 1)

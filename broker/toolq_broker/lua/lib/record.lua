@@ -25,11 +25,16 @@ local function deadline_after(call, moment)
   return math.min(moment, tonumber(call.expires) or math.huge)
 end
 
+-- A rate's window, and a call's place in it. A new span starts a new window, and each sending has its own place.
+local function rate_place(call)
+  return key.server_rate .. call.rate_ms .. ':' .. call.server, call.turn .. ' ' .. call.id
+end
+
 -- Frees a call from its lease. If it was never claimed, its place in the server's rate is free too.
 local function let_go(call)
   redis.call('SREM', key.taken .. call.lease, call.id)
   if call.rate_ms and call.state == 'queued' then
-    redis.call('ZREM', key.server_rate .. call.server, call.id)
+    redis.call('ZREM', rate_place(call))
   end
 end
 

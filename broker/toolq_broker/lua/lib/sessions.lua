@@ -11,7 +11,7 @@ local function end_session(id, cause)
     dequeue(first)
   end
   redis.call('SREM', key.hosted .. session.lease, id)
-  redis.call('HDEL', name, 'lease', 'opening')
+  redis.call('HDEL', name, 'lease', 'opening', 'since')
   if not session.used then
     return first_is_queued and enqueue(first, 'RPUSH')
   end

@@ -1,5 +1,5 @@
 -- needs: queue
--- A session passes from one call to the next, and closes after the last if it was asked to.
+-- A session passes from one call to the next, and closes after one that is marked as its last.
 
 local function close_session(id)
   local session = read_hash(key.session .. id, {'lease', 'opening'})
@@ -12,14 +12,29 @@ end
 
 local function leave_session(call)
   local order = key.session_calls .. call.session
-  local was_first = redis.call('LINDEX', order, 0) == call.id
+  local place = redis.call('LPOS', order, call.id)
+  if not place then
+    return
+  end
   redis.call('LREM', order, 1, call.id)
-  local following = was_first and redis.call('LINDEX', order, 0)
+  if redis.call('HDEL', key.call .. call.id, 'closes_session') == 1 then
+    if place == 0 then
+      close_session(call.session)
+    else
+      store({id = redis.call('LINDEX', order, place - 1)}, 'closes_session', 1)
+    end
+  end
+  local following = place == 0 and redis.call('LINDEX', order, 0)
   if following then
     enqueue(load(following), 'LPUSH')
-  elseif was_first and redis.call('HEXISTS', key.session .. call.session, 'closing') == 1 then
-    close_session(call.session)
   end
+end
+
+-- For a call that joins its session late. Why it can't, if the connection that it was made for has closed.
+local function session_closure(call)
+  local since = tonumber(redis.call('HGET', key.session .. call.session, 'since'))
+  return (not since or since > tonumber(call.created))
+    and "The call's session on server '" .. call.server .. "' has ended. Make the call anew, in an open one."
 end
 
 -- Why this call can't have the state that its session had, if it can't.

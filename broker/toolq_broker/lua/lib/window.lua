@@ -14,7 +14,7 @@ local function window_room(name, count, span_ms)
 end
 
 local lives = {}
-local function enter_window(name, id, counts_until)
+local function enter_window(counts_until, name, id)
   redis.call('ZADD', name, digits[counts_until], id)
   if counts_until > (lives[name] or 0) then
     lives[name] = counts_until
