@@ -10,7 +10,7 @@ demo: .venv/installed
 	$(BIN)/toolq up examples/mcp.json --data-dir .venv/demo --port 0 --flower-port 0 -- python examples/demo.py
 
 test: lint .programs/installed
-	$(BIN)/pytest --numprocesses 2
+	$(BIN)/pytest --numprocesses 4
 
 lint: .venv/installed
 	$(BIN)/ruff check

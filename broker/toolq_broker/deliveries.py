@@ -153,6 +153,7 @@ class Take(NamedTuple):
     deliveries: list[Delivery]
     messages: list[tuple[bytes, int, bytes]]  # Celery messages to adopt: the list, the index, the message
     again_after: float | None  # seconds, when time alone holds calls back
+    occupied: int  # how many of the queue's lists have entries left
 
 
 async def take(link: Link, lease: str, worker: str, server: str, wish: Wish, policy: str) -> Take | None:
@@ -169,9 +170,9 @@ async def take(link: Link, lease: str, worker: str, server: str, wish: Wish, pol
     )
     if reply is None:
         return None
-    waiting, calls, messages, again_ms = reply
+    waiting, calls, messages, again_ms, occupied = reply
     deliveries = [_delivery(link, lease, worker, server, *fields) for fields in calls]
-    return Take(waiting, deliveries, messages, again_ms and again_ms / 1000)
+    return Take(waiting, deliveries, messages, again_ms and again_ms / 1000, occupied)
 
 
 def _delivery(link: Link, lease: str, worker: str, server: str, *fields: Any) -> Delivery:

@@ -38,6 +38,7 @@ class Demand(Protocol):
 class Intake:
     def __init__(self, link: Link, lease: Lease, demand: Demand) -> None:
         self.wakeup = Wakeup()
+        self.await_write: Callable[[str, int], None] = lambda server, occupied: None
         self._link = link
         self._lease = lease
         self._demand = demand
@@ -97,6 +98,8 @@ class Intake:
             self._maybe_waiting.add(server)
         if taken.waiting and (wish.slots or taken.deliveries or taken.messages):
             self.notice(server)
+        else:
+            self.await_write(server, taken.occupied)
 
     def _on_timer(self, server: str) -> None:
         del self._timers[server]

@@ -13,8 +13,6 @@ from toolq_broker.address import Address
 from toolq_broker.link import REPLY_TIMEOUT, reconnect_delay
 from toolq_broker.wire import Refusal, Wire, pack_command
 
-_INVALIDATIONS = "__redis__:invalidate"
-
 
 class Subscriber:
     def __init__(
@@ -25,11 +23,31 @@ class Subscriber:
         on_connect: Callable[[], object],
         on_queue_write: Callable[[str], object] | None = None,
     ) -> None:
-        self.tracking = False
+        self._tracked: Wire | None = None
         self._address = address
         self._channels = {name.encode(): handler for name, handler in channels.items()}
         self._on_connect = on_connect
         self._on_queue_write = on_queue_write
+
+    @property
+    def tracking(self) -> bool:
+        return self._tracked is not None
+
+    def await_write(self, server: str, occupied: int) -> None:
+        """Reports the next write to a server's queue, or one since `occupied` of its lists were seen to have entries.
+
+        A script can't block, and a plain producer's LPUSH notifies nobody. But Redis tells a tracking client, once,
+        when a key that it has read changes. So a worker that is busy with a backlog isn't told of each call.
+        """
+
+        def compare(replies: asyncio.Future[list[Any]]) -> None:
+            if not replies.exception() and replies.result() != [occupied] and self._on_queue_write:
+                self._on_queue_write(server)
+
+        if self._tracked:
+            with suppress(OSError):  # then every queue is looked at after the reconnect
+                command = pack_command(("EXISTS", *self._address.keys.queue_lists(server)))
+                self._tracked.exchange([command]).add_done_callback(compare)
 
     async def run(self) -> NoReturn:
         failures = 0
@@ -45,29 +63,27 @@ class Subscriber:
             except (OSError, Refusal):
                 failures += 1
             finally:
-                self.tracking = False
+                self._tracked = None
                 if wire:
                     wire.hang_up()
             await asyncio.sleep(reconnect_delay(failures))
 
     async def _subscribe(self, wire: Wire) -> None:
-        wire.on_message = self._on_message
+        wire.on_push = self._on_push
         if self._on_queue_write:
-            # A script can't block, and a plain producer's LPUSH notifies nobody. Tracking reports it.
-            # Where the server forbids it, the listener's rechecks find the writes.
+            # Where the server forbids either, the listener's rechecks find the writes.
             with suppress(Refusal):
-                own_id, prefix = await wire.ask("CLIENT", "ID"), self._address.keys.queue
-                await wire.ask("CLIENT", "TRACKING", "ON", "REDIRECT", own_id, "BCAST", "PREFIX", prefix)
-                await wire.ask("SUBSCRIBE", _INVALIDATIONS)
-                self.tracking = True
+                await wire.ask("HELLO", 3)  # so that a subscriber may also read
+                await wire.ask("CLIENT", "TRACKING", "ON")
+                self._tracked = wire
         for channel in self._channels:
             await wire.ask("SUBSCRIBE", channel)
 
-    def _on_message(self, channel: bytes, message: Any) -> None:
-        if handler := self._channels.get(channel):
-            handler(message)
+    def _on_push(self, push: list[Any]) -> None:
+        if push[0] == b"message":
+            self._channels[push[1]](push[2])
         elif self._on_queue_write:
-            for name in message or ():
+            for name in push[1] or ():
                 self._on_queue_write(self._address.keys.server_of_list(name))
 
 

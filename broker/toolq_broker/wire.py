@@ -53,7 +53,7 @@ class Wire(asyncio.Protocol):
     _transport: asyncio.Transport
 
     def __init__(self) -> None:
-        self.on_message: Callable[[bytes, Any], object] | None = None  # for a subscriber: the channel, the message
+        self.on_push: Callable[[list[Any]], object] | None = None  # for a subscriber
         self.heard_at = 0.0
         self.closed = asyncio.Event()
         self._reader = hiredis.Reader(replyError=Refusal)
@@ -88,8 +88,8 @@ class Wire(asyncio.Protocol):
         self._reader.feed(data)
         try:
             while (reply := self._reader.gets()) is not False:
-                if self.on_message and type(reply) is list and reply[0] == b"message":
-                    self.on_message(reply[1], reply[2])
+                if self.on_push and isinstance(reply, list) and reply[0] in (b"message", b"invalidate"):
+                    self.on_push(reply)
                 elif self._expected:
                     self._take(reply)
         except hiredis.ProtocolError:

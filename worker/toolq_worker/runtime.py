@@ -191,6 +191,7 @@ class Runtime:
         subscriber = Subscriber(
             self._link.address, channels, on_connect=self._on_subscribed, on_queue_write=self.intake.notice
         )
+        self.intake.await_write = subscriber.await_write
         self._tasks.start_soon(self._keep_lease)
         for part in (subscriber, self.intake, self.rules, self._reporter, self._janitor):
             self._tasks.start_soon(part.run)
@@ -283,11 +284,12 @@ class Runtime:
     async def _keep_lease(self) -> None:
         for beat in itertools.count(1):
             await anyio.sleep(RENEW_EVERY)
-            await self._lease.renew()
+            is_new = await self._lease.renew()
             self._reporter.check()
             for call_id in self._jobs_by_id if beat % _BEATS_PER_RECONCILIATION == 0 else ():
                 self._fetch_answers(call_id)  # in case word of an answer was lost
-            self.intake.recheck(reconcile=beat % _BEATS_PER_RECONCILIATION == 0)
+            if is_new or beat % _BEATS_PER_RECONCILIATION == 0:
+                self.intake.recheck(reconcile=True)
 
     async def _poll_while_untracked(self, subscriber: Subscriber) -> NoReturn:
         while True:

@@ -2,8 +2,8 @@
 -- Moves waiting calls of a server under a lease, in one step, so that none is ever only in a worker's memory.
 -- The worker has `count` free slots, and if the server has sessions, `room` for that many more. Celery messages
 -- at the front are shown, not moved: the worker adopts them, and asks again.
--- Replies with how many may still be waiting, the calls, the messages, and the milliseconds after which asking
--- again is of use; or with nothing to a worker whose policy isn't the current one.
+-- Replies with how many may still be waiting, the calls, the messages, the milliseconds after which asking again
+-- is of use, and how many of the queue's lists have entries left; or with nothing if the worker's policy is stale.
 
 local BYTES_AT_ONCE, ENTRIES_AT_ONCE, CALLS_AT_ONCE = 4000000, 2048, 64
 -- How long a new session waits for a worker that has more room than the one that asks.
@@ -97,15 +97,18 @@ local function run(request)
     return
   end
   local server, calls, messages = request.server, {}, {}
+  local function reply(waiting, again_ms)
+    return {waiting, calls, messages, again_ms or false, redis.call('EXISTS', unpack(queue_lists(server)))}
+  end
   if not is_live(request.lease) or is_paused('server', server) then
-    return {0, calls, messages, false}
+    return reply(0)
   end
   local allowed, again_ms, bytes, seen, is_cut_short = CALLS_AT_ONCE, false, 0, 0, false
   if request.rate then
     local window = key.server_rate .. request.rate_ms .. ':' .. server
     allowed, again_ms = window_room(window, request.rate, request.rate_ms)
     if allowed == 0 then
-      return {0, calls, messages, again_ms}
+      return reply(0, again_ms)
     end
     allowed = math.min(allowed, CALLS_AT_ONCE)
   end
@@ -163,14 +166,16 @@ local function run(request)
     redis.call('HSET', key.rooms .. server, request.lease, room or free - share + left)
   end
 
-  local waiting = is_cut_short and 1 or 0
-  if request.count == '0' then
+  local waiting = 0
+  if request.count == '0' and not is_cut_short then
     -- It asks only to learn whether another connection is worth opening.
     for _, list in ipairs({routed_list(request.lease, server), unpack(lists)}) do
       waiting = waiting + redis.call('LLEN', list)
     end
-  elseif left == 0 and (share > 0 or free == 0) then
+  elseif is_cut_short then
     waiting = 1
+  elseif left == 0 and (share > 0 or free == 0) then
+    waiting = redis.call('EXISTS', routed_list(request.lease, server), unpack(lists))
   end
-  return {waiting, calls, messages, again_ms or false}
+  return reply(waiting, again_ms)
 end
