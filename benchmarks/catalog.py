@@ -3,14 +3,13 @@
 import asyncio
 import time
 
-from benchmarks.contenders import DURABLE, echo_entry
-from tests.harness import Fleet, RedisServer
+from benchmarks.contenders import durable_fleet, echo_entry
 
 TOOLS = 200
 
 
 async def measure(folder, servers):
-    with RedisServer(folder, *DURABLE) as server, Fleet(folder, server.url) as fleet:
+    with durable_fleet(folder) as fleet:
         fleet.configure({f"server{number}": echo_entry(TOOLS - 1) for number in range(servers)})
         fleet.start_registry()
         fleet.start_worker()
@@ -30,7 +29,7 @@ async def measure(folder, servers):
             slowest = max(seen[name] - connected[name] for name in seen)
 
             def bytes_sent():
-                return server.client.info("stats")["total_net_output_bytes"]
+                return fleet.redis.client.info("stats")["total_net_output_bytes"]
 
             # The fleet's own traffic would count too.
             for process in fleet.processes:

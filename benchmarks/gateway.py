@@ -78,16 +78,16 @@ class Connection(asyncio.Protocol):
         return msgspec.json.decode(reply.rpartition(b"data: ")[2])["result"]["content"][0]["text"]
 
 
+async def connect(port, path):
+    _, connection = await asyncio.get_running_loop().create_connection(lambda: Connection(port, path), LOOPBACK, port)
+    hello = {"protocolVersion": REVISION, "capabilities": {}, "clientInfo": {"name": "bench", "version": "1"}}
+    await connection.post(id="hello", method="initialize", params=hello)
+    await connection.post(method="notifications/initialized")
+    return connection
+
+
 async def measure(port, path, pids, redis=None):
-    idle = []
-    for _ in range(CONNECTIONS):
-        _, connection = await asyncio.get_running_loop().create_connection(
-            lambda: Connection(port, path), LOOPBACK, port
-        )
-        hello = {"protocolVersion": REVISION, "capabilities": {}, "clientInfo": {"name": "bench", "version": "1"}}
-        await connection.post(id="hello", method="initialize", params=hello)
-        await connection.post(method="notifications/initialized")
-        idle.append(connection)
+    idle = [await connect(port, path) for _ in range(CONNECTIONS)]
 
     async def call(text):
         connection = idle.pop()

@@ -49,8 +49,8 @@ def cpu_seconds(pid):
     return sum(sum(each.cpu_times()[:2]) for each in family(pid))
 
 
-def resident_mb(pid):
-    return sum(each.memory_info().rss for each in family(pid)) / 1e6
+def resident_mb(pid, *, children=True):
+    return sum(each.memory_info().rss for each in (family(pid) if children else [psutil.Process(pid)])) / 1e6
 
 
 async def throughput_and_latency(call, in_flight, pids, redis=None):

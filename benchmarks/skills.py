@@ -7,8 +7,8 @@ from contextlib import aclosing, contextmanager
 from pathlib import Path
 
 import toolq
-from benchmarks.contenders import DURABLE
-from tests.harness import PATIENCE, ROOT, Fleet, RedisServer, until
+from benchmarks.contenders import durable_fleet
+from tests.harness import PATIENCE, ROOT, until
 
 FEW, MANY = 500, 5000
 CHECKS = 1000
@@ -57,7 +57,8 @@ async def start_registry(fleet, client, **settings):
 
 
 async def measure_push(folder, count):
-    with RedisServer(folder, *DURABLE) as server, Fleet(folder, server.url) as fleet:
+    with durable_fleet(folder) as fleet:
+        server = fleet.redis
         async with fleet.async_client() as client:
             await start_registry(fleet, client)
             started, before = time.perf_counter(), traffic(server, "input")
@@ -70,7 +71,8 @@ async def measure_folder(folder, count):
     watched, journal = folder / "watched", folder / "reads"
     watched.mkdir()
     plugins = [{"use": "benchmarks.read_journal:setup", "config": {"journal": str(journal)}}]
-    with RedisServer(folder, *DURABLE) as server, Fleet(folder, server.url) as fleet:
+    with durable_fleet(folder) as fleet:
+        server = fleet.redis
         async with fleet.async_client() as client:
             registry = await start_registry(fleet, client, skills=[{"path": str(watched)}], plugins=plugins)
             until(journal.exists)

@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 
 import toolq
 from tests.harness import PATIENCE, PUPPET, is_alive, puppet, until
-from toolq_config.models import Reconnect
+from toolq_config.server_settings import Reconnect
 from toolq_worker.supervisor import Supervisor, backoff_ms
 from toolq_worker.warden import Undead
 

@@ -27,6 +27,11 @@ class Seat(NamedTuple):
     opening: str  # names one life of the session's connection
     is_unused: bool  # no call has been sent on it, so there is no state yet
 
+    async def report(self, link: Link, cause: str | None, *, if_idle: bool = False) -> bool:
+        """Ends the session for this cause, or with none only asks. Whether it is over."""
+        fields = {"opening": self.opening, "cause": cause, "if_idle": 1 if if_idle else None}
+        return bool(await link.run("end_session", id=self.session, **fields))
+
 
 @dataclass(slots=True)
 class Delivery:

@@ -38,7 +38,7 @@ class Demand(Protocol):
 class Intake:
     def __init__(self, link: Link, lease: Lease, demand: Demand) -> None:
         self.wakeup = Wakeup()
-        self.await_write: Callable[[str, int], None] = lambda server, occupied: None
+        self.await_write: Callable[[str, int], None] = lambda server, occupied: None  # its subscriber's
         self._link = link
         self._lease = lease
         self._demand = demand

@@ -2,43 +2,40 @@
 
 from collections.abc import AsyncGenerator, Mapping
 from contextlib import aclosing
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import anyio
 import msgspec
 
-from toolq._listener import OnNews, Waiter, lost_sight_of
+from toolq._hub import Hub, unknown_call
+from toolq._requests import prepare_call
 from toolq_broker import calls, controls, streams
 from toolq_core.calls import CallInfo, State, ToolFacts
-from toolq_core.errors import BrokerUnavailable, Expired, InvalidArguments, ToolqError, UnknownCall
+from toolq_core.errors import InvalidArguments, ToolqError
 from toolq_core.events import Event
 from toolq_core.results import Result
 
-if TYPE_CHECKING:
-    from toolq._async_client import AsyncClient
-
 
 class AsyncCall:
-    def __init__(self, client: "AsyncClient", call_id: str, facts: ToolFacts | None = None) -> None:
+    def __init__(self, hub: Hub, agent: str | None, call_id: str, facts: ToolFacts | None = None) -> None:
         self.id = call_id
-        self._client = client
-        self._link = client._link
+        self._hub = hub
+        self._link = hub.link
+        self._agent = agent
         self._facts = facts
 
     def __repr__(self) -> str:
         return f"<Call {self.id}>"
 
     async def info(self) -> CallInfo:
-        if info := await calls.read_info(self._link, self.id):
-            return info
-        raise self._unknown()
+        return await self._hub.info(self.id)
 
     async def state(self) -> State:
         return (await self.info()).state
 
     async def result(self) -> Result:
         """Waits for the call to end. Giving up on the wait leaves the call alone."""
-        return await self._wait(None)
+        return await self._hub.wait(self.id, None, self._facts)
 
     async def questions(self) -> dict[str, dict[str, Any]]:
         """Waits until the server asks something, and returns each open request by name. Empty once it has ended."""
@@ -50,7 +47,7 @@ class AsyncCall:
         while not (questions := await calls.read_questions(self._link, self.id)):
             with anyio.CancelScope() as waiting:
                 try:
-                    await self._wait(on_news)
+                    await self._hub.wait(self.id, on_news, self._facts)
                 except ToolqError:
                     await self.info()  # raises unless the error was the call's own end
                 return {}
@@ -58,7 +55,7 @@ class AsyncCall:
 
     async def answer(self, name: str, result: Mapping[str, Any]) -> bool:
         """Gives one question its MCP result, such as `{"action": "decline"}`. False if it isn't open."""
-        return await calls.answer(self._link, self.id, {name: {"result": result}}, agent=self._client.agent)
+        return await calls.answer(self._link, self.id, {name: {"result": result}}, agent=self._agent)
 
     async def late_result(self) -> Result | None:
         """What the server answered to an interrupted call, if its worker came back with that."""
@@ -68,7 +65,7 @@ class AsyncCall:
         """Whether the call is now cancelled. One that has ended otherwise stays as it is."""
         if state := await calls.cancel(self._link, self.id):
             return state is State.CANCELLED
-        raise self._unknown(" If a Celery message with this id is still on a queue, it won't run.")
+        raise unknown_call(self.id, " If a Celery message with this id is still on a queue, it won't run.")
 
     async def arguments(self) -> dict[str, Any] | None:
         """Those that would run: for a held call, after hooks. A completed call's aren't kept."""
@@ -85,24 +82,24 @@ class AsyncCall:
 
     async def retry(self, *, by: str | None = None) -> "AsyncCall":
         """Runs a call that ended without a result again, as a new call. Asking twice makes only one."""
-        client, info = self._client, await self.info()
+        info = await self.info()
         if info.retried_as:
-            return client.get(info.retried_as)
+            return AsyncCall(self._hub, self._agent, info.retried_as)
         order = await calls.read_order(self._link, self.id)
         if info.error is None or order.arguments is None:
             why = f"is {info.state}" if info.error is None else "was refused before its arguments were stored"
             raise InvalidArguments(f"Call {self.id} {why}, so it can't be retried.", call_id=self.id)
-        submission = await client._prepare(
+        submission = await prepare_call(
+            self._hub,
+            info.agent,
             info.tool,
             order.arguments.decode(),
-            info.agent,
             timeout=order.timeout,
             priority=order.priority,
             retry_of=self.id,
         )
         submission = submission._replace(session=order.session, retried_by=controls.operator(by))
-        call_id, _ = await calls.submit(self._link, submission, None)
-        return client.get(call_id)
+        return AsyncCall(self._hub, self._agent, await self._hub.submit(submission))
 
     async def events(self) -> AsyncGenerator[Event, None]:
         """This call's events, from its start to its `tool_result`."""
@@ -120,35 +117,5 @@ class AsyncCall:
     async def _decide(self, approve: bool, by: str | None, reason: str | None) -> bool:
         decided = await controls.decide(self._link, self.id, approve=approve, by=controls.operator(by), reason=reason)
         if decided is None:
-            raise self._unknown()
+            raise unknown_call(self.id)
         return decided
-
-    async def _wait(self, on_news: OnNews | None) -> Result:
-        listener = self._client._listener
-        with listener.expecting(self.id, on_news) as waiter:
-            subscriptions = listener.subscriptions
-            try:
-                await listener.ask(self.id)
-            except BrokerUnavailable as error:
-                raise lost_sight_of(self.id, error.message) from None
-            listener.confirm(waiter, subscriptions=subscriptions)
-            return await self._outcome(waiter)
-
-    async def _outcome(self, waiter: Waiter) -> Result:
-        outcome = await waiter.ended
-        try:
-            if not outcome and (error := (await self.info()).error):
-                raise error
-            if result := await calls.read_result(self._link, self.id, outcome=outcome, facts=self._facts):
-                return result
-        except BrokerUnavailable as error:
-            raise lost_sight_of(self.id, error.message) from None
-        raise Expired(f"Call {self.id} ran, and its result is no longer kept.", call_id=self.id, may_have_run=True)
-
-    def _unknown(self, advice: str = "") -> UnknownCall:
-        return UnknownCall(
-            f"Redis has no call {self.id}: the id is wrong, the call is past retention, or Redis lost its data."
-            + advice,
-            call_id=self.id,
-            may_have_run=True,
-        )

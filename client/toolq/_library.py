@@ -2,20 +2,19 @@
 
 import asyncio
 import time
-from collections.abc import Awaitable, Callable, Mapping
+from collections.abc import AsyncIterator, Awaitable, Callable, Mapping
+from contextlib import asynccontextmanager
 from functools import partial
 from typing import Any, TypeVar
 
-from toolq_broker.catalog import CatalogCache
+from toolq._hub import Hub
+from toolq._requests import audit_refusal, prepare_read
 from toolq_core.errors import BrokerUnavailable, Denied, InvalidArguments, RateLimited, ToolqError
 from toolq_core.names import could_belong_to, public_name
 from toolq_core.tools import Tool
 
 T = TypeVar("T")
 Item = dict[str, Any]
-# Sends, for an agent and to a server, a method and its params, with a limit on the seconds of waiting and of running,
-# and whether the agent's rate has been charged already.
-Send = Callable[[str | None, str, str, Mapping[str, Any], float | None, bool], Awaitable[Item]]
 
 # Each list's method: the capability that it needs, and the key of its items.
 LISTS = {
@@ -24,7 +23,7 @@ LISTS = {
     "prompts/list": ("prompts", "prompts"),
 }
 
-_LIST_SECONDS = 5.0
+_LIST_TIMEOUTS = {"timeout": 5.0, "queue_timeout": 5.0}
 _MOST_PAGES = 100
 _REMEMBERED_SECONDS = 30.0
 
@@ -32,13 +31,12 @@ _REMEMBERED_SECONDS = 30.0
 class Library:
     """It lists and routes only among what the agent may use. Workers refuse the rest."""
 
-    def __init__(self, cache: CatalogCache, send: Send) -> None:
-        self._cache = cache
-        self._send = send
+    def __init__(self, hub: Hub) -> None:
+        self._hub = hub
         self._remembered: dict[tuple[str, str], tuple[float, list[Item]]] = {}
 
     def servers_with(self, capability: str, agent: str | None) -> list[str]:
-        manifest = self._cache.manifest
+        manifest = self._hub.manifest
         offering = (name for name, listing in manifest.listed.items() if capability in listing.capabilities)
         if capability == "resources":
             return [server for server in offering if self.allows(agent, server, "resources/list", {})]
@@ -46,10 +44,11 @@ class Library:
 
     def allows(self, agent: str | None, server: str, method: str, params: Mapping[str, Any]) -> bool:
         subject = Tool.for_permission(server, method, params)
-        return subject is None or self._cache.manifest.policy.decide(agent, subject).is_allowed
+        return subject is None or self._hub.manifest.policy.decide(agent, subject).is_allowed
 
     async def list_all(self, agent: str | None, method: str, server: str | None) -> list[Item]:
         """One server's items as they are, or every server's. A server that doesn't answer is left out of those."""
+        await self._hub.offering()
         servers = self.servers_with(LISTS[method][0], agent)
         if server:
             found = [(server, item) for item in await self._list(agent, method, server)] if server in servers else []
@@ -59,25 +58,50 @@ class Library:
             found = [(owner, item) for owner, item in found if self.allows(agent, owner, "prompts/get", item)]
         return [item if server else _as_the_fleets(item, owner, method) for owner, item in found]
 
-    async def route(self, agent: str | None, method: str, params: Mapping[str, Any]) -> tuple[str, Item]:
-        """The server for a request that names a URI or a prompt's public name, and the params that it should get."""
-        self._cache.manifest.policy.require_agent(agent)
+    async def route(
+        self, agent: str | None, method: str, params: Mapping[str, Any], server: str | None
+    ) -> tuple[str, Item]:
+        """The server for a request that names a URI or a prompt, and the params that it should get."""
+        await self._hub.offering()
+        if server:
+            return server, dict(params)
+        async with self._auditing(agent, method, params):
+            return await self._find_server(agent, method, params)
+
+    async def locate(self, agent: str | None, uris: list[str], server: str | None) -> set[tuple[str, str]]:
+        """Each server and URI, for a subscription. No worker sees one, so its permission is checked here."""
+        await self._hub.offering()
+        async with self._auditing(agent, "resources/subscribe", {"uris": uris}):
+            if server and not self.allows(agent, server, "resources/read", {}):
+                raise Denied(f"The agent may not use the resources of server {server!r}.")
+            return {(server or await self._server_of(agent, uri), uri) for uri in uris}
+
+    @asynccontextmanager
+    async def _auditing(self, agent: str | None, method: str, params: object) -> AsyncIterator[None]:
+        try:
+            yield
+        except Denied as refusal:
+            await audit_refusal(self._hub, agent, method, params, refusal)
+            raise
+
+    async def _find_server(self, agent: str | None, method: str, params: Mapping[str, Any]) -> tuple[str, Item]:
+        self._hub.manifest.policy.require_agent(agent)
         target: Any = params.get("ref") if method == "completion/complete" else params
         match target:
             case {"uri": str(uri)} if method != "prompts/get":
-                return await self.server_of(agent, uri), dict(params)
+                return await self._server_of(agent, uri), dict(params)
             case {"name": str(name)}:
                 server, own_name = await self._find_prompt(agent, name)
                 named = {**target, "name": own_name}
                 return server, {**params, "ref": named} if method == "completion/complete" else named
         raise InvalidArguments(f"{method} names no resource and no prompt.")
 
-    async def server_of(self, agent: str | None, uri: str) -> str:
+    async def _server_of(self, agent: str | None, uri: str) -> str:
         """URIs aren't rewritten, because results link to them. If two servers have one, the first by name answers."""
         servers = self.servers_with("resources", agent)
         if len(servers) == 1:
             return servers[0]
-        if not servers and any("resources" in each.capabilities for each in self._cache.manifest.listed.values()):
+        if not servers and any("resources" in each.capabilities for each in self._hub.manifest.listed.values()):
             raise Denied("The agent may use no server's resources. `mcp__SERVER__/resources` in `allow` grants them.")
         for max_age in (_REMEMBERED_SECONDS, 0):
             kinds = ("resources/list", "resources/templates/list")
@@ -124,7 +148,7 @@ class Library:
 
     async def _each(self, agent: str | None, steps: list[Callable[[], Awaitable[T]]]) -> list[T]:
         """One at a time for an agent with limits, so that a list of the whole fleet's counts as one call."""
-        own = self._cache.manifest.policy.of(agent)
+        own = self._hub.manifest.policy.of(agent)
         if own.rate or own.max_pending:
             return [await step() for step in steps]
         return await asyncio.gather(*(step() for step in steps))
@@ -133,7 +157,10 @@ class Library:
         items: list[Item] = []
         params: Item = {}
         for _ in range(_MOST_PAGES):
-            page = await self._send(agent, server, method, params, _LIST_SECONDS, is_prepaid or bool(params))
+            request = prepare_read(
+                self._hub, agent, server, method, params, is_prepaid=is_prepaid or bool(params), **_LIST_TIMEOUTS
+            )
+            page = (await self._hub.run(request)).raw
             listed = page.get(LISTS[method][1])
             items += filter(_is_usable, listed if isinstance(listed, list) else ())
             if not isinstance(cursor := page.get("nextCursor"), str) or cursor == params.get("cursor"):

@@ -2,6 +2,7 @@
 
 from typing import TYPE_CHECKING, Any, Self
 
+from toolq._requests import close_session
 from toolq_broker import calls
 from toolq_core.errors import SessionLost
 from toolq_core.results import Result
@@ -36,7 +37,7 @@ class AsyncSession:
     async def aclose(self) -> bool:
         """Ends its servers' processes, once its accepted calls have run. False if it had none."""
         self._is_closed = True
-        return await self._client._close_session(self._client.agent, self.name)
+        return await close_session(self._client._hub, self._client.agent, self.name)
 
     def _name_if_open(self) -> str:
         if self._is_closed:

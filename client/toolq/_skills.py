@@ -1,44 +1,35 @@
 """`fleet.skills`: reading and publishing skills, with no files on the agent's machine."""
 
 import asyncio
-import base64
 import builtins
-import mimetypes
 from collections import Counter
 from collections.abc import AsyncGenerator, Callable, Iterable
 from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
 
-import msgspec
-
+from toolq._hub import Hub
+from toolq._skill_content import load_files, read_file, read_snapshot
 from toolq._skill_folders import read_tree
 from toolq_broker import skills as stored
 from toolq_broker.calls import checked_name
-from toolq_broker.skills import Package, SkillCache
-from toolq_core.errors import InvalidArguments, UnknownSkill
-from toolq_core.results import text_block
+from toolq_core.errors import InvalidArguments
 from toolq_core.skill_catalog import SkillInfo, SkillSnapshot
 from toolq_core.skills import MANIFEST, Skill
-
-if TYPE_CHECKING:
-    from toolq._async_client import AsyncClient
 
 _PUBLISH_SECONDS = 3.0
 
 
 class AsyncSkills:
-    def __init__(self, client: "AsyncClient", cache: SkillCache, agent: str | None) -> None:
-        self._client = client
-        self._link = client._link
-        self._cache = cache
+    def __init__(self, hub: Hub, agent: str | None) -> None:
+        self._hub = hub
+        self._link = hub.link
+        self._cache = hub.skills
         self._agent = agent
 
     async def snapshot(self) -> SkillSnapshot:
         """If nothing has changed, none of the catalog is transferred and the same object comes back."""
-        await self._cache.refresh()
-        return self._cache.snapshot(self._agent)
+        return await read_snapshot(self._hub, self._agent)
 
     async def list(self) -> list[SkillInfo]:
         return list(await self.snapshot())
@@ -46,7 +37,7 @@ class AsyncSkills:
     async def watch(self) -> AsyncGenerator[SkillSnapshot, None]:
         """Yields the current snapshot, and then each one that differs."""
         seen = None
-        async for _ in self._client._rechecks():
+        async for _ in self._hub.publications():
             snapshot = await self.snapshot()
             if seen != (current := (snapshot.digest, snapshot.complete)):
                 seen = current
@@ -54,18 +45,18 @@ class AsyncSkills:
 
     async def get(self, name: str, *, files: bool = False) -> Skill:
         """The skill with its body, and if asked with its bundled files, all of one version."""
-        _, contents = await self._load(name, lambda path: files or path == MANIFEST)
+        _, contents = await load_files(self._hub, self._agent, name, lambda path: files or path == MANIFEST)
         return replace(Skill.parse(contents.pop(MANIFEST), name, contents), warnings=())
 
     async def read_file(self, name: str, path: str) -> bytes:
-        return await self._read_file(name, path, for_model=False)
+        return await read_file(self._hub, self._agent, name, path, for_model=False)
 
     async def publish(
         self, skills: Skill | Iterable[Skill] | str | Path, *, scope: str | None = None
     ) -> builtins.list[SkillInfo]:
         """Pushes skills, or a folder that has one or a tree of them: all or none. `scope` is an agent's layer."""
-        await self._client._freshen()
-        limits = self._client._cache.manifest.limits
+        await self._hub.offering()
+        limits = self._hub.manifest.limits
         if isinstance(skills, str | Path):
             skills = await asyncio.to_thread(read_tree, skills, limits)
         skills = [skills] if isinstance(skills, Skill) else list(skills)
@@ -86,60 +77,10 @@ class AsyncSkills:
 
     async def _wait_for_registry(self, is_published: Callable[[], bool]) -> None:
         """So that a program reads what it wrote. With no registry, the change waits in Redis for one."""
-        with suppress(TimeoutError), self._client._listener.watching() as changed:
+        with suppress(TimeoutError), self._hub.listener.watching() as changed:
             async with asyncio.timeout(_PUBLISH_SECONDS):
                 while await self._link.command("EXISTS", self._link.keys.registry):
                     await self._cache.refresh()
                     if is_published():
                         return
                     await changed.wait(0.5)
-
-    async def _package(self, info: SkillInfo) -> Package | None:
-        content = await stored.read_content(self._link, info.digest)
-        return msgspec.json.decode(content, type=Package) if content else None
-
-    async def _load(
-        self, name: str, wanted: Callable[[str], bool], *, for_model: bool = False
-    ) -> tuple[Package, dict[str, bytes]]:
-        for _ in range(3):  # a version that is replaced in mid-read is collected, and then the new one is read
-            if package := await self._package((await self.snapshot()).find(name, for_model=for_model)):
-                paths = list(filter(wanted, package.files))
-                contents = await asyncio.gather(
-                    *(stored.read_content(self._link, package.files[path][0]) for path in paths)
-                )
-                if len(whole := [content for content in contents if content is not None]) == len(paths):
-                    return package, dict(zip(paths, whole, strict=True))
-        raise UnknownSkill(f"Redis has lost the skill {name}. The registry will publish it again.")
-
-    async def _read_file(self, name: str, path: str, *, for_model: bool) -> bytes:
-        path = path.removeprefix("./")
-        package, contents = await self._load(name, path.__eq__, for_model=for_model)
-        if not contents:
-            raise InvalidArguments(
-                f"The skill {name} has no file {path[:200]!r}. It has: {', '.join(list(package.files)[:50])}."
-            )
-        return contents[path]
-
-    async def _run_tool(self, arguments: dict[str, Any]) -> dict[str, Any]:
-        """The `skill` tool's MCP result."""
-        name, path = arguments.get("name"), arguments.get("path") or None
-        if not isinstance(name, str) or not isinstance(path, str | None):
-            raise InvalidArguments("The skill tool takes a skill's `name`, and optionally a file's `path`.")
-        if path:
-            file = as_resource(f"skill://{name}/{path}", await self._read_file(name, path, for_model=True))
-            return {"content": [text_block(file["text"]) if "text" in file else {"type": "resource", "resource": file}]}
-        package, contents = await self._load(name, MANIFEST.__eq__, for_model=True)
-        bundled = "".join(f"\n- {each}" for each in package.files if each != MANIFEST)
-        body = Skill.parse(contents[MANIFEST], name).body
-        return {"content": [text_block(body + (bundled and f"\n\nBundled files, to load with `path`:{bundled}"))]}
-
-
-def media_type(path: str) -> str:
-    return "text/markdown" if path.endswith(".md") else mimetypes.guess_type(path)[0] or "application/octet-stream"
-
-
-def as_resource(uri: str, content: bytes) -> dict[str, str]:
-    try:
-        return {"uri": uri, "mimeType": media_type(uri), "text": content.decode()}
-    except UnicodeDecodeError:
-        return {"uri": uri, "mimeType": media_type(uri), "blob": base64.b64encode(content).decode()}

@@ -49,4 +49,4 @@ def _server_of(name: str, url: str | None, namespace: str | None, agent: str | N
     with Client(url, namespace=namespace, agent=agent) as fleet:
         if name in (catalog := fleet.tools()):
             return catalog[name].server
-        raise fleet._client._cache.offering.refusal(agent, name)
+        raise fleet._client._hub.catalog.offering.refusal(agent, name)

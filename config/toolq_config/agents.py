@@ -8,7 +8,8 @@ from typing import Any
 from pydantic.alias_generators import to_camel
 
 from toolq_config import dialects
-from toolq_config.models import AgentSettings, FleetSettings, parse_rate
+from toolq_config.fleet_settings import AgentSettings, FleetSettings
+from toolq_config.values import parse_rate
 from toolq_core.policy import AgentPolicy, Disclosure, Policy, could_match
 
 _PATTERNS = {"allow": "allow", "deny": "deny", "requireApproval": "require_approval"}

@@ -14,7 +14,7 @@ from urllib.parse import parse_qsl, unquote, urlsplit
 from dotenv import dotenv_values
 
 from toolq_config.loading import ServerEntry
-from toolq_config.models import ServerSettings
+from toolq_config.server_settings import ServerSettings
 from toolq_config.urls import check_url, transport_of_url
 from toolq_config.variables import Variables
 

@@ -10,10 +10,12 @@ from typing import Any, Literal, NamedTuple
 from pydantic import BaseModel, ValidationError
 from pydantic.alias_generators import to_camel
 
-from toolq_config import agents, dialects, models
+from toolq_config import agents, dialects
 from toolq_config.documents import ConfigError, read_document
-from toolq_config.models import FleetSettings, ServerSettings
+from toolq_config.fleet_settings import FleetSettings
+from toolq_config.server_settings import ServerSettings
 from toolq_config.urls import check_url, transport_of_url
+from toolq_config.values import Block
 from toolq_config.variables import has_placeholder
 from toolq_core.limits import Limits, Retention
 from toolq_core.policy import Policy
@@ -239,7 +241,7 @@ def _unknown_key(key: str, known: Iterable[str]) -> str:
 
 def _describe(error: ValidationError, root: str) -> str:
     """Each fault by the path of its key. Values are left out, since they may be secrets."""
-    every_key = [key for block in models.Block.__subclasses__() for key in _keys_of(block)]
+    every_key = [key for block in Block.__subclasses__() for key in _keys_of(block)]
     faults = []
     for fault in error.errors()[:5]:
         steps = (str(step) for step in fault["loc"] if step not in ("count", "bounds", "[key]"))  # not the user's keys

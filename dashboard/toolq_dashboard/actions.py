@@ -2,7 +2,8 @@
 
 import msgspec
 
-from toolq import AsyncClient
+from toolq import AsyncCall
+from toolq._hub import Hub
 from toolq_broker import controls
 from toolq_broker.link import Link
 from toolq_core.errors import InvalidArguments
@@ -52,7 +53,7 @@ _decode = msgspec.json.Decoder(Approve | Deny | Retry | Restart | Pause | Resume
 class Actions:
     def __init__(self, link: Link) -> None:
         self._link = link
-        self._client = AsyncClient(link.address, outage_timeout=link.patience)
+        self._hub = Hub(link)
 
     async def perform(self, request: bytes, by: str) -> str:
         """What to tell the operator. Raises a `ToolqError` if it wasn't done."""
@@ -64,7 +65,7 @@ class Actions:
             case Approve():
                 return await self._decide(action, by)
             case Retry():
-                return f"Retried as call {(await self._client.get(action.id).retry(by=by)).id}."
+                return f"Retried as call {(await AsyncCall(self._hub, None, action.id).retry(by=by)).id}."
             case Restart():
                 asked = await controls.restart(self._link, action.server, by=by)
                 return f"Restarting {action.server} on {asked} worker{'s' if asked > 1 else ''}."

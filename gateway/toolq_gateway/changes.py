@@ -83,8 +83,9 @@ class Changes:
         known = self._fleet.published
         while True:
             with suppress(BrokerUnavailable):
-                async for published in self._fleet.publications():
-                    if published != known:
+                async for _ in self._fleet.publications():
+                    await self._fleet.refresh()
+                    if (published := self._fleet.published) != known:
                         self._tell_of_publication(*known, *published)
                     known = published
             await anyio.sleep(0.2)

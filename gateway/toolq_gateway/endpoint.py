@@ -3,12 +3,13 @@
 import logging
 from collections import Counter
 from collections.abc import AsyncIterator, Callable, Mapping
-from contextlib import asynccontextmanager, suppress
+from contextlib import aclosing, asynccontextmanager, suppress
 
 import anyio
 from mcp.shared.inbound import InboundLadderRejection, classify_inbound_request
 from mcp_types import INTERNAL_ERROR, LOG_LEVEL_META_KEY
 
+from toolq._requests import close_session
 from toolq_broker import calls
 from toolq_core.errors import BrokerUnavailable
 from toolq_gateway.changes import LIST_CHANGES, Audience, Changes
@@ -95,11 +96,11 @@ class Endpoint:
             self.sessions.note_call(exchange.session, exchange.id, "")
         if exchange.call_id:
             with suppress(BrokerUnavailable):
-                await self.fleet.cancel(exchange.call_id)
+                await calls.cancel(self.fleet.link, exchange.call_id)
 
     async def close_session(self, caller: Caller, session_id: str) -> None:
         await self.sessions.close(session_id)
-        await self.fleet.close_session(caller.agent, _tool_session_of(session_id))
+        await close_session(self.fleet, caller.agent, _tool_session_of(session_id))
 
     async def stream_changes(self, caller: Caller, session_id: str, send: Send) -> None:
         await self.changes.serve(Audience(caller, LIST_CHANGES.values(), send, session=session_id))
@@ -111,9 +112,9 @@ def _tool_session_of(session_id: str) -> str:
 
 @asynccontextmanager
 async def open_endpoint(fleet: Fleet) -> AsyncIterator[Endpoint]:
-    async with fleet, anyio.create_task_group() as tasks:
+    async with aclosing(fleet), anyio.create_task_group() as tasks:
         with suppress(BrokerUnavailable):  # requests and /readyz say so until Redis is back
-            await fleet.tools()
+            await fleet.refresh()
         endpoint = Endpoint(fleet)
         tasks.start_soon(endpoint.changes.run)
         yield endpoint

@@ -10,6 +10,7 @@ from mcp.shared.inbound import find_duplicated_routing_header
 from mcp_types import HEADER_MISMATCH, INTERNAL_ERROR, INVALID_REQUEST, PROTOCOL_VERSION_META_KEY
 from mcp_types.version import HANDSHAKE_PROTOCOL_VERSIONS
 
+from toolq._requests import close_session
 from toolq_broker import metrics
 from toolq_core.errors import BrokerUnavailable, InvalidArguments
 from toolq_gateway import results
@@ -81,7 +82,7 @@ class HttpApp:
         if method == "POST":
             return await self._post(reply, headers, caller)
         if method == "DELETE" and TOOL_SESSION_HEADER in headers:
-            await self._fleet.close_session(agent, headers[TOOL_SESSION_HEADER])
+            await close_session(self._fleet, agent, headers[TOOL_SESSION_HEADER])
             return await reply.finish(200)
         if method not in ("GET", "DELETE") or not (session := await self._session(headers, caller)):
             reply.headers.append((b"allow", b"POST"))

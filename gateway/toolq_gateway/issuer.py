@@ -11,7 +11,7 @@ import httpx2
 import jwt
 import msgspec
 
-from toolq_config.models import JwtSettings
+from toolq_config.fleet_settings import JwtSettings
 from toolq_config.urls import check_trusted_url
 from toolq_core.errors import describe
 

@@ -8,30 +8,30 @@ from mcp_types import INTERNAL_ERROR, INVALID_PARAMS, METHOD_NOT_FOUND, MISSING_
 from mcp_types.version import HANDSHAKE_PROTOCOL_VERSIONS, MODERN_PROTOCOL_VERSIONS
 
 from toolq._library import LISTS
+from toolq._requests import audit_refusal, close_session, prepare_call, prepare_read
+from toolq._skill_content import read_snapshot, run_skill_tool
 from toolq_broker.calls import Submission
 from toolq_core.errors import Denied, InvalidArguments, SessionLost, ToolqError, UnknownTool
 from toolq_core.results import Result
 from toolq_core.skill_catalog import SKILL_TOOL
 from toolq_core.tools import Tool, unknown_tool
 from toolq_gateway import results, views
-from toolq_gateway.changes import LIST_CHANGES, Audience, Changes
-from toolq_gateway.exchange import TASKS, Exchange, Json, RpcError, notification
+from toolq_gateway.changes import Changes
+from toolq_gateway.exchange import TASKS, Exchange, Json, RpcError
 from toolq_gateway.fleet import Fleet
 from toolq_gateway.relay import LOG_LEVELS, Relay
 from toolq_gateway.sessions import Sessions
 from toolq_gateway.skills import EXTENSION as SKILLS
 from toolq_gateway.skills import Skills
+from toolq_gateway.subscriptions import Subscriptions
 from toolq_gateway.tasks import Tasks
 
 Handler = Callable[[Exchange], Awaitable[Json]]
 
 _INFO = {"name": "toolq", "version": version("toolq")}
-_SUBSCRIPTION_ID = "io.modelcontextprotocol/subscriptionId"
 _CACHEABLE = {"server/discover", "tools/list", "resources/read", "skills/list", "skills/get", *LISTS}
 _LEGACY_NOT_FOUND = -32002
 _URL_ELICITATION_REQUIRED = -32042
-_MOST_WATCHED = 100
-_LONGEST_URI = 2048
 # Servers come and go during a client's session, so all that one of them might offer is declared.
 _CAPABILITIES: dict[str, Json] = {
     "tools": {"listChanged": True},
@@ -47,7 +47,7 @@ class Methods:
     def __init__(self, fleet: Fleet, sessions: Sessions, changes: Changes) -> None:
         self._fleet = fleet
         self._sessions = sessions
-        self._changes = changes
+        subscriptions = Subscriptions(fleet, sessions, changes)
         self._tasks = Tasks(fleet)
         self._skills = Skills(fleet)
         shared: dict[str, Handler] = {
@@ -63,12 +63,12 @@ class Methods:
             "initialize": self._initialize,
             "ping": self._ping,
             "logging/setLevel": self._set_log_level,
-            "resources/subscribe": self._subscribe,
-            "resources/unsubscribe": self._subscribe,
+            "resources/subscribe": subscriptions.subscribe,
+            "resources/unsubscribe": subscriptions.subscribe,
         }
         self._modern = shared | {
             "server/discover": self._discover,
-            "subscriptions/listen": self._listen,
+            "subscriptions/listen": subscriptions.listen,
             "tasks/get": self._tasks.get,
             "tasks/update": self._tasks.update,
             "tasks/cancel": self._tasks.cancel,
@@ -161,7 +161,7 @@ class Methods:
 
     async def _list_tools(self, exchange: Exchange) -> Json:
         listed = (await self._view(exchange, recheck=True)).definitions(is_modern=exchange.is_modern)
-        skill = None if exchange.caller.server else (await self._fleet.skills_of(exchange.caller.agent).snapshot()).tool
+        skill = None if exchange.caller.server else (await read_snapshot(self._fleet, exchange.caller.agent)).tool
         return {"tools": [*listed, skill.definition] if skill else listed}
 
     async def _call_tool(self, exchange: Exchange) -> Json:
@@ -169,7 +169,7 @@ class Methods:
         agent, view = exchange.caller.agent, await self._view(exchange)
         given = arguments if isinstance(arguments, dict) else {}
         if name == SKILL_TOOL and not exchange.caller.server:
-            return await self._fleet.skills_of(agent)._run_tool(given)
+            return await run_skill_tool(self._fleet, agent, given)
         is_direct = not view.is_behind_search or name not in (views.SEARCH, views.DESCRIBE, views.CALL)
         if is_direct:
             tool = await self._find_tool(exchange, view, name, arguments)
@@ -187,7 +187,9 @@ class Methods:
             if name == views.DESCRIBE:
                 return view.describe(tool)
         key = exchange.meta.get("toolq/key") or (exchange.headers or {}).get("idempotency-key")
-        submission = await self._fleet.prepare(tool.name, arguments, agent, key, exchange.tool_session)
+        submission = await prepare_call(
+            self._fleet, agent, tool.name, arguments, key=key, session=exchange.tool_session
+        )
         if not isinstance(outcome := await self._relay(exchange, submission), Result):
             return outcome
         limit = self._fleet.manifest.policy.of(agent).max_output_bytes
@@ -202,16 +204,14 @@ class Methods:
         is_elsewhere = public in offering.tools and server not in (None, offering.tools[public].server)
         if isinstance(refusal, UnknownTool) or is_elsewhere or public in offering.for_agent(agent):
             refusal = unknown_tool(name, view.tools)  # with the names that this caller knows them by
-        await self._fleet.audit_refusal(refusal, public, arguments, agent)
+        await audit_refusal(self._fleet, agent, public, arguments, refusal)
         raise refusal
 
     async def _list(self, exchange: Exchange) -> Json:
-        await self._fleet.offering()
         items = await self._fleet.library.list_all(exchange.caller.agent, exchange.method, exchange.caller.server)
         return {LISTS[exchange.method][1]: [*items, *await self._skills.items(exchange)]}
 
     async def _forward(self, exchange: Exchange) -> Json:
-        await self._fleet.offering()
         if from_skill := await self._skills.serve(exchange):
             return from_skill
         method, (agent, server), library = exchange.method, exchange.caller, self._fleet.library
@@ -220,13 +220,11 @@ class Methods:
             for name, value in exchange.params.items()
             if name not in ("_meta", "inputResponses", "requestState")
         }
-        if server is None:
-            async with self._fleet.auditing(agent, method, params):
-                server, params = await library.route(agent, method, params)
+        server, params = await library.route(agent, method, params, server)
         if method == "completion/complete" and server not in library.servers_with("completions", agent):
             return {"completion": {"values": []}}
         outcome = await self._relay(
-            exchange, self._fleet.prepare_method(server, method, params, agent, exchange.tool_session)
+            exchange, prepare_read(self._fleet, agent, server, method, params, session=exchange.tool_session)
         )
         return results.without_upstream_marks(outcome.raw) if isinstance(outcome, Result) else outcome
 
@@ -237,50 +235,6 @@ class Methods:
             if exchange.own_session is None or exchange.tool_session != exchange.own_session:
                 raise
             # A client can't rename the session that its connection stands for. It has been told, and starts afresh.
-            await self._fleet.close_session(exchange.caller.agent, exchange.own_session, [submission.tool.server])
+            await close_session(self._fleet, exchange.caller.agent, exchange.own_session, [submission.tool.server])
             told = error.message.partition(" Start a new session")[0] + " The next call starts with a fresh one."
             raise SessionLost(told, call_id=error.call_id, may_have_run=error.may_have_run) from None
-
-    async def _subscribe(self, exchange: Exchange) -> Json:
-        if not exchange.session:
-            raise RpcError(INVALID_PARAMS, "A subscription needs a session. Send `initialize` first.")
-        uri = exchange.params.get("uri")
-        if exchange.method == "resources/unsubscribe":
-            await self._sessions.watch(exchange.session, str(uri)[:_LONGEST_URI], "")
-        else:
-            [(server, uri)] = resources = await self._locate(exchange, [uri])
-            if not await self._sessions.watch(exchange.session, uri, server):
-                raise RpcError(INVALID_PARAMS, "This session has as many subscriptions as it may. End some.")
-            await self._changes.watch(resources)
-        return {}
-
-    async def _listen(self, exchange: Exchange) -> Json:
-        wanted = exchange.params.get("notifications")
-        if not isinstance(wanted, dict):
-            raise RpcError(INVALID_PARAMS, "`subscriptions/listen` needs `notifications`.")
-        honoured: Json = {name: True for name in LIST_CHANGES if wanted.get(name) is True}
-        meta = {_SUBSCRIPTION_ID: exchange.id}
-        audience = Audience(exchange.caller, [LIST_CHANGES[name] for name in honoured], exchange.send, meta)
-        if uris := wanted.get("resourceSubscriptions"):
-            audience.resources = await self._locate(exchange, uris)
-            await self._changes.watch(audience.resources)
-            honoured["resourceSubscriptions"] = uris
-        exchange.send(
-            notification("notifications/subscriptions/acknowledged", {"notifications": honoured, "_meta": meta})
-        )
-        await self._changes.serve(audience)
-        return {"_meta": meta}
-
-    async def _locate(self, exchange: Exchange, uris: object) -> set[tuple[str, str]]:
-        if (
-            not isinstance(uris, list)
-            or len(uris) > _MOST_WATCHED
-            or not all(isinstance(uri, str) and len(uri) <= _LONGEST_URI for uri in uris)
-        ):
-            raise RpcError(INVALID_PARAMS, f"Give up to {_MOST_WATCHED} URIs, each of up to {_LONGEST_URI} characters.")
-        await self._fleet.offering()
-        (agent, server), library = exchange.caller, self._fleet.library
-        async with self._fleet.auditing(agent, "resources/subscribe", {"uris": uris}):
-            if server and not library.allows(agent, server, "resources/read", {}):
-                raise Denied(f"The agent may not use the resources of server {server!r}.")
-            return {(server or await library.server_of(agent, uri), uri) for uri in uris}

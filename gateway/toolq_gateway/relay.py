@@ -60,7 +60,7 @@ class Relay:
                     if not self._call_id:
                         return await self._fleet.run(submission, self._on_news)
                     self._start_task_clock()
-                    return await self._fleet.follow(self._call_id, self._on_news)
+                    return await self._fleet.wait(self._call_id, self._on_news)
                 if self._waiting.deadline <= anyio.current_time():
                     return await self._tasks.created(self._call_id)
                 if questions := await calls.read_questions(self._fleet.link, self._call_id):

@@ -80,10 +80,10 @@ async def serve_http(fleet: Fleet, config: Config | None, access: Access, host: 
         tasks.cancel_scope.cancel()
 
 
-async def serve_stdio(fleet: Fleet, server: str | None) -> None:
+async def serve_stdio(fleet: Fleet, agent: str | None, server: str | None) -> None:
     async with open_endpoint(fleet) as endpoint:
-        if not fleet.manifest.policy.admits(fleet.agent):
+        if not fleet.manifest.policy.admits(agent):
             raise UsageError("The fleet has an `agents` block with no `default`. Give --agent the name of one of them.")
-        if server and (complaint := await fleet.complaint_about(server, fleet.agent)):
+        if server and (complaint := await fleet.complaint_about(server, agent)):
             raise UsageError(complaint)
-        await StdioServer(endpoint, Caller(fleet.agent, server)).run()
+        await StdioServer(endpoint, Caller(agent, server)).run()

@@ -5,8 +5,8 @@ from urllib.parse import quote, unquote
 
 from mcp_types import INVALID_PARAMS
 
-from toolq._skills import as_resource, media_type
-from toolq_broker.skills import Package
+from toolq._skill_content import as_resource, media_type, read_package, read_snapshot
+from toolq._skills import AsyncSkills
 from toolq_core.results import text_block
 from toolq_core.skill_catalog import SkillInfo
 from toolq_core.skills import MANIFEST
@@ -39,7 +39,7 @@ class Skills:
 
     async def read_directory(self, exchange: Exchange) -> Json:
         info, path = await self._locate(exchange)
-        package, prefix = await self._fleet.skills._package(info), path and f"{path}/"
+        package, prefix = await read_package(self._fleet, info), path and f"{path}/"
         inside = (
             name.removeprefix(prefix).partition("/")
             for name in (package.files if package else ())
@@ -56,7 +56,7 @@ class Skills:
 
     async def serve(self, exchange: Exchange) -> Json | None:
         """The answer to `resources/read` or `prompts/get`, if that is about a skill."""
-        skills, visible = self._fleet.skills_of(exchange.caller.agent), await self._visible(exchange)
+        skills, visible = AsyncSkills(self._fleet, exchange.caller.agent), await self._visible(exchange)
         uri, name = str(exchange.params.get("uri")), exchange.params.get("name")
         if exchange.method == "prompts/get" and (
             found := [each for each in visible if each.name == name and each.user_invocable]
@@ -87,7 +87,7 @@ class Skills:
         )
 
     async def _visible(self, exchange: Exchange) -> tuple[SkillInfo, ...]:
-        return () if exchange.caller.server else tuple(await self._fleet.skills_of(exchange.caller.agent).snapshot())
+        return () if exchange.caller.server else tuple(await read_snapshot(self._fleet, exchange.caller.agent))
 
     async def _locate(self, exchange: Exchange) -> tuple[SkillInfo, str]:
         uri = str(exchange.params.get("uri"))
@@ -98,7 +98,7 @@ class Skills:
         raise _unknown(exchange)
 
     async def _entry(self, info: SkillInfo) -> Json | None:
-        package: Package | None = await self._fleet.skills._package(info)
+        package = await read_package(self._fleet, info)
         if package is None:
             return None
         files = [

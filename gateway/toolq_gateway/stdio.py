@@ -8,6 +8,7 @@ import msgspec
 from anyio.abc import TaskGroup
 from mcp_types import INTERNAL_ERROR, PROTOCOL_VERSION_META_KEY
 
+from toolq._requests import close_session
 from toolq_broker.calls import new_id
 from toolq_core.errors import BrokerUnavailable
 from toolq_gateway.endpoint import Endpoint
@@ -46,7 +47,7 @@ class StdioServer:
                     await anyio.sleep(0.02)
             self._tasks.cancel_scope.cancel()
         with suppress(BrokerUnavailable):
-            await self._endpoint.fleet.close_session(self._caller.agent, self._own_session)
+            await close_session(self._endpoint.fleet, self._caller.agent, self._own_session)
             if self._session:
                 await self._endpoint.sessions.close(self._session.id)
 

@@ -27,7 +27,7 @@ class Tasks:
         self._fleet = fleet
 
     async def created(self, call_id: str) -> Json:
-        return {"resultType": "task", **await self._describe(await self._fleet.get(call_id).info())}
+        return {"resultType": "task", **await self._describe(await self._fleet.info(call_id))}
 
     async def get(self, exchange: Exchange) -> Json:
         info = await self._own(exchange)
@@ -38,7 +38,7 @@ class Tasks:
             limit = self._fleet.manifest.policy.of(info.agent).max_output_bytes
             try:
                 task["result"] = results.tool_result(
-                    await self._fleet.get(info.id).result(), is_modern=True, max_output_bytes=limit
+                    await self._fleet.wait(info.id), is_modern=True, max_output_bytes=limit
                 )
             except ToolqError as error:
                 data = {"toolq/error": results.error_fields(error)}
@@ -50,7 +50,7 @@ class Tasks:
         return {}
 
     async def cancel(self, exchange: Exchange) -> Json:
-        await self._fleet.cancel((await self._own(exchange)).id)
+        await calls.cancel(self._fleet.link, (await self._own(exchange)).id)
         return {}
 
     async def answer(self, info: CallInfo, exchange: Exchange) -> None:

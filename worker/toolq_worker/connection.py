@@ -5,7 +5,7 @@ from collections.abc import Awaitable, Callable, Mapping
 from typing import Any, NamedTuple, Protocol
 
 from toolq_broker.wakeup import Wakeup
-from toolq_config.models import ToolSettings
+from toolq_config.server_settings import ToolSettings
 from toolq_core.calls import CallContext
 from toolq_core.errors import ToolqError
 from toolq_core.tools import Tool

@@ -8,7 +8,7 @@ from typing import NoReturn
 import anyio
 from anyio.abc import TaskGroup
 
-from toolq_config.models import ServerSettings
+from toolq_config.server_settings import ServerSettings
 from toolq_core.fleet import ServerState
 from toolq_worker.connection import Surplus
 from toolq_worker.line import Line

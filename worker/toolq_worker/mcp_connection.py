@@ -17,7 +17,7 @@ from anyio.abc import TaskGroup
 
 from toolq_broker.wakeup import Wakeup
 from toolq_config.launch import Launch
-from toolq_config.models import ToolSettings
+from toolq_config.server_settings import ToolSettings
 from toolq_core.errors import ServerError, TooLarge, ToolqError, root_cause
 from toolq_core.limits import Limits
 from toolq_core.results import is_input_required

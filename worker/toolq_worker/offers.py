@@ -8,7 +8,7 @@ import jsonschema_rs
 
 from toolq_broker.catalog import ToolList
 from toolq_config.launch import Launch
-from toolq_config.models import ToolSettings
+from toolq_config.server_settings import ToolSettings
 from toolq_core import risk
 from toolq_core.errors import InvalidArguments, ServerError
 from toolq_core.names import public_name

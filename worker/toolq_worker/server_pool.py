@@ -11,7 +11,8 @@ from typing import NoReturn, Protocol
 import anyio
 
 from toolq_broker.catalog import ToolList
-from toolq_broker.deliveries import Wish
+from toolq_broker.deliveries import Seat, Wish
+from toolq_broker.link import Link
 from toolq_broker.wakeup import Wakeup
 from toolq_config.launch import Launch
 from toolq_core.errors import ServerUnavailable
@@ -23,7 +24,7 @@ from toolq_worker.line import Line
 from toolq_worker.lines import Lines
 from toolq_worker.mcp_connection import Dialer
 from toolq_worker.native import Toolbox, dial_native
-from toolq_worker.sessions import Sessions
+from toolq_worker.sessions import Session, Sessions
 from toolq_worker.warden import Warden
 
 _FORWARDED = ("resources", "prompts", "completions")
@@ -99,6 +100,9 @@ class ServerPool:
         if slots or room or (sessions and sessions.open) or (is_taking and self.lines.may_grow):
             return Wish(slots, room if sessions else None, self.launch.settings.fleet_rate)
         return None
+
+    def session_for(self, link: Link, seat: Seat) -> Session | None:
+        return self.sessions.find_or_open(link, seat, may_open=self.is_taking) if self.sessions else None
 
     def has(self, tool: str) -> bool:
         return any(tool in line.offers.by_name for line in self.lines)

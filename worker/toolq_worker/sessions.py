@@ -12,7 +12,7 @@ from anyio.abc import TaskGroup
 from toolq_broker.deliveries import Seat
 from toolq_broker.link import Link
 from toolq_broker.wakeup import Wakeup
-from toolq_config.models import SessionSettings
+from toolq_config.server_settings import SessionSettings
 from toolq_core.errors import ServerUnavailable, describe
 from toolq_worker.connection import Unsent
 from toolq_worker.line import Line
@@ -46,14 +46,14 @@ class Session:
         except Exception as error:
             self._cause = self._clean(describe(error))
         self._settled.set()
-        await self.report_end()
+        await self._report_end()
 
     async def end(self, cause: str) -> None:
         """Once the call in flight has finished."""
         self._cause = cause
         if self.line:
             await self.line.retire()
-        await self.report_end()
+        await self._report_end()
         self._life.cancel()
 
     @asynccontextmanager
@@ -73,8 +73,8 @@ class Session:
             finally:
                 self.line.vacate()
 
-    async def report_end(self) -> None:
-        await self._ask_redis(cause=self._cause)
+    async def _report_end(self) -> None:
+        await self._seat.report(self._link, self._cause)
         self._over.set()
 
     async def _serve(self, line: Line) -> None:
@@ -98,11 +98,8 @@ class Session:
             await self.wakeup.wait(min(left if left > 0 else math.inf, self._idle_seconds, _RECHECK_SECONDS))
             is_idle = time.monotonic() - line.idle_since >= self._idle_seconds
             cause = f"it was idle for {self._idle_seconds:g} s" if is_idle else None
-            if await self._ask_redis(cause=cause, if_idle=1):
+            if await self._seat.report(self._link, cause, if_idle=True):
                 return
-
-    async def _ask_redis(self, **fields: str | int | None) -> bool:
-        return bool(await self._link.run("end_session", id=self._seat.session, opening=self._seat.opening, **fields))
 
 
 class Sessions:

@@ -7,7 +7,7 @@ from collections.abc import Awaitable, Callable
 
 import anyio
 
-from toolq_config.models import Reconnect
+from toolq_config.server_settings import Reconnect
 from toolq_core.errors import describe, root_cause
 from toolq_core.fleet import ServerState
 from toolq_worker.connection import Renew, Surplus

@@ -60,7 +60,7 @@ def call(
         accepted = await fleet.submit(
             tool, arguments, key=key, timeout=timeout, queue_timeout=wait, priority=priority, session=session
         )
-        if tool in tools and fleet._cache.offering.explain(agent, tools[tool]).needs_approval:
+        if tool in tools and fleet._hub.catalog.offering.explain(agent, tools[tool]).needs_approval:
             say(f"toolq: the call needs approval: `toolq approve {accepted.id}`")
         return accepted
 

@@ -66,6 +66,6 @@ def check(configs: options.Configs, as_json: options.Json = False) -> None:
 @app.command()
 def schema() -> None:
     """Print the config's JSON Schema, for editors."""
-    from toolq_config.models import json_schema
+    from toolq_config.fleet_settings import json_schema
 
     print(json.dumps(json_schema(), indent=2))

@@ -116,6 +116,9 @@ def gateway(
     """Serve the fleet as one MCP endpoint: /mcp is all of it, and /mcp/SERVER one server."""
     import anyio
 
+    from toolq_broker.calls import checked_name
+    from toolq_broker.link import Link
+    from toolq_broker.local import locate
     from toolq_config.loading import load
     from toolq_gateway import service
     from toolq_gateway.access import Access
@@ -126,9 +129,9 @@ def gateway(
         raise UsageError("--agent and --server go with --stdio. Over HTTP, the token and the path name them.")
     tracing.configure("gateway")
     config = load(configs) if configs else None
-    fleet = Fleet(redis, agent=agent, namespace=namespace, data_dir=data_dir, outage_timeout=service.OUTAGE_SECONDS)
+    fleet = Fleet(Link(locate(redis, namespace, data_dir), patience=service.OUTAGE_SECONDS))
     if stdio:
-        anyio.run(service.serve_stdio, fleet, server)
+        anyio.run(service.serve_stdio, fleet, agent and checked_name("agent", agent), server)
     else:
         access = Access(host, allow_host or (), allow_origin or ())
         anyio.run(service.serve_http, fleet, config, access, host, port, backend_options={"use_uvloop": True})

@@ -17,8 +17,8 @@ from toolq_broker import catalog
 from toolq_broker import skills as stored
 from toolq_broker.link import Link
 from toolq_broker.wakeup import Wakeup
+from toolq_config.fleet_settings import SkillSettings
 from toolq_config.loading import Config
-from toolq_config.models import SkillSettings
 from toolq_config.plugins import Plugin, PluginHost
 from toolq_config.variables import Variables
 from toolq_core.errors import BrokerUnavailable, UsageError

@@ -33,8 +33,8 @@ class PushedProvider:
     async def list(self) -> Iterable[SkillRef]:
         return [SkillRef(info.name, info.description, info) for info in await stored.read_pushed(self._link)]
 
-    async def get(self, locator: Any) -> Skill:
-        raise LookupError(locator)
+    async def get(self, locator: Any) -> Any:
+        return locator
 
     async def watch(self, changed: Callable[[], None]) -> NoReturn:
         seen = None
@@ -134,9 +134,9 @@ class Source:
         return problems
 
     async def _stage(self, ref: SkillRef) -> SkillInfo:
-        if isinstance(ref.locator, SkillInfo):
-            return ref.locator
-        skill = await self._provider.get(ref.locator)
+        skill: Skill | SkillInfo = await self._provider.get(ref.locator)
+        if isinstance(skill, SkillInfo):
+            return skill
         info = await stored.stage_skill(self._link, skill, self._limits(), self.name, ref.rank, self._scope)
         return replace(
             info,

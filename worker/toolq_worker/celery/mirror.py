@@ -134,7 +134,7 @@ class Mirror(bootsteps.StartStopStep):
             state.task_ready(self._active.pop(job))
             (untold if job in self._untold else told).append(job)
             self._untold.pop(job, None)
-        unseen, ripe = self._thread.runtime.unseen_jobs, time.time() - _TICK_SECONDS
+        unseen, ripe = self._thread.runtime.jobs.unseen, time.time() - _TICK_SECONDS
         jobs, self._waiting = self._waiting + [unseen.popleft() for _ in range(len(unseen))], []
         for job in jobs:
             if job.ended_at:

@@ -1,0 +1,99 @@
+"""Twenty minutes at full load: half of successes, and half a flood of failures. SOAK_SECONDS shortens it."""
+
+import asyncio
+import itertools
+import os
+import time
+from contextlib import suppress
+
+import psutil
+
+import toolq
+from benchmarks.contenders import IN_FLIGHT, durable_fleet, echo_entry
+from benchmarks.gateway import connect
+from benchmarks.measuring import checked, resident_mb
+from tests.test_flower import Flower
+
+SECONDS = float(os.environ.get("SOAK_SECONDS", 1200))
+RETENTION = {"resultsMs": 10_000, "keysMs": 15_000, "interruptedMs": 10_000, "auditEntries": 50_000}
+ECHO = "mcp__echo__echo"
+
+
+class Callers:
+    """A client's plain and keyed calls, requests to the gateway, and sessions that open and close."""
+
+    def __init__(self, client, connections):
+        self.made, self.is_failing, self.is_done = 0, False, False
+        self._client, self._keys = client, itertools.count()
+        kinds = [self._plain] * IN_FLIGHT + [self._keyed] * 8 + [each.call for each in connections] + [self._in_session]
+        self.all = asyncio.gather(*map(self._keep_calling, kinds))
+
+    async def _keep_calling(self, call):
+        while not self.is_done:
+            with suppress(toolq.InvalidArguments):
+                await checked(call)
+            self.made += 1
+
+    async def _plain(self, text):
+        return (await self._client.call(ECHO, {} if self.is_failing else {"text": text})).text
+
+    async def _keyed(self, text):
+        return (await self._client.call(ECHO, {"text": text}, key=str(next(self._keys)))).text
+
+    async def _in_session(self, text):
+        async with self._client.session() as session:
+            return (await session.call("mcp__stateful__echo", {"text": text, "delay": 2})).text
+
+
+def read(pids, redis):
+    return {
+        **{f"{name} MB": resident_mb(pid, children=False) for name, pid in pids.items()},
+        **{f"{name} descriptors": psutil.Process(pid).num_fds() for name, pid in pids.items()},
+        "Redis MB": redis.info("memory")["used_memory"] / 1e6,
+    }
+
+
+async def run(folder):
+    with durable_fleet(folder) as fleet:
+        fleet.start(
+            {"echo": echo_entry(concurrency=IN_FLIGHT), "stateful": echo_entry(sessions=True)}, retention=RETENTION
+        )
+        gateway, flower, redis = fleet.start_gateway(), Flower(fleet), fleet.redis.client
+        pids = {"client": None, "worker": fleet.workers[0].pid, "registry": fleet.registry.pid}
+        pids |= {"gateway": gateway.pid, "Flower": flower.process.pid}
+        connections = [await connect(gateway.port, "/mcp/echo") for _ in range(16)]
+        async with fleet.async_client() as client:
+            await client.call(ECHO, {"text": "first"})
+            await asyncio.sleep(RETENTION["keysMs"] / 1000)
+            keys_at_rest, callers, quarters = redis.dbsize(), Callers(client, connections), []
+            for quarter in range(4):
+                callers.is_failing, until, readings = quarter >= 2, time.monotonic() + SECONDS / 4, []
+                while time.monotonic() < until and not callers.all.done():
+                    await asyncio.sleep(2)
+                    await asyncio.to_thread(flower.json, "/fleet/overview")  # as an open tab does
+                    readings.append(read(pids, redis))
+                quarters.append({name: max(each[name] for each in readings) for name in readings[0]})
+            callers.is_done = True
+            await callers.all
+        await asyncio.sleep(RETENTION["keysMs"] / 1000 + 3)
+        counted = flower.json("/fleet/overview")["summary"]["calls"]
+        keys_left = redis.dbsize() - keys_at_rest
+        sampling = flower.json("/fleet/sampling")
+
+    print(f"{callers.made:,} calls.")
+    print("Workers left out {leftOut:,} successes, and Flower dropped {dropped:,} events.".format(**sampling))
+    print(f"{'peak in each quarter':24}" + "".join(f"{kind:>12}" for kind in ("successes", "", "failures", "")))
+    for name in quarters[0]:
+        print(f"{name:24}" + "".join(f"{quarter[name]:12.0f}" for quarter in quarters))
+
+    def growth(kind):
+        """Under each load, from the first quarter, in which buffers fill, to the second."""
+        names = [name for name in quarters[0] if name.endswith(kind) and name != "Redis MB"]
+        return max(quarters[late][name] - quarters[late - 1][name] for late in (1, 3) for name in names)
+
+    return [
+        ("MB by which any process grew", growth("MB"), "<=", 5),
+        ("descriptors by which any process grew", growth("descriptors"), "<=", 3),
+        ("keys left after retention, beside the stateful server's counters", keys_left - 1, "<=", 0),
+        ("calls by which the Fleet tab's count is off", abs(counted - callers.made - 1), "<=", 0),
+    ]

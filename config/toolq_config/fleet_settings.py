@@ -1,0 +1,147 @@
+"""The top-level keys."""
+
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import Field, model_validator
+
+from toolq_config.server_settings import ServerSettings
+from toolq_config.urls import check_url
+from toolq_config.values import LONGEST_MS, Block, Count, Milliseconds, Name, Pattern, RateText, Text, TrustedUrl
+from toolq_config.variables import has_placeholder
+from toolq_core import limits
+from toolq_core.policy import AgentPolicy, Policy
+from toolq_core.risk import Risk
+
+
+class PluginSettings(Block):
+    use: Text
+    """`module:function`."""
+    name: Text | None = None
+    """The server that its tools are listed under. By default, the last part of the module's name."""
+    config: Any = Field(default_factory=dict)
+
+
+_RETENTION, _LIMITS = limits.Retention(), limits.Limits()
+Span = Annotated[Count, Field(le=10 * 366 * 86_400_000)]
+
+
+class RetentionSettings(Block):
+    results_ms: Span = _RETENTION.results_ms
+    keys_ms: Span = _RETENTION.keys_ms
+    interrupted_ms: Span = _RETENTION.interrupted_ms
+    audit_entries: Annotated[Count, Field(le=10**12)] = _RETENTION.audit_entries
+    max_bytes: Annotated[Count, Field(le=10**14)] = _RETENTION.max_bytes
+
+
+class LimitSettings(Block):
+    # Redis takes no string over 512 MiB, and the JSON parsers stop at about 1,000 levels.
+    arguments_bytes: Annotated[Count, Field(le=256 * limits.MIB)] = _LIMITS.arguments_bytes
+    result_bytes: Annotated[Count, Field(le=256 * limits.MIB)] = _LIMITS.result_bytes
+    nesting: Annotated[Count, Field(le=512)] = _LIMITS.nesting
+    tools: Count = _LIMITS.tools
+    """In one server's list."""
+    config_bytes: Count = _LIMITS.config_bytes
+    """For the files that come after this one."""
+    skill_files: Count = _LIMITS.skill_files
+    skill_bytes: Annotated[Count, Field(le=256 * limits.MIB)] = _LIMITS.skill_bytes
+
+
+class AgentSettings(Block):
+    extends: Text | None = None
+    """The agent whose settings and skills it starts from. A token is never inherited."""
+    allow: list[Pattern] = []
+    """Patterns of public names, such as mcp__git__*. Like `deny` and `requireApproval`, they add up along `extends`
+    and across files."""
+    deny: list[Pattern] = []
+    risks: list[Risk] | None = None
+    """By default, any. A tool that is `read` only by a guess counts as `execute`."""
+    require_approval: list[Pattern] = []
+    approval_timeout_ms: Annotated[Count, Field(le=LONGEST_MS)] = AgentPolicy().approval_timeout_ms
+    rate: RateText | None = None
+    """Such as 100/s, across the whole fleet. Further calls are refused."""
+    max_pending: Annotated[Count, Field(le=10**9)] | None = None
+    """The most calls that it may have open."""
+    token: Text | None = None
+    """Its bearer token at the gateway."""
+    discovery: Literal["list", "search"] = "list"
+    """With `search`, the gateway shows a model three tools that find, describe and call the others."""
+    short_names: bool = False
+    """SERVER__TOOL at the gateway, for clients that add their own prefix."""
+    max_output_bytes: Count | None = None
+    """Where the gateway cuts the text of this agent's results."""
+
+
+class JwtSettings(Block):
+    """The gateway takes JWTs that this issuer has signed for this audience."""
+
+    issuer: TrustedUrl
+    audience: Annotated[Text, Field(min_length=1)]
+    jwks_url: TrustedUrl | None = None
+    """By default, the one in the issuer's metadata."""
+    agent_claim: Text = "sub"
+    """The claim that names the agent."""
+    resource: TrustedUrl | None = None
+    """The gateway's public URL, without /mcp. By default, the one that a request came to."""
+
+
+class AuditSettings(Block):
+    """Whether the start of each call's payloads is kept."""
+
+    arguments: bool = False
+    results: bool = False
+
+
+class FlowerSettings(Block):
+    arguments: bool = False
+    """Whether its pages show the start of each call's."""
+    results: bool = False
+    events_per_second: Count = Policy().flower_events_per_second
+    """For the whole fleet. Past it, Flower gets every failure and a sample of the successes."""
+
+
+class SkillSettings(Block):
+    path: Text | None = None
+    """A folder with one skill or a tree of them. It is watched."""
+    url: Text | None = None
+    """An index of skills."""
+    headers: dict[str, Text] = {}
+    refresh_ms: Milliseconds = 5000
+    rank: Count | None = None
+    """Among skills of one name in one layer, the lowest wins."""
+    scope: Text | None = None
+    """The agent whose layer they are in. By default, the global one."""
+
+    @model_validator(mode="after")
+    def _has_one_place(self) -> Self:
+        if bool(self.path) == bool(self.url):
+            raise ValueError("needs exactly one of `path` and `url`")
+        if self.url and not has_placeholder(self.url):
+            check_url(self.url, "streamable-http")
+        return self
+
+
+class FleetSettings(Block):
+    skills: list[SkillSettings] = []
+    agents: dict[Name, AgentSettings] | None = None
+    """Without this block everything is allowed."""
+    jwt: JwtSettings | None = None
+    metrics_token: Text | None = None
+    """The bearer token for the gateway's /metrics, which has none to give beyond loopback without it."""
+    audit: AuditSettings = Field(default_factory=AuditSettings)
+    flower: FlowerSettings = Field(default_factory=FlowerSettings)
+    plugins: list[PluginSettings] = []
+    retention: RetentionSettings = Field(default_factory=RetentionSettings)
+    limits: LimitSettings = Field(default_factory=LimitSettings)
+    drain_timeout_ms: Milliseconds = 30_000
+    """How long a stopping worker lets its running calls finish."""
+
+
+def json_schema() -> dict[str, Any]:
+    """For editors. It leaves room for other clients' keys wherever the reader does."""
+
+    class ConfigFile(FleetSettings):
+        mcp_servers: dict[str, ServerSettings | str] = {}
+
+    schema = ConfigFile.model_json_schema()
+    del schema["additionalProperties"], schema["$defs"]["ServerSettings"]["additionalProperties"]
+    return {"$schema": "https://json-schema.org/draft/2020-12/schema", **schema, "title": "toolq config"}

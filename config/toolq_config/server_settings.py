@@ -1,0 +1,174 @@
+"""One server's keys, in toolq's own dialect. Every other one is translated into it."""
+
+from typing import Annotated, Literal, Self
+
+from pydantic import BeforeValidator, Discriminator, Field, Tag, model_validator
+
+from toolq_config.values import Block, Count, Milliseconds, RateText, Text, not_boolean, parse_rate
+from toolq_core import limits
+from toolq_core.risk import Risk
+
+Transport = Literal["stdio", "streamable-http", "sse", "websocket", "python"]
+
+
+class Reconnect(Block):
+    enabled: bool = True
+    """If false, the first lost connection disables the server."""
+    initial_delay_ms: Milliseconds = 500
+    max_delay_ms: Milliseconds = 30_000
+    max_attempts: Count = 10
+    """Failures in a row that disable the server."""
+    retry_after_ms: Milliseconds | None = 300_000
+    """When a disabled server is tried again; null is never. For a URL the default is 30,000."""
+
+    @model_validator(mode="after")
+    def _delays_are_ordered(self) -> Self:
+        if self.initial_delay_ms > self.max_delay_ms:
+            raise ValueError("initialDelayMs must be at most maxDelayMs")
+        return self
+
+
+class HealthCheck(Block):
+    interval_ms: Milliseconds = 15_000
+    """How long a server may be silent before it is probed."""
+    timeout_ms: Milliseconds = 10_000
+
+
+class Tls(Block):
+    ca_file: Text | None = None
+    """Certificates to trust in place of the system's."""
+    cert_file: Text | None = None
+    key_file: Text | None = None
+    verify: bool = True
+
+
+class OAuth(Block):
+    """The client credentials grant."""
+
+    issuer: Text
+    client_id: Text
+    client_secret: Text
+    scopes: list[Text] = []
+
+
+class ToolSettings(Block):
+    risk: Risk | None = None
+    repeatable: bool | None = None
+    """Whether a call may be sent again when its outcome is unknown. It overrides the tool's hints."""
+    tool_call_timeout_ms: Milliseconds | None = None
+
+
+class Connections(Block):
+    """A pool that grows with the backlog, and shrinks when idle."""
+
+    min: Annotated[int, Field(ge=0, le=256), BeforeValidator(not_boolean)] = 1
+    max: Annotated[Count, Field(le=256)]
+    idle_ms: Milliseconds = 300_000
+
+    @model_validator(mode="after")
+    def _bounds_are_ordered(self) -> Self:
+        if self.min > self.max:
+            raise ValueError("min must be at most max")
+        return self
+
+
+class SessionSettings(Block):
+    """A private connection for each session."""
+
+    max: Annotated[Count, Field(le=4096)] = 16
+    """Per worker."""
+    idle_ms: Milliseconds = 600_000
+
+
+ConnectionCount = Annotated[
+    Annotated[Count, Field(le=256), Tag("count")] | Annotated[Connections, Tag("bounds")],
+    Discriminator(lambda given: "bounds" if isinstance(given, dict | Connections) else "count"),
+]
+OptionalSessions = Annotated[
+    SessionSettings | None,
+    BeforeValidator(
+        lambda given: ({} if given else None) if isinstance(given, bool) else given,
+        json_schema_input_type=SessionSettings | bool | None,
+    ),
+]
+
+
+class ServerSettings(Block):
+    enabled: bool = True
+    transport: Transport | None = None
+    """Follows from `command`, `url` or `python` if left out."""
+    command: Text | None = None
+    """Executed directly, never through a shell."""
+    args: list[Text] = []
+    env: dict[str, Text | None] = {}
+    env_file: Text | None = None
+    cwd: Text | None = None
+    url: Text | None = None
+    headers: dict[str, Text] = {}
+    tls: Tls = Field(default_factory=Tls)
+    proxy: Text | None = None
+    oauth: OAuth | None = None
+    python: Text | None = None
+    """`module` or `module:attribute`: functions marked with `@toolq.tool`."""
+
+    tool_call_timeout_ms: Milliseconds = 60_000
+    """While running."""
+    queue_timeout_ms: Milliseconds = limits.QueueTerms().queue_timeout_ms
+    """While waiting for a worker."""
+    answer_timeout_ms: Milliseconds = 600_000
+    """While waiting for a caller's answer."""
+    startup_timeout_ms: Milliseconds = 60_000
+    questions: bool = True
+    """Whether a 2025 server is told that it may ask for elicitation and sampling."""
+    fail_on_startup_error: bool = False
+    reconnect: Reconnect = Field(default_factory=Reconnect)
+    health_check: HealthCheck = Field(default_factory=HealthCheck)
+    connections: ConnectionCount = 1
+    """Per worker."""
+    concurrency: Count = 64
+    """Calls in flight per connection."""
+    rate: RateText | None = None
+    """Such as 50/s, across the whole fleet. Further calls wait."""
+    sessions: OptionalSessions = None
+    pin: bool = False
+    """Whether a tool that is new or has changed is withheld until `toolq accept`."""
+    max_queued: Count = limits.QueueTerms().max_queued
+    max_output_bytes: Count | None = 64_000
+    """Of a result's text rendering. The result itself stays whole."""
+    trust_hints: bool = True
+    repeatable: bool | None = None
+    """For all of its tools that don't say otherwise under `tools`."""
+    include_tools: list[Text] | None = None
+    exclude_tools: list[Text] = []
+    tools: dict[str, ToolSettings] = {}
+
+    @model_validator(mode="after")
+    def _has_one_way_in(self) -> Self:
+        given = [key for key in ("command", "url", "python") if getattr(self, key) is not None]
+        if len(given) != 1:
+            raise ValueError("needs exactly one of `command`, `url` and `python`")
+        if not getattr(self, given[0]).strip():
+            raise ValueError(f"`{given[0]}` is empty")
+        if self.transport and given[0] != {"stdio": "command", "python": "python"}.get(self.transport, "url"):
+            raise ValueError(f"the transport {self.transport} doesn't go with `{given[0]}`")
+        if self.python and self.sessions:
+            raise ValueError("Python tools share their worker's process, so they can't have `sessions`")
+        return self
+
+    @property
+    def terms(self) -> limits.QueueTerms:
+        return limits.QueueTerms(max(1, round(self.queue_timeout_ms)), self.max_queued, bool(self.sessions))
+
+    @property
+    def fleet_rate(self) -> limits.Rate | None:
+        return parse_rate(self.rate) if self.rate else None
+
+    @property
+    def connection_bounds(self) -> Connections:
+        given = self.connections
+        return given if isinstance(given, Connections) else Connections(min=given, max=given)
+
+    @property
+    def retry_disabled_after_ms(self) -> float | None:
+        by_default = self.url and "retry_after_ms" not in self.reconnect.model_fields_set
+        return 30_000 if by_default else self.reconnect.retry_after_ms

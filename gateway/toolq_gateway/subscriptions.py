@@ -1,0 +1,58 @@
+"""The methods by which a client asks to be told of changes."""
+
+from mcp_types import INVALID_PARAMS
+
+from toolq_gateway.changes import LIST_CHANGES, Audience, Changes
+from toolq_gateway.exchange import Exchange, Json, RpcError, notification
+from toolq_gateway.fleet import Fleet
+from toolq_gateway.sessions import Sessions
+
+_SUBSCRIPTION_ID = "io.modelcontextprotocol/subscriptionId"
+_MOST_WATCHED = 100
+_LONGEST_URI = 2048
+
+
+class Subscriptions:
+    def __init__(self, fleet: Fleet, sessions: Sessions, changes: Changes) -> None:
+        self._fleet = fleet
+        self._sessions = sessions
+        self._changes = changes
+
+    async def subscribe(self, exchange: Exchange) -> Json:
+        if not exchange.session:
+            raise RpcError(INVALID_PARAMS, "A subscription needs a session. Send `initialize` first.")
+        uri = exchange.params.get("uri")
+        if exchange.method == "resources/unsubscribe":
+            await self._sessions.watch(exchange.session, str(uri)[:_LONGEST_URI], "")
+        else:
+            [(server, uri)] = resources = await self._locate(exchange, [uri])
+            if not await self._sessions.watch(exchange.session, uri, server):
+                raise RpcError(INVALID_PARAMS, "This session has as many subscriptions as it may. End some.")
+            await self._changes.watch(resources)
+        return {}
+
+    async def listen(self, exchange: Exchange) -> Json:
+        wanted = exchange.params.get("notifications")
+        if not isinstance(wanted, dict):
+            raise RpcError(INVALID_PARAMS, "`subscriptions/listen` needs `notifications`.")
+        honoured: Json = {name: True for name in LIST_CHANGES if wanted.get(name) is True}
+        meta = {_SUBSCRIPTION_ID: exchange.id}
+        audience = Audience(exchange.caller, [LIST_CHANGES[name] for name in honoured], exchange.send, meta)
+        if uris := wanted.get("resourceSubscriptions"):
+            audience.resources = await self._locate(exchange, uris)
+            await self._changes.watch(audience.resources)
+            honoured["resourceSubscriptions"] = uris
+        exchange.send(
+            notification("notifications/subscriptions/acknowledged", {"notifications": honoured, "_meta": meta})
+        )
+        await self._changes.serve(audience)
+        return {"_meta": meta}
+
+    async def _locate(self, exchange: Exchange, uris: object) -> set[tuple[str, str]]:
+        if (
+            not isinstance(uris, list)
+            or len(uris) > _MOST_WATCHED
+            or not all(isinstance(uri, str) and len(uri) <= _LONGEST_URI for uri in uris)
+        ):
+            raise RpcError(INVALID_PARAMS, f"Give up to {_MOST_WATCHED} URIs, each of up to {_LONGEST_URI} characters.")
+        return await self._fleet.library.locate(exchange.caller.agent, uris, exchange.caller.server)
