@@ -3,13 +3,16 @@ BIN := .venv/bin
 PARTS := broker cli client config core dashboard gateway registry worker
 
 export PATH := $(CURDIR)/$(BIN):$(PATH)
+# The tests start hundreds of processes, and none should have to compile a module again.
+unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: demo test lint format bench chaos lock schema
 
 demo: .venv/installed
 	$(BIN)/toolq up examples/mcp.json --data-dir .venv/demo --port 0 --flower-port 0 -- python examples/demo.py
 
-test: lint .programs/installed
+test: .venv/installed
+	$(MAKE) --jobs 2 --output-sync --no-print-directory lint .programs/installed
 	$(BIN)/pytest --numprocesses 4
 
 lint: .venv/installed

@@ -51,19 +51,13 @@ def running(tmp_path_factory, redis_server, servers):
         _check_logs(shared)
 
 
-@pytest.fixture(scope="session")
-def fleet_with_agents(tmp_path_factory):
-    with guarded_fleet(tmp_path_factory.mktemp("guarded")) as shared:
+@pytest.fixture(scope="module")
+def guarded(tmp_path_factory, collect_celerys_sockets):
+    """A fleet with an `agents` block and a Celery producer, which a module's tests share."""
+    with guarded_fleet(tmp_path_factory.mktemp("guarded")) as shared, producer(shared) as shared.celery:
         yield shared
         _check_logs(shared)
-
-
-@pytest.fixture(scope="module")
-def guarded(fleet_with_agents, collect_celerys_sockets):
-    """A fleet with an `agents` block and a Celery producer, which the tests of its guards share."""
-    with producer(fleet_with_agents) as fleet_with_agents.celery:
-        yield fleet_with_agents
-    del fleet_with_agents.celery
+    del shared.celery
 
 
 @pytest.fixture(scope="module")

@@ -89,7 +89,7 @@ def test_the_list_says_where_a_skill_came_from_and_what_it_shadows(running):
 
 
 def test_the_skill_tool(running):
-    client = running.client
+    client = running.client_of("other")
     tool = client.tools()["skill"]
     assert "- background: About background." in tool.description
     assert "manual" not in tool.description

@@ -22,6 +22,7 @@ class Lease:
         # On the worker's own link, a heartbeat could wait behind large results for longer than it may.
         self._heart = Link(link.address)
         self._opened = 0
+        self._has_resigned = False
         self._good_until = 0.0
 
     def covers(self, lease_id: str) -> bool:
@@ -30,7 +31,7 @@ class Lease:
 
     async def renew(self) -> bool:
         """True if the old lease was gone and a new one is open, under which nothing is announced yet."""
-        if self.id and await self._beat(self.id, opening=False):
+        if (self.id and await self._beat(self.id, opening=False)) or self._has_resigned:
             return False
         if self.id:
             log.warning("Redis no longer knows this worker's lease; opening a new one")
@@ -48,6 +49,7 @@ class Lease:
         await self._link.run("release", id=call_id, lease=lease_id, cause="Redis lost track of its answer")
 
     async def resign(self) -> None:
+        self._has_resigned = True  # or a heartbeat that finds the lease gone would open another
         while self.id and await self._link.run("resign", lease=self.id):
             pass
 

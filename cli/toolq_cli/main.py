@@ -1,4 +1,4 @@
-"""The entry point. Each command imports what it needs when it runs, so that none pays for another."""
+"""The command line. Each command imports what it needs when it runs, so that none pays for another."""
 
 import sys
 
@@ -19,7 +19,7 @@ for commands in (services, config, tools, calls, fleet, doctor, controls, audit,
     app.add_typer(commands.app)
 
 
-def main() -> None:
+def run() -> None:
     try:
         app(prog_name="toolq")
     except Exception as error:

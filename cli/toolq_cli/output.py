@@ -1,5 +1,6 @@
 """Data to stdout and the rest to stderr. Text from servers and users is never taken for markup or escapes."""
 
+import errno
 import json
 import sys
 import time
@@ -48,7 +49,11 @@ def clock(seconds: float) -> str:
 def console() -> "Console":
     from rich.console import Console
 
-    return Console(highlight=False)
+    class Plain(Console):
+        def on_broken_pipe(self) -> None:
+            raise BrokenPipeError(errno.EPIPE, "stdout was closed")  # as `print` does, and unlike an exit, it unwinds
+
+    return Plain(highlight=False)
 
 
 def print_table(heads: Sequence[str], rows: Iterable[Sequence[object]]) -> None:

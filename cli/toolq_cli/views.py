@@ -33,7 +33,7 @@ def event_line(event: Event) -> Text:
         (event.by and f"by {event.by}", "magenta"),
         (event.call_id or event.worker, "dim"),
     )
-    head = [Text(clock(event.time), "dim"), Text(f"{event.type:<14}", "cyan" if event.call_id else "magenta")]
+    head = [Text(clock(event.time), "dim"), Text(f"{event.type:<13}", "cyan" if event.call_id else "magenta")]
     return Text("  ").join([*head, *(Text(one_line(str(part)), style) for part, style in parts if part)])
 
 

@@ -3,7 +3,7 @@
 import sys
 
 from toolq_broker.deliveries import Delivery
-from toolq_cli.main import main
+from toolq_cli.__main__ import main
 
 
 async def claim_nothing(delivery, tool, policy):

@@ -2,6 +2,7 @@
 
 import asyncio
 import socket
+from contextlib import aclosing
 from typing import Annotated, Literal
 
 import typer
@@ -101,8 +102,11 @@ def events(
     from toolq_cli.views import event_line
 
     async def main() -> None:
-        async with AsyncClient(redis, namespace=namespace, data_dir=data_dir) as fleet:
-            async for event in fleet.events(after):
+        async with (
+            AsyncClient(redis, namespace=namespace, data_dir=data_dir) as fleet,
+            aclosing(fleet.events(after)) as events,
+        ):
+            async for event in events:
                 print_json(event) if as_json else print_lines([event_line(event)])
 
     asyncio.run(main())
