@@ -193,6 +193,16 @@ def test_each_final_state_has_one_audit_entry_without_the_arguments(running):
     assert "hunter2" not in json.dumps(entry)
 
 
+async def test_the_last_progress_isnt_overtaken_by_other_calls_ends(running):
+    async def last_progress():
+        call = await client.submit("mcp__p__act", {"progress": 3})
+        return [event.progress async for event in call.events() if event.type == "tool_progress"][-1]
+
+    async with running.async_client() as client:
+        await client.call("mcp__p__act", {"progress": 1})  # so that Redis has the scripts
+        assert await asyncio.gather(*(last_progress() for _ in range(40))) == [3] * 40
+
+
 def test_a_calls_events_run_from_its_start_to_its_result(running):
     events = list(running.client.submit("mcp__p__act", {"progress": 50}).events())
     assert [events[0].type, events[-1].type, events[-1].state] == ["tool_start", "tool_result", "completed"]

@@ -52,9 +52,10 @@ def test_a_native_tools_exception_is_its_result(running, how, text):
     assert (result.is_error, result.text) == (True, text)
 
 
-def test_a_stray_cancellation_fails_only_its_call(running):
+@pytest.mark.parametrize("whole_task", [False, True])
+def test_a_stray_cancellation_fails_only_its_call(running, whole_task):
     with pytest.raises(toolq.ServerError):
-        running.client.call("mcp__py__cancel_itself")
+        running.client.call("mcp__py__cancel_itself", {"whole_task": whole_task})
     assert running.client.call("mcp__py__add", {"a": 1}).text == "2"
 
 

@@ -89,6 +89,20 @@ def test_no_worker_hoards_and_those_that_join_take_their_share(fleet):
     until(lambda: not any(map(is_alive, family)))
 
 
+def test_one_of_several_processes_that_dies_is_replaced(fleet):
+    def workers():
+        return {child for child in psutil.Process(crew.pid).children() if "worker" in child.cmdline()}
+
+    fleet.configure({"p": puppet()})
+    fleet.start_registry()
+    crew = fleet.start_worker("--processes", 2)
+    fleet.wait_for("p", replicas=2)
+    dead, survivor = workers()
+    dead.kill()
+    until(lambda: len(fleet.journal("start")) == 3)
+    assert (dead in workers(), survivor in workers(), len(workers())) == (False, True, 2)
+
+
 def test_processes_that_cant_start_end_the_command(running):
     done = running.run("worker", running.config, "--processes", 2, "--server", "typo")
     assert (done.returncode, "no enabled server named 'typo'" in done.stderr) == (2, True)

@@ -139,7 +139,8 @@ class Link:
         by_script: dict[object, list[_Request]] = {}
         for request in batch:
             by_script.setdefault(request.script or id(request), []).append(request)
-        groups = list(by_script.values())
+        # A call's last progress would be refused if it were grouped after that call's end.
+        groups = sorted(by_script.values(), key=lambda group: group[0].script != "progress")
         packed = [piece for group in groups for piece in self._pack(group)]
         for request in batch:
             request.sendings += 1

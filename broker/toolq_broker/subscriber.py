@@ -82,8 +82,10 @@ class Subscriber:
     def _on_push(self, push: list[Any]) -> None:
         if push[0] == b"message":
             self._channels[push[1]](push[2])
+        elif push[1] is None:  # a flush of any database, after which Redis tracks no key
+            self._on_connect()
         elif self._on_queue_write:
-            for name in push[1] or ():
+            for name in push[1]:
                 self._on_queue_write(self._address.keys.server_of_list(name))
 
 
@@ -93,6 +95,7 @@ async def _keep_alive(wire: Wire) -> NoReturn:
         asked_at = time.monotonic()
         wire.exchange([pack_command(("PING",))]).cancel()
         with suppress(TimeoutError):
-            await asyncio.wait_for(wire.closed.wait(), REPLY_TIMEOUT)
+            async with asyncio.timeout(REPLY_TIMEOUT):
+                await wire.closed.wait()
         if wire.closed.is_set() or wire.heard_at < asked_at:
             raise ConnectionError

@@ -4,9 +4,10 @@ import asyncio
 import builtins
 from collections import Counter
 from collections.abc import AsyncGenerator, Callable, Iterable
-from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
+
+import anyio
 
 from toolq._hub import Hub
 from toolq._skill_content import load_files, read_file, read_snapshot
@@ -77,10 +78,9 @@ class AsyncSkills:
 
     async def _wait_for_registry(self, is_published: Callable[[], bool]) -> None:
         """So that a program reads what it wrote. With no registry, the change waits in Redis for one."""
-        with suppress(TimeoutError), self._hub.listener.watching() as changed:
-            async with asyncio.timeout(_PUBLISH_SECONDS):
-                while await self._link.command("EXISTS", self._link.keys.registry):
-                    await self._cache.refresh()
-                    if is_published():
-                        return
-                    await changed.wait(0.5)
+        with anyio.move_on_after(_PUBLISH_SECONDS), self._hub.listener.watching() as changed:
+            while await self._link.command("EXISTS", self._link.keys.registry):
+                await self._cache.refresh()
+                if is_published():
+                    return
+                await changed.wait(0.5)

@@ -43,7 +43,10 @@ def misbehave(how: str) -> None:
 
 
 @toolq.tool
-async def cancel_itself() -> None:
+async def cancel_itself(whole_task: bool = False) -> None:
+    if whole_task:
+        asyncio.current_task().cancel()
+        await asyncio.sleep(1)
     raise asyncio.CancelledError
 
 

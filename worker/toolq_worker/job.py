@@ -1,5 +1,6 @@
 """One call's stay in a worker."""
 
+import asyncio
 import time
 
 import anyio
@@ -14,14 +15,16 @@ from toolq_worker.conversation import Conversation
 class Job:
     """Written on the pool's loop. Celery's thread reads it to send events, and `ended_at` is set last."""
 
-    def __init__(self, delivery: Delivery) -> None:
+    def __init__(self, delivery: Delivery, owner: asyncio.Task[object]) -> None:
         self.delivery = delivery
+        self.owner = owner  # it is cancelled only when the worker stops, unlike the job's own task
         self.scope = anyio.CancelScope()
         self.received_at = time.time()
         self.conversation: Conversation | None = None
         self.tool: Tool | None = None
         self.started_at: float | None = None
         self.abandoned: str | None = None
+        self.result_bytes = 0
         self.state: State | None = None
         self.shown: dict[str, str] = {}  # the start of its `arguments` and `results`, if Flower may show them
         self.error: ToolqError | None = None

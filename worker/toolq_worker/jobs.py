@@ -5,12 +5,14 @@ import logging
 from collections import deque
 from collections.abc import Callable, Collection
 from functools import partial
+from typing import cast
 
 import anyio
 from msgspec.structs import replace
 
 from toolq_broker.deliveries import Delivery, Seat, Wish
 from toolq_broker.lease import Lease
+from toolq_broker.link import BULK_BYTES
 from toolq_core.calls import State, current_call
 from toolq_core.errors import BrokerUnavailable, ToolqError
 from toolq_core.limits import Limits, QueueTerms
@@ -30,6 +32,7 @@ _MOST_UNSEEN = 50_000
 
 class Jobs:
     _tasks: asyncio.TaskGroup  # starting a task in anyio's takes a tenth of a call's CPU
+    _owner: asyncio.Task[object]
 
     def __init__(
         self,
@@ -60,11 +63,12 @@ class Jobs:
 
     async def run(self) -> None:
         """Owns the calls' tasks."""
+        self._owner = cast(asyncio.Task[object], asyncio.current_task())
         async with asyncio.TaskGroup() as self._tasks:
             await anyio.sleep_forever()
 
     def accept(self, delivery: Delivery) -> None:
-        job = self._by_id[delivery.id] = Job(delivery)
+        job = self._by_id[delivery.id] = Job(delivery, self._owner)
         self._open[job] = None
         self.unseen.append(job)
         pool = self._pools.get(delivery.server)
@@ -136,6 +140,10 @@ class Jobs:
         current_call.set(job.delivery.id)
         try:
             step = await run.work()
+            if job.result_bytes >= BULK_BYTES:
+                # No take waits behind it on its connection, so only its slot keeps such results from piling up.
+                await self._record(job, step)
+                return
         finally:
             # Now, so that the next take shares a round trip with this call's end.
             line.vacate()

@@ -93,6 +93,7 @@ class Run:
         try:
             with job.scope:
                 result = await self._result()
+                job.result_bytes = len(result)
                 if shown.results:
                     job.shown["results"] = result[:_LONGEST_SHOWN].decode(errors="ignore")
                 return partial(delivery.complete, result)
@@ -114,8 +115,8 @@ class Run:
         except ToolqError as error:
             return self._failure(error)
         except (Exception, asyncio.CancelledError) as error:
-            # A tool or a hook may let slip the cancellation of something that it awaited.
-            if isinstance(error, asyncio.CancelledError) and (task := asyncio.current_task()) and task.cancelling():
+            # A tool or a hook may let slip the cancellation of something that it awaited, or cancel this task.
+            if isinstance(error, asyncio.CancelledError) and job.owner.cancelling():
                 raise
             log.exception("The call met an unexpected error")
             return self._failure(ServerError(f"The worker met an unexpected {type(error).__name__}. See its log."))

@@ -17,11 +17,15 @@ local function keep_late_result(call, result)
   end
 end
 
+local function wants_result(call)
+  return not FINAL[call.state] or call.state == 'interrupted'
+end
+
 local function run(request)
   local call = load(request.id)
   if not is_holder(call, request) then
     return request.staged and redis.call('UNLINK', request.staged) and nil
-  elseif request.staged and not FINAL[call.state] and redis.call('EXISTS', request.staged) == 0 then
+  elseif request.staged and wants_result(call) and redis.call('EXISTS', request.staged) == 0 then
     return 'restage'
   elseif not FINAL[call.state] then
     if request.unsent and call.state == 'running' then
@@ -34,9 +38,8 @@ local function run(request)
   elseif call.state == 'interrupted' and request.result then
     keep_late_result(call, request.result)
   elseif request.staged then
-    local late = call.state == 'interrupted' and redis.call('GETRANGE', request.staged, OUTCOME_HEAD_BYTES, -2)
-    if late and late ~= '' then
-      keep_late_result(call, late)
+    if call.state == 'interrupted' then
+      keep_late_result(call, redis.call('GETRANGE', request.staged, OUTCOME_HEAD_BYTES, -2))
     end
     redis.call('UNLINK', request.staged)
   end

@@ -8,6 +8,8 @@
 local BYTES_AT_ONCE, ENTRIES_AT_ONCE, CALLS_AT_ONCE = 4000000, 2048, 64
 -- How long a new session waits for a worker that has more room than the one that asks.
 local COURTESY_MS = 1000
+-- A lease that lapsed in an outage is renewed with no write to a queue, so nothing else would wake its worker.
+local RENEWAL_MS = 250
 local DELIVERED_FIELDS = {
   'state', 'lease', 'deadline', 'turn', 'attempt', 'tool', 'arguments', 'agent', 'timeout', 'lineage', 'has_sequel',
   'method', 'context', 'created', 'session', 'parked', 'decided_by', 'bound_arguments',
@@ -100,7 +102,9 @@ local function run(request)
   local function reply(waiting, again_ms)
     return {waiting, calls, messages, again_ms or false, redis.call('EXISTS', unpack(queue_lists(server)))}
   end
-  if not is_live(request.lease) or is_paused('server', server) then
+  if not is_live(request.lease) then
+    return reply(0, RENEWAL_MS)
+  elseif is_paused('server', server) then
     return reply(0)
   end
   local allowed, again_ms, bytes, seen, is_cut_short = CALLS_AT_ONCE, false, 0, 0, false
