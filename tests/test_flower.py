@@ -128,6 +128,29 @@ def test_it_needs_a_free_port_and_beyond_loopback_a_login(running, flower):
         assert (done.returncode, complaint in done.stderr) == (2, True)
 
 
+@pytest.mark.parametrize("logins", ["", "admin:secret,"])
+def test_an_empty_login_is_refused(running, logins):
+    process = running.spawn("flower", "--port", free_port(), env={"FLOWER_BASIC_AUTH": logins})
+    assert (process.wait(PATIENCE), "neither empty" in process.log, "secret" in process.log) == (2, True, False)
+
+
+def test_a_consumer_cant_be_cancelled(running, flower):
+    [worker] = running.status()["workers"]
+    assert flower.page(f"/api/worker/queue/cancel-consumer/{worker['name']}", b"queue=toolq.p") == "404"
+    assert running.client.call("mcp__p__echo").text == "{}"
+
+
+def test_a_departed_worker_is_forgotten(fleet):
+    def mentions():
+        return [worker["name"] in flower.page(path) for path in ("/metrics", "/api/workers", "/workers?json=1")]
+
+    flower = Flower(fleet.start({"p": puppet()}), FLOWER_PURGE_OFFLINE_WORKERS="1")
+    [worker] = fleet.status()["workers"]
+    until(lambda: all(mentions()))
+    fleet.workers[0].stop()
+    until(lambda: not any(mentions()))
+
+
 def test_a_held_call_is_no_task_until_it_runs(running, flower):
     call = running.client_of("watched").submit("mcp__p__echo")
     until(lambda: call.state() == "held")

@@ -60,6 +60,7 @@ class _FleetFollower:
         self._hosted: set[tuple[str, str]] = set()
 
     async def refresh(self) -> None:
+        self._flower.forget_departed_workers()
         try:
             status = await self._reader.sample()
             await settle_stragglers(self._flower, self._link)

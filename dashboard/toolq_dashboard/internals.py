@@ -1,6 +1,7 @@
 """All use of Flower's private parts."""
 
 import os
+import time
 from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple
@@ -11,7 +12,6 @@ from flower import command, urls
 from flower.api import BaseApiHandler
 from flower.app import Flower, rewrite_handler
 from flower.views import BaseHandler
-from prometheus_client import generate_latest
 from tornado.httputil import HTTPServerRequest
 from tornado.ioloop import IOLoop
 from tornado.options import options
@@ -36,6 +36,7 @@ Event = dict[str, Any]
 
 # Flower's own default of 100,000 takes several hundred megabytes, and minutes of full load to reach them.
 _TASKS_KEPT = 10_000
+_DEPARTED_SECONDS = 600
 _TEMPLATES = Path(__file__).parent / "templates"
 _OPEN_STATES = {states.RECEIVED, states.STARTED, states.RETRY}
 
@@ -54,19 +55,17 @@ def has_basic_auth() -> bool:
     return bool(options.basic_auth)
 
 
-def own_metrics(page: Any) -> bytes:
-    page.application.purge_offline_worker_metrics()
-    return generate_latest()
-
-
 def render_broker_page(page: Any, queues: list[dict[str, Any]]) -> None:
     page.render("broker.html", broker_url=page.application.broker_uri, queues=queues)
 
 
 class FlowerApp:
     def __init__(self, celery: Celery, host: str, port: int) -> None:
-        options.max_tasks = _TASKS_KEPT
+        options.max_tasks, options.purge_offline_workers = _TASKS_KEPT, _DEPARTED_SECONDS
         command.apply_env_options()
+        # Flower would take an empty one, as from an unset variable, for a login that anyone can give.
+        if not all(all(login.partition(":")) for login in options.basic_auth or ()):
+            raise UsageError("Each login in FLOWER_BASIC_AUTH must be USER:PASSWORD, with neither empty.")
         options.address, options.port = host, port
         has_login = bool(options.basic_auth or options.auth)
         if not has_login:
@@ -109,6 +108,15 @@ class FlowerApp:
     async def inspect_workers(self) -> None:
         await self._flower.update_workers()
 
+    def forget_departed_workers(self) -> None:
+        """Each start of a worker has a new name, and Flower would keep its counts and series for good."""
+        self._flower.purge_offline_worker_metrics()
+        state, long_ago = self._flower.events.state, time.time() - options.purge_offline_workers
+        for name, worker in list(state.workers.items()):
+            if not worker.alive and max(worker.heartbeats, default=getattr(worker, "timestamp", 0)) < long_ago:
+                state.counter.pop(name, None)
+                self._flower.workers.pop(name, None)
+
     def open_tasks(self) -> list[OpenTask]:
         """Only toolq's: another Celery app may send events to the same Redis."""
         return [
@@ -117,11 +125,11 @@ class FlowerApp:
             if task.state in _OPEN_STATES and (task.routing_key or "").startswith(QUEUE_PREFIX)
         ]
 
-    def amend_task(self, seen: OpenTask, kind: str, time: float, **fields: object) -> None:
+    def amend_task(self, seen: OpenTask, kind: str, at: float, **fields: object) -> None:
         """Unless it has had news since. A real event would count as a sign of life from the task's worker."""
         state = self._flower.events.state
         if (task := state.tasks.data.get(seen.id)) and getattr(task, "local_received", 0) == seen.heard_at:
-            task.event(kind, time, fields=fields)
+            task.event(kind, at, fields=fields)
             state.search_engine.upsert(task)
 
 

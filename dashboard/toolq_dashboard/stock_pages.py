@@ -5,6 +5,7 @@ import time
 
 import msgspec
 from celery import states
+from prometheus_client import generate_latest
 from tornado.routing import URLSpec
 from tornado.web import HTTPError, authenticated
 
@@ -13,7 +14,7 @@ from toolq_broker.catalog import read_manifest
 from toolq_broker.link import Link
 from toolq_broker.status import read_status
 from toolq_dashboard.handlers import Handler
-from toolq_dashboard.internals import ApiPage, own_metrics, render_broker_page
+from toolq_dashboard.internals import ApiPage, render_broker_page
 
 _POLL_SECONDS = 0.1
 _LONGEST_WAIT = 300
@@ -26,6 +27,7 @@ def routes(link: Link) -> list[URLSpec]:
         "/api/queues/length": _QueueLengths,
         "/api/task/result/(.+)": _Result,
         "/api/task/apply/.+": _Apply,
+        "/api/worker/queue/cancel-consumer/.+": _CancelConsumer,
     }
     return [URLSpec(path, handler, {"link": link}) for path, handler in pages.items()]
 
@@ -41,7 +43,7 @@ class _Metrics(_Linked):
     @authenticated
     async def get(self) -> None:
         with self.explaining_errors():
-            self.write(await metrics.exposition(self._link) + own_metrics(self))
+            self.write(await metrics.exposition(self._link) + generate_latest())
         self.set_header("Content-Type", metrics.CONTENT_TYPE)
 
 
@@ -93,6 +95,14 @@ class _Result(_Linked, ApiPage):
         outcome = msgspec.json.decode(stored, type=_Outcome)
         result = outcome.result if is_shown else "(not shown)"
         return self.reply({"task-id": call_id, "state": outcome.status, "result": result})
+
+
+class _CancelConsumer(_Linked, ApiPage):
+    """It would stop a server's calls unaudited, while the server still reads as connected."""
+
+    @authenticated
+    def post(self) -> None:
+        self.reply({"message": "Pause the server on the Fleet tab."}, 404)
 
 
 class _Apply(_Linked, ApiPage):

@@ -82,7 +82,7 @@ tests:
         eval_time: 20m
         exp_alerts:
           - exp_labels: {server: git, severity: warning}
-            exp_annotations: {summary: 10% of the calls to git fail. See `toolq calls --state failed`.}
+            exp_annotations: {summary: 10% of the calls to git fail. See `toolq audit --state failed`.}
 
   - name: a single interrupted call is told
     interval: 1m

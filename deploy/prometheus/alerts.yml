@@ -40,7 +40,7 @@ groups:
         for: 10m
         labels: {severity: warning}
         annotations:
-          summary: "{{ $value | humanizePercentage }} of the calls to {{ $labels.server }} fail. See `toolq calls --state failed`."
+          summary: "{{ $value | humanizePercentage }} of the calls to {{ $labels.server }} fail. See `toolq audit --state failed`."
 
       - alert: ToolqCallsInterrupted
         expr: max by (fleet, server) (increase(toolq_server_calls_total{state="interrupted"}[15m])) > 0

@@ -107,7 +107,7 @@ function detailsOf(server, now) {
             ),
           ),
         )
-      : note(server.errors ? "The records of the latest are no longer kept." : "None."),
+      : note(server.errors ? "They were refused, or their records are gone. See toolq audit." : "None."),
     failures.hasMore && viewButton("Show more", { allFailuresOf: server.name }),
   );
   return h("div.fleet-columns", why, touched);
