@@ -17,4 +17,8 @@ def producer(fleet):
     options = {"global_keyprefix": fleet.namespace}
     with Celery(broker=fleet.url, backend=fleet.url, set_as_current=False) as app:
         app.conf.update(broker_transport_options=options, result_backend_transport_options=options)
-        yield app
+        try:
+            yield app
+        finally:
+            # Or a result that is collected later unsubscribes, perhaps from a Redis that has gone.
+            app.backend.result_consumer.subscribed_to.clear()
