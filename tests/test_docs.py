@@ -5,8 +5,10 @@ import subprocess
 import sys
 
 import pytest
+import typer
 
 from tests.harness import PATIENCE, ROOT, Fleet, toolq_command
+from toolq_cli.main import app
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 
@@ -32,6 +34,17 @@ def test_python_examples_run(running, program):
 def test_config_examples_have_no_problem(tmp_path, config):
     (tmp_path / "example.yaml").write_text(config)
     assert '"problems": []' in toolq_command("check", "--json", tmp_path / "example.yaml").stdout
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.stem)
+def test_the_commands_and_flags_exist(page):
+    commands = typer.main.get_command(app).commands
+    text = page.read_text()
+    code = re.findall(r"```(?:sh|console)\n(.*?)```", text, re.DOTALL) + re.findall(r"`(toolq [^`]+)`", text)
+    for name, rest in re.findall(r"^(?:\$ )?toolq ([a-z-]+)([^#\n]*)", "\n".join(code), re.MULTILINE):
+        command = getattr(commands[name], "commands", {}).get((rest.split() or [""])[0], commands[name])
+        flags = {flag for parameter in command.params for flag in parameter.opts}
+        assert set(re.findall(r"--[a-z-]+", rest.partition(" -- ")[0])) <= flags, f"toolq {name}{rest}"
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.stem)
