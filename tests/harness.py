@@ -32,6 +32,8 @@ SCRIPTS = Path(sysconfig.get_path("scripts"))
 PUPPET = ROOT / "tests/servers/puppet.py"
 # For things that must happen. It bounds a failing test, and measures nothing.
 PATIENCE = int(os.environ.get("PATIENCE", 60))
+# For a Redis that a test kills. With `everysec`, a slow disk makes it hold back writes that it has answered.
+DURABLE = ("--appendonly", "yes", "--appendfsync", "always")
 
 
 def until(condition, patience=PATIENCE):

@@ -6,7 +6,7 @@ import pytest
 
 import toolq
 from tests.guarded import WAYS_IN
-from tests.harness import PATIENCE, Fleet, RedisServer, puppet, until
+from tests.harness import DURABLE, PATIENCE, Fleet, RedisServer, puppet, until
 from tests.mcp_over_http import TASKS
 from tests.producers import USES_CELERY
 
@@ -112,10 +112,7 @@ def test_approval_doesnt_outrank_a_later_deny(guarded):
 def test_held_calls_pins_and_pauses_outlive_every_process(tmp_path):
     changed = puppet(pin=True, script={"tools": [{"name": "sneaked_in"}]})
     agents = {"default": {"allow": ["*"], "requireApproval": ["*__echo"]}}
-    with (
-        RedisServer(tmp_path, "--appendonly", "yes", "--appendfsync", "always") as redis,
-        Fleet(tmp_path, redis.url) as fleet,
-    ):
+    with RedisServer(tmp_path, *DURABLE) as redis, Fleet(tmp_path, redis.url) as fleet:
         call = held(fleet.start({"p": puppet(pin=True)}, agents=agents).client.submit("mcp__p__echo"))
         fleet.run("pause", "p")
         for process in (*fleet.workers, fleet.registry, redis):

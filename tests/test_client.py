@@ -199,7 +199,6 @@ async def test_the_last_progress_isnt_overtaken_by_other_calls_ends(running):
         return [event.progress async for event in call.events() if event.type == "tool_progress"][-1]
 
     async with running.async_client() as client:
-        await client.call("mcp__p__act", {"progress": 1})  # so that Redis has the scripts
         assert await asyncio.gather(*(last_progress() for _ in range(40))) == [3] * 40
 
 

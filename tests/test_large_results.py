@@ -2,11 +2,13 @@
 
 import asyncio
 import signal
+from contextlib import asynccontextmanager
 from itertools import pairwise
 
 import pytest
 
 from tests.harness import RedisServer, puppet, until
+from tests.relay import relay
 
 SIZE = 300_000
 WHOLE = [{"type": "text", "text": "x" * SIZE}]
@@ -24,33 +26,45 @@ def hold_large(fleet):
     return call
 
 
-async def test_one_that_vanishes_before_its_call_ends_is_sent_again(fleet, redis_server):
-    removed, relays = [], []
+@asynccontextmanager
+async def losing_the_staged_copy(fleet, redis_server):
+    """Yields a worker whose large result vanishes just before the step that would use it."""
+    removed = []
 
-    async def relay(reader, writer):
-        relays.append(asyncio.current_task())
-        upstream_reader, upstream_writer = await asyncio.open_connection("127.0.0.1", redis_server.port)
-
-        async def copy(source, sink):
-            try:
-                while data := await source.read(65536):
-                    if b"EVALSHA" in data and b":staged:" in data:
-                        removed.extend(map(redis_server.client.delete, redis_server.client.keys("*:staged:*")))
-                    sink.write(data)
-            finally:
-                sink.close()
-
-        await asyncio.gather(copy(reader, upstream_writer), copy(upstream_reader, writer), return_exceptions=True)
+    async def remove(request):
+        if b"$6\r\nstaged\r\n" in request:
+            removed.extend(map(redis_server.client.delete, redis_server.client.keys("*:staged:*")))
 
     fleet.configure({"p": puppet()})
     fleet.start_registry()
-    async with await asyncio.start_server(relay, "127.0.0.1") as proxy, fleet.async_client() as client:
-        worker = fleet.start_worker("--redis", f"redis://127.0.0.1:{proxy.sockets[0].getsockname()[1]}")
-        await asyncio.to_thread(fleet.wait_for, "p")
-        result = await client.call("mcp__p__act", {"tag": "large", "size": SIZE})
-        await asyncio.to_thread(worker.stop)
-        await asyncio.wait(relays)
-    assert (list(result.content), removed, fleet.runs("large")) == (WHOLE, [1], 1)
+    async with relay(redis_server.port, on_request=remove) as url:
+        worker = fleet.start_worker("--redis", url)
+        try:
+            await asyncio.to_thread(fleet.wait_for, "p")
+            yield worker
+        finally:
+            await asyncio.to_thread(worker.stop, signal.SIGKILL)
+    assert (removed, fleet.runs("large")) == ([1], 1)
+
+
+def finish_late(fleet, worker):
+    call = hold_large(fleet)
+    worker.send_signal(signal.SIGSTOP)
+    fleet.release("large")
+    until(lambda: call.state() == "interrupted")
+    worker.send_signal(signal.SIGCONT)
+    assert list(until(call.late_result).content) == WHOLE
+    return call
+
+
+async def test_one_that_vanishes_before_its_call_ends_is_sent_again(fleet, redis_server):
+    async with losing_the_staged_copy(fleet, redis_server), fleet.async_client() as client:
+        assert list((await client.call("mcp__p__act", {"tag": "large", "size": SIZE})).content) == WHOLE
+
+
+async def test_a_late_one_that_vanishes_is_sent_again(fleet, redis_server):
+    async with losing_the_staged_copy(fleet, redis_server) as worker:
+        await asyncio.to_thread(finish_late, fleet, worker)
 
 
 def test_it_keeps_its_slot_until_it_is_stored(fleet):
@@ -69,10 +83,5 @@ def test_a_full_redis_still_takes_it(fleet, redis_server):
 
 
 def test_a_late_one_is_kept_whole(fleet, redis_server):
-    call = hold_large(fleet.start({"p": puppet()}))
-    fleet.workers[0].send_signal(signal.SIGSTOP)
-    fleet.release("large")
-    until(lambda: call.state() == "interrupted")
-    fleet.workers[0].send_signal(signal.SIGCONT)
-    assert list(until(call.late_result).content) == WHOLE
+    call = finish_late(fleet, *fleet.start({"p": puppet()}).workers)
     assert (call.state(), redis_server.client.keys("*:staged:*")) == ("interrupted", [])

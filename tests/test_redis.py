@@ -11,14 +11,13 @@ import pytest
 import trustme
 
 import toolq
-from tests.harness import Fleet, Process, RedisServer, default_redis_program, puppet, toolq_command, until
+from tests.harness import DURABLE, Fleet, Process, RedisServer, default_redis_program, puppet, toolq_command, until
 from tests.programs import redis_program
+from tests.relay import relay
 from tests.test_flower import Flower
 from tests.test_reload import under_load
 from toolq_broker import lease
 from toolq_cli.stack.ports import free_port
-
-DURABLE = ("--appendonly", "yes", "--appendfsync", "always")
 
 
 @pytest.fixture
@@ -65,32 +64,22 @@ def test_dropped_connections_and_a_flushed_script_cache_repeat_and_lose_nothing(
 @pytest.mark.parametrize("results_ms", [600_000, 1])
 async def test_a_reply_lost_in_mid_submit_makes_no_second_call(fleet, redis_server, results_ms):
     fleet.start({"p": puppet()}, retention={"resultsMs": results_ms})
-    fleet.client.submit("mcp__p__act")  # so that Redis has the script
-    cuts, relays = [], []
+    cuts = []
 
-    async def relay(reader, writer):
-        relays.append(asyncio.current_task())
-        upstream_reader, upstream_writer = await asyncio.open_connection("127.0.0.1", redis_server.port)
+    async def cut_once_it_has_run(reply):
+        if b"accepted" in reply and not cuts:
+            cuts.append(reply)
+            await asyncio.to_thread(until, lambda: fleet.runs("once"))
+            await asyncio.sleep(0.2)
+            raise ConnectionResetError
 
-        async def copy(source, sink):
-            while data := await source.read(65536):
-                if b"accepted" in data and not cuts:
-                    cuts.append(data)
-                    await asyncio.to_thread(until, lambda: fleet.runs("once"))
-                    await asyncio.sleep(0.2)
-                    break
-                sink.write(data)
-            sink.close()
-
-        await asyncio.gather(copy(reader, upstream_writer), copy(upstream_reader, writer), return_exceptions=True)
-
-    async with await asyncio.start_server(relay, "127.0.0.1") as proxy:
-        url = f"redis://127.0.0.1:{proxy.sockets[0].getsockname()[1]}"
-        async with toolq.AsyncClient(url, namespace=fleet.namespace) as client:
-            with suppress(*([toolq.BrokerUnavailable] if results_ms == 1 else [])):
-                await client.submit("mcp__p__echo", {"tag": "once"})
-            await client.submit("mcp__p__echo", {"tag": "next"})
-        await asyncio.wait(relays)
+    async with (
+        relay(redis_server.port, on_reply=cut_once_it_has_run) as url,
+        toolq.AsyncClient(url, namespace=fleet.namespace) as client,
+    ):
+        with suppress(*([toolq.BrokerUnavailable] if results_ms == 1 else [])):
+            await client.submit("mcp__p__echo", {"tag": "once"})
+        await client.submit("mcp__p__echo", {"tag": "next"})
     until(lambda: fleet.runs("next"))
     assert (len(cuts), fleet.runs("once")) == (1, 1)
 

@@ -35,6 +35,7 @@ _PARTING_SECONDS = 0.2
 @dataclass(slots=True)
 class _Request:
     script: str | None
+    subject: object  # the id of the call or the session that it is about, if any
     values: Sequence[Value]
     size: int
     reply: asyncio.Future[Any]
@@ -55,6 +56,7 @@ class Link:
         self.patience = patience
         self.connects = 0
         self._wire: Wire | None = None
+        self._loaded: set[str | None] = set()  # the scripts whose source has gone down this wire
         self._waiting: deque[_Request] = deque()
         self._pump: asyncio.Task[None] | None = None
         self._timeout = REPLY_TIMEOUT
@@ -78,11 +80,11 @@ class Link:
                 if type(value) is bytes:
                     size += len(value)
         values[0] = len(values) - 1
-        return self._enqueue(script, values, size)
+        return self._enqueue(script, fields.get("id"), values, size)
 
     def command(self, *words: Value, pieces: Sequence[bytes] = ()) -> asyncio.Future[Any]:
         """`pieces` make one more word, a large one."""
-        return self._enqueue(None, words, sum(map(len, pieces)), pieces)
+        return self._enqueue(None, None, words, sum(map(len, pieces)), pieces)
 
     async def aclose(self) -> None:
         if self._bulk:
@@ -100,10 +102,10 @@ class Link:
             await wire.closed.wait()
 
     def _enqueue(
-        self, script: str | None, values: Sequence[Value], size: int, pieces: Sequence[bytes] = ()
+        self, script: str | None, subject: object, values: Sequence[Value], size: int, pieces: Sequence[bytes] = ()
     ) -> asyncio.Future[Any]:
         loop = asyncio.get_running_loop()
-        request = _Request(script, values, size, loop.create_future(), time.monotonic(), 0, pieces)
+        request = _Request(script, subject, values, size, loop.create_future(), time.monotonic(), 0, pieces)
         self._waiting.append(request)
         if self._pump is None:
             self._pump = loop.create_task(self._send_all())
@@ -136,29 +138,28 @@ class Link:
 
     async def _exchange(self, batch: list[_Request]) -> None:
         wire = self._wire or await self._connect()
-        by_script: dict[object, list[_Request]] = {}
-        for request in batch:
-            by_script.setdefault(request.script or id(request), []).append(request)
-        # A call's last progress would be refused if it were grouped after that call's end.
-        groups = sorted(by_script.values(), key=lambda group: group[0].script != "progress")
+        groups = _grouped(batch)
         packed = [piece for group in groups for piece in self._pack(group)]
         for request in batch:
             request.sendings += 1
         async with asyncio.timeout(self._timeout + sum(map(len, packed)) / _SLOWEST_BYTES_PER_SECOND):
             replies = zip(groups, await wire.exchange(packed, len(groups)), strict=True)
             for group in [group for group, reply in replies if not self._hand_out(group, reply)]:
-                self._hand_out(group, *await wire.exchange(self._pack(group, with_source=True)))
+                self._loaded.clear()
+                self._hand_out(group, *await wire.exchange(self._pack(group, was_refused=True)))
         self._timeout = REPLY_TIMEOUT
 
-    def _pack(self, group: list[_Request], *, with_source: bool = False) -> list[bytes]:
+    def _pack(self, group: list[_Request], *, was_refused: bool = False) -> list[bytes]:
         if group[0].pieces:
             return pack_in_pieces(group[0].values, group[0].pieces)
         words: list[Value] = []
         if group[0].script:
             script = scripts.build(group[0].script, self.keys.prefix)
-            words += ("EVAL", script.source, 0) if with_source else ("EVALSHA", script.sha, 0)
+            # Waiting to hear that Redis lacks it would let later requests overtake these.
+            words += ("EVALSHA", script.sha, 0) if group[0].script in self._loaded else ("EVAL", script.source, 0)
+            self._loaded.add(group[0].script)
         for request in group:
-            if request.script and request.sendings > with_source:
+            if request.script and request.sendings > was_refused:
                 # The script may need to know for how long an earlier sending could have been at work.
                 age_ms = math.ceil((time.monotonic() - request.made_at) * 1000)
                 words += (len(request.values) + 1, "resent_after_ms", age_ms, *request.values[1:])
@@ -220,6 +221,7 @@ class Link:
 
     def _disconnect(self) -> None:
         wire, self._wire = self._wire, None
+        self._loaded.clear()
         if wire:
             wire.hang_up()
 
@@ -227,6 +229,24 @@ class Link:
 def reconnect_delay(failures: int) -> float:
     """Stays well under a lease's life, so that a worker is back before recovery resumes."""
     return min(0.05 * failures, 0.5) * random.uniform(0.5, 1)
+
+
+def _grouped(batch: list[_Request]) -> list[list[_Request]]:
+    """One run of a script serves many requests. Those about one subject keep their order."""
+    groups: list[list[_Request]] = []
+    latest_of_script: dict[str, int] = {}
+    latest_of_subject: dict[object, int] = {}
+    for request in batch:
+        place = latest_of_script.get(request.script, -1) if request.script else -1
+        if place < latest_of_subject.get(request.subject, 0):
+            place = len(groups)
+            groups.append([])
+        groups[place].append(request)
+        if request.script:
+            latest_of_script[request.script] = place
+        if request.subject:
+            latest_of_subject[request.subject] = place
+    return groups
 
 
 def _fail(request: _Request, error: Exception) -> None:

@@ -4,6 +4,7 @@ import asyncio
 import logging
 from collections import deque
 from collections.abc import Callable, Collection
+from contextlib import ExitStack
 from functools import partial
 from typing import cast
 
@@ -138,17 +139,18 @@ class Jobs:
 
     async def _work(self, job: Job, run: Run, line: Line) -> None:
         current_call.set(job.delivery.id)
-        try:
+        with ExitStack() as slot:
+            slot.callback(self._vacate, line)
             step = await run.work()
-            if job.result_bytes >= BULK_BYTES:
-                # No take waits behind it on its connection, so only its slot keeps such results from piling up.
-                await self._record(job, step)
-                return
-        finally:
-            # Now, so that the next take shares a round trip with this call's end.
-            line.vacate()
-            self._on_free_slot()
-        await self._record(job, step)
+            # Freed now, the next take shares a round trip with this call's end. But no take waits behind a large
+            # result, so only their slots keep those from piling up.
+            if job.result_bytes < BULK_BYTES:
+                slot.close()
+            await self._record(job, step)
+
+    def _vacate(self, line: Line) -> None:
+        line.vacate()
+        self._on_free_slot()
 
     async def _work_in_session(self, job: Job, seat: Seat, pool: ServerPool, session: Session) -> None:
         current_call.set(job.delivery.id)
