@@ -277,6 +277,20 @@ def test_a_file_that_cant_be_used_names_the_cause(write, name, content, complain
     assert complaint in messages(check(write(content, name)), "error")
 
 
+def test_toolqs_own_blocks_count_in_another_clients_file_and_its_own_dont(write):
+    servers = {"s": {"command": "sh", "trust": True}}
+    ours = load([write({"mcpServers": servers, "skills": [{"path": "s"}]})]).fleet
+    guarded = load([write({"mcp_servers": servers, "plugins": [{"use": "guard:setup"}]})]).fleet
+    assert (ours.skills[0].path, guarded.plugins[0].use) == ("s", "guard:setup")
+    for theirs in ({"mcpServers": servers, "skills": {"enabled": True}}, {"context_servers": servers, "audio": {}}):
+        assert check(write(theirs))["problems"] == []
+
+
+def test_a_tilde_that_names_no_user_is_only_a_missing_file(write):
+    report = check(write({"mcpServers": {"s": {"command": "sh", "envFile": "~.env"}}}))
+    assert "~.env: No such file" in str(report["problems"])
+
+
 def test_files_merge_key_by_key(write, tmp_path):
     theirs = write(
         {"servers": {"s": {"command": "./run", "env": {"A": "1", "B": "1"}, "args": ["${workspaceFolder}"]}}},

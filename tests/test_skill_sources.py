@@ -164,6 +164,17 @@ def test_content_is_stored_once_and_collected_with_its_last_user(fleet, redis_se
     until(lambda: not stored())
 
 
+def test_a_source_with_an_unset_variable_or_a_bad_header_is_a_problem_and_publishes_nothing(fleet):
+    write(fleet.folder, "private")
+    fleet.env["TOKEN"] = "sésame"
+    index = {"url": "http://127.0.0.1:1/index.json", "headers": {"Authorization": "Bearer ${TOKEN}"}}
+    skills = start(fleet, skills=[{"path": "${NOT_SET}"}, {"path": "${NOT_SET:-}"}, index])
+    until(lambda: len(skills.snapshot().problems) == 3)
+    problems = str(skills.snapshot().problems)
+    assert all(cause in problems for cause in ("set the variable NOT_SET", "expands to nothing", "one line of ASCII"))
+    assert (names(fleet.client), "sésame" in problems) == ([], False)
+
+
 def test_skills_outlast_the_registry_and_redis(tmp_path):
     write(tmp_path / "skills", "local")
     with RedisServer(tmp_path, "--appendonly", "yes") as server, Fleet(tmp_path, server.url) as fleet:

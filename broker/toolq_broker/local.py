@@ -28,7 +28,7 @@ class StackNote(msgspec.Struct, rename="camel"):
 class DataFolder:
     def __init__(self, path: str | Path | None = None) -> None:
         given = path or os.environ.get("TOOLQ_DATA_DIR") or platformdirs.user_data_dir("toolq")
-        self.path = Path(given).expanduser().absolute()
+        self.path = Path(os.path.expanduser(given)).absolute()  # noqa: PTH111 - pathlib's raises for an unknown user
         self._note = self.path / "stack.json"
         self._lock = self.path / "stack.lock"
 

@@ -26,7 +26,7 @@ GEMINI = Dialect(
 )
 _OTHERS = (
     Dialect("servers"),  # VS Code
-    Dialect("context_servers", timeout_unit_ms=1000, own_top_level_keys=frozenset({"agent"})),  # Zed
+    Dialect("context_servers", timeout_unit_ms=1000, own_top_level_keys=frozenset({"agent", "audio"})),  # Zed
     Dialect("mcp_servers", own_top_level_keys=frozenset({"agents", "skills", "plugins"})),  # Codex
     Dialect("mcp", "startupTimeoutMs", 1, frozenset({"agent", "plugin", "skills"})),  # OpenCode
 )

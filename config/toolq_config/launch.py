@@ -15,8 +15,8 @@ from dotenv import dotenv_values
 
 from toolq_config.loading import ServerEntry
 from toolq_config.server_settings import ServerSettings
-from toolq_config.urls import check_url, transport_of_url
-from toolq_config.variables import Variables
+from toolq_config.urls import check_url, checked_headers, transport_of_url
+from toolq_config.variables import Variables, path_from
 
 _INHERITED = re.compile(
     r"PATH|HOME|USER|LOGNAME|SHELL|LANG|LANGUAGE|LC_\w+|TZ|TMPDIR|TEMP|TMP|(?i:(HTTPS?|ALL|NO)_PROXY)"
@@ -52,7 +52,7 @@ class Launch:
         return self.path(self.settings.cwd or ".")
 
     def path(self, written: str) -> Path:
-        return self.folder / Path(written).expanduser()
+        return path_from(self.folder, written)
 
     def program(self) -> str:
         """The command's file. A bare name is sought on PATH, and then beside toolq's own command."""
@@ -81,9 +81,13 @@ def resolve(entry: ServerEntry) -> Launch:
     if variables.missing:
         raise LaunchError(f"set the variable {' and '.join(sorted(variables.missing))} in the worker's environment")
     expanded["env"] = from_file | expanded["env"]
-    expanded["headers"] = {name: value.strip() for name, value in expanded["headers"].items() if value.strip()}
+    try:
+        expanded["headers"] = checked_headers(expanded["headers"])
+        if expanded["url"] is not None:
+            check_url(expanded["url"], written.transport)
+    except ValueError as error:
+        raise LaunchError(error) from None
     settings = written.model_copy(update=expanded)
-    _check(settings)
     return Launch(
         entry.name,
         settings.transport or (transport_of_url(settings.url) if settings.url else entry.transport),
@@ -99,7 +103,7 @@ def resolve(entry: ServerEntry) -> Launch:
 def env_file(entry: ServerEntry) -> Path | None:
     if not entry.settings or not entry.settings.env_file:
         return None
-    return entry.folder / Path(Variables(os.environ, entry.folder).expand(entry.settings.env_file)).expanduser()
+    return path_from(entry.folder, Variables(os.environ, entry.folder).expand(entry.settings.env_file))
 
 
 def _read_env_file(path: Path | None) -> dict[str, str]:
@@ -124,17 +128,6 @@ def _expand(value: Any, variables: Variables) -> Any:
         case None | bool():
             return value
     return value.model_copy(update=_expand(dict(value), variables))
-
-
-def _check(settings: ServerSettings) -> None:
-    try:
-        if settings.url is not None:
-            check_url(settings.url, settings.transport)
-    except ValueError as error:
-        raise LaunchError(error) from None
-    for name, value in settings.headers.items():
-        if not re.fullmatch(r"[\w!#$%&'*+.^`|~-]+", name, re.ASCII) or not (value.isascii() and value.isprintable()):
-            raise LaunchError(f"the header {name!r} must be one line of ASCII text")
 
 
 def _secrets(settings: ServerSettings, used: Mapping[str, str]) -> Iterator[str]:

@@ -173,7 +173,9 @@ def _fleet_keys(document: dict[str, Any], path: Path, servers: set[str], problem
             dialects.refuse_repeated(document, key, path)
             own[key] = agents.checked(value or {}, path)
             continue
-        if dialects.is_comment(key, None) or key in theirs or (key in servers and not found[0].wrapper):
+        # Their `skills` and `plugins` are tables, or lists of names. Skipping ours would skip a guard.
+        is_theirs = key in theirs and not (key in ours and _lists_mappings(value))
+        if dialects.is_comment(key, None) or is_theirs or (key in servers and not found[0].wrapper):
             continue
         if key in ours or key in dialects.WRAPPERS:
             dialects.refuse_repeated(document, key, path)
@@ -183,6 +185,10 @@ def _fleet_keys(document: dict[str, Any], path: Path, servers: set[str], problem
         elif not is_foreign:
             problems.append(Problem(None, "warning", _unknown_key(key, [*ours, "mcpServers"]) + "; it is ignored"))
     return own
+
+
+def _lists_mappings(value: object) -> bool:
+    return isinstance(value, list) and any(isinstance(each, dict) for each in value)
 
 
 def _validate(name: str, draft: _Draft, problems: list[Problem]) -> ServerEntry:

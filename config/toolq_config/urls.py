@@ -1,5 +1,7 @@
-"""What a server's URL must look like."""
+"""What a URL, and the headers that go with it, must look like."""
 
+import re
+from collections.abc import Mapping
 from urllib.parse import urlsplit
 
 from toolq_core.network import is_loopback
@@ -29,3 +31,12 @@ def check_url(url: str, transport: str | None) -> None:
         well_formed = False
     if not well_formed or not url.isprintable() or " " in url:
         raise ValueError(f"`url` is malformed; it should look like {schemes[1]}://HOST:PORT/PATH")
+
+
+def checked_headers(expanded: Mapping[str, str]) -> dict[str, str]:
+    """Without the space around their values, and without those that a variable left empty."""
+    headers = {name: value.strip() for name, value in expanded.items() if value.strip()}
+    for name, value in headers.items():
+        if not re.fullmatch(r"[\w!#$%&'*+.^`|~-]+", name, re.ASCII) or not (value.isascii() and value.isprintable()):
+            raise ValueError(f"the header {name!r} must be one line of ASCII text")
+    return headers

@@ -1,5 +1,6 @@
 """Placeholders in a server's settings. They are expanded by the process that needs their values."""
 
+import os
 import re
 from collections.abc import Mapping
 from pathlib import Path
@@ -19,6 +20,11 @@ _NEVER_SECRET = {"HOME", "PWD", "PATH", "USER", "TMPDIR", "LANG"}
 
 def has_placeholder(text: str) -> bool:
     return bool(_PLACEHOLDER.search(text))
+
+
+def path_from(folder: Path, written: str) -> Path:
+    """`Path.expanduser` would raise for a `~name` that is no user's."""
+    return folder / os.path.expanduser(written)  # noqa: PTH111
 
 
 class Variables:

@@ -1,13 +1,10 @@
 """Follows the config's skill sources and plugins, and keeps the skills' manifest true to them."""
 
 import logging
-import os
 import zlib
 from collections import defaultdict
 from collections.abc import Callable
-from pathlib import Path
 from typing import Any, NoReturn
-from urllib.parse import urlsplit
 
 import anyio
 import msgspec
@@ -17,24 +14,14 @@ from toolq_broker import catalog
 from toolq_broker import skills as stored
 from toolq_broker.link import Link
 from toolq_broker.wakeup import Wakeup
-from toolq_config.fleet_settings import SkillSettings
 from toolq_config.loading import Config
 from toolq_config.plugins import Plugin, PluginHost
-from toolq_config.variables import Variables
 from toolq_core.errors import BrokerUnavailable, UsageError
 from toolq_core.scope import Scope
-from toolq_core.skill_catalog import (
-    FOLDER_RANK,
-    PROJECT_RANK,
-    REMOTE_RANK,
-    USER_RANK,
-    SkillInfo,
-    SkillManifest,
-    SkillProvider,
-)
+from toolq_core.skill_catalog import SkillInfo, SkillManifest, SkillProvider
 from toolq_registry.publisher import Publisher
-from toolq_registry.skills.folders import FolderProvider
-from toolq_registry.skills.source import OneSkill, PushedProvider, Source
+from toolq_registry.skills.providers import OneSkill, PushedProvider, provider_for
+from toolq_registry.skills.source import Source
 
 log = logging.getLogger("toolq.skills")
 
@@ -74,7 +61,7 @@ class SkillPublisher(PluginHost):
             await self._configured.pop(key).aclose()
         for key in wanted.keys() - self._configured.keys():
             self._configured[key] = Scope()
-            self._configured[key].on_close(self._add(*_provider_for(wanted[key], config), wanted[key].scope))
+            self._configured[key].on_close(self._add(*provider_for(wanted[key], config), wanted[key].scope))
         self._plugin_problem = None
         await self.apply(config.fleet.plugins, config.plugin_folder)
 
@@ -148,33 +135,3 @@ class SkillPublisher(PluginHost):
     async def _stage(self, part: set[SkillInfo]) -> str:
         infos = sorted(part, key=msgspec.json.encode)
         return await stored.stage(self._link, msgspec.json.encode(infos), (info.digest for info in infos))
-
-
-def _provider_for(settings: SkillSettings, config: Config) -> tuple[str, SkillProvider]:
-    variables = Variables(os.environ, config.skills_folder)
-    if settings.url:
-        from toolq_registry.skills.index import IndexProvider
-
-        url, headers = (
-            variables.expand(settings.url),
-            {name: variables.expand(value) for name, value in settings.headers.items()},
-        )
-        written = urlsplit(settings.url)
-        name = written._replace(netloc=written.netloc.rpartition("@")[2], query="", fragment="").geturl()
-        provider: SkillProvider = IndexProvider(
-            url, headers, settings.rank or REMOTE_RANK, settings.refresh_ms / 1000, config.limits
-        )
-    else:
-        name = settings.path or ""
-        root = Path(os.path.normpath(config.skills_folder / Path(variables.expand(name)).expanduser()))
-        usual = (
-            USER_RANK
-            if name.startswith(("~", "${userHome}", "${HOME}"))
-            else PROJECT_RANK
-            if root.is_relative_to(config.skills_folder)
-            else FOLDER_RANK
-        )
-        provider = FolderProvider(str(root), settings.rank or usual, config.limits)
-    if variables.missing:
-        log.error("Skills from %s: set the variable %s", name, min(variables.missing))
-    return name, provider

@@ -1,8 +1,7 @@
 """One provider at work: its list, with each new version of a skill staged in Redis."""
 
 import logging
-from collections.abc import Callable, Iterable
-from typing import Any, NoReturn
+from collections.abc import Callable
 
 import anyio
 from msgspec.structs import replace
@@ -22,37 +21,6 @@ _AT_ONCE = 16
 _RETRY_SECONDS = 2.0
 _SLOWEST_STEP = 120.0
 _MOST_PROBLEMS = 50
-
-
-class PushedProvider:
-    """Its skills are in Redis already, so a locator is the whole entry."""
-
-    def __init__(self, link: Link) -> None:
-        self._link = link
-
-    async def list(self) -> Iterable[SkillRef]:
-        return [SkillRef(info.name, info.description, info) for info in await stored.read_pushed(self._link)]
-
-    async def get(self, locator: Any) -> Any:
-        return locator
-
-    async def watch(self, changed: Callable[[], None]) -> NoReturn:
-        seen = None
-        while True:
-            if seen != (seen := await self._link.command("GET", self._link.keys.pushes)):
-                changed()
-            await anyio.sleep(0.1)
-
-
-class OneSkill:
-    def __init__(self, skill: Skill) -> None:
-        self._skill = skill
-
-    async def list(self) -> Iterable[SkillRef]:
-        return [SkillRef(self._skill.name, self._skill.description, None)]
-
-    async def get(self, locator: Any) -> Skill:
-        return self._skill
 
 
 class Source:
