@@ -7,7 +7,7 @@ import httpx2
 import pytest
 
 import toolq
-from tests.harness import PATIENCE, SCRIPTS, Fleet, Process, RedisServer, is_listening, puppet, until
+from tests.harness import DURABLE, PATIENCE, SCRIPTS, Fleet, Process, RedisServer, is_listening, puppet, until
 from tests.mcp_over_http import TASKS, Wire, read_messages
 from tests.programs import system_program
 from tests.test_gateway import ACCEPTED, QUESTION, said
@@ -46,6 +46,34 @@ def test_short_names_and_a_cut(running):
         assert wire.call("p__act", {"size": 25})["content"] == [
             {"type": "text", "text": "x" * 10 + "\n[truncated: 15 more bytes]"}
         ]
+
+
+def test_a_skill_is_cut_too_and_an_error_isnt(running):
+    skills = running.client_of("brief").skills
+    skills.publish(toolq.Skill("long", "d", "x" * 100), scope="brief")
+    with as_agent(running, "brief") as wire:
+        until(lambda: "[truncated" in wire.call("skill", {"name": "long"})["content"][0]["text"])
+        assert "It may have run" in wire.call("p__act", {"error": "no"})["content"][0]["text"]
+
+
+def test_a_new_server_changes_all_its_lists_and_a_stdio_client_hears_that_after_redis_lost_its_session(tmp_path):
+    def hear(kinds):
+        heard = set()
+        while not heard >= {f"notifications/{kind}/list_changed" for kind in kinds}:
+            heard.add(json.loads(client.stdout.readline()).get("method"))
+
+    hello = {"jsonrpc": "2.0", "id": 0, "method": "initialize", "params": {"protocolVersion": "2025-11-25"}}
+    command, pipes = [SCRIPTS / "toolq", "gateway", "--stdio"], dict.fromkeys(("stdin", "stdout"), subprocess.PIPE)
+    with RedisServer(tmp_path) as server, Fleet(tmp_path, server.url) as fleet:
+        fleet.start({"p": puppet()})
+        with Process(command, tmp_path / "stdio.log", env=fleet.env, text=True, **pipes) as client:
+            print(json.dumps(hello), file=client.stdin, flush=True)
+            assert "result" in json.loads(client.stdout.readline())
+            server.client.delete(*server.client.keys("*:client-session:*"))
+            server.client.client_kill_filter(_type="pubsub")
+            hear(["tools", "prompts", "resources"])
+            fleet.configure({"p": puppet(), "library": puppet(script={"library": "lib"})})
+            hear(["tools", "prompts", "resources"])
 
 
 @pytest.mark.parametrize(
@@ -173,7 +201,7 @@ def test_two_behind_nginx_with_one_killed(fleet):
 
 
 def test_without_redis_calls_fail_clearly_and_it_recovers_by_itself(tmp_path):
-    with RedisServer(tmp_path, "--appendonly", "yes") as server, Fleet(tmp_path, server.url) as fleet:
+    with RedisServer(tmp_path, *DURABLE) as server, Fleet(tmp_path, server.url) as fleet:
         gateway = fleet.start({"p": puppet()}).start_gateway()
         with Wire(f"{gateway.url}/mcp", "2025-11-25") as wire:
             assert wire.get(f"{gateway.url}/readyz").status_code == 200

@@ -1,6 +1,5 @@
 """Reading the audit trail, from where a reader left off."""
 
-import re
 from collections.abc import AsyncGenerator
 from contextlib import aclosing, suppress
 from typing import Any
@@ -19,7 +18,7 @@ async def read(
     link: Link, *, after: str | None = None, since: float | None = None, follow: bool = False
 ) -> AsyncGenerator[dict[str, Any], None]:
     """The entries past a cursor, or else from a time. Where some are missing, there is an entry of type `gap`."""
-    if after is not None and not re.fullmatch(r"0|[0-9]{1,15}-[0-9]{1,15}", after):
+    if after is not None and not streams.is_id(after):
         raise UsageError(f"{after[:80]!r} isn't a cursor. Give an entry's `cursor`, or 0 for the very start.")
     start = after or (f"{max(0, int(since * 1000))}-0" if since else "0")
     async with aclosing(streams.read(link, link.keys.audit, start, follow=follow)) as entries:

@@ -1,5 +1,6 @@
 """Reading the fleet's streams."""
 
+import re
 from collections.abc import AsyncGenerator, Awaitable, Callable
 from contextlib import aclosing
 from typing import NamedTuple
@@ -31,6 +32,11 @@ class Entry(NamedTuple):
     @property
     def time(self) -> float:
         return int(self.id.partition("-")[0]) / 1000
+
+
+def is_id(text: str) -> bool:
+    """Of an entry, or `0` for the very start."""
+    return bool(re.fullmatch(r"0|[0-9]{1,15}-[0-9]{1,15}", text))
 
 
 async def latest(link: Link, stream: str, count: int) -> list[Entry]:

@@ -13,7 +13,7 @@ from toolq_broker.catalog import CatalogCache
 from toolq_broker.link import Link
 from toolq_broker.skills import SkillCache
 from toolq_core.calls import CallInfo, ToolFacts
-from toolq_core.errors import BrokerUnavailable, Expired, UnknownCall
+from toolq_core.errors import BrokerUnavailable, Expired, UnknownCall, UsageError
 from toolq_core.events import Event
 from toolq_core.fleet import Manifest
 from toolq_core.offering import Offering
@@ -70,6 +70,8 @@ class Hub:
                 await changed.wait(RECHECK_SECONDS)
 
     async def events(self, after: str | None) -> AsyncGenerator[Event, None]:
+        if after and not streams.is_id(after):
+            raise UsageError(f"{after[:80]!r} isn't an event's id. Give an event's `id`, or 0 for the oldest.")
         stream = self.link.keys.events
         after = after or await streams.end_of(self.link, stream)
         async with aclosing(streams.read(self.link, stream, after, follow=True)) as entries:

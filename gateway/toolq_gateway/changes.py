@@ -91,17 +91,18 @@ class Changes:
             await anyio.sleep(0.2)
 
     def _tell_of_publication(self, before: Manifest, skills_before: int, now: Manifest, skills: int) -> None:
-        changed = {server for server, _ in before.offered.items() ^ now.offered.items()}
+        changed = {(server, TOOLS_CHANGED) for server, _ in before.offered.items() ^ now.offered.items()}
+        changed |= _library_lists(before) ^ _library_lists(now)
         for audience in self._audiences:
             own = now.policy.of(audience.caller.agent)
             if own != before.policy.of(audience.caller.agent) or (
                 skills != skills_before and not audience.caller.server
             ):
-                methods = list(LIST_CHANGES.values())
+                methods = set(LIST_CHANGES.values())
             else:
-                methods = [TOOLS_CHANGED] if any(self._concerns(audience, server) for server in changed) else []
-            for method in methods:
-                if method in audience.methods:
+                methods = {method for server, method in changed if self._concerns(audience, server)}
+            for method in audience.methods:
+                if method in methods:
                     audience.notify(method, None)
 
     def _on_change(self, message: bytes) -> None:
@@ -132,3 +133,13 @@ class Changes:
     def _wake_all(self) -> None:
         for audience in self._audiences:
             audience.wakeup.set()
+
+
+def _library_lists(manifest: Manifest) -> set[tuple[str, str]]:
+    """Each server that has prompts or resources, with the notification for their list."""
+    return {
+        (server, method)
+        for server, listing in manifest.listed.items()
+        for kind in listing.capabilities
+        if (method := LIST_CHANGES.get(f"{kind}ListChanged"))
+    }

@@ -1,10 +1,9 @@
 """The fleet's events as server-sent events, each to those who may know of it."""
 
-import asyncio
-import re
 from collections import Counter
 from contextlib import aclosing, suppress
 
+import anyio
 import msgspec
 from mcp_types import INVALID_REQUEST
 
@@ -22,7 +21,7 @@ _MOST_STREAMS = 16  # each blocks a connection to Redis
 
 async def stream_events(endpoint: Endpoint, reply: Reply, agent: str | None, after: str, *, own_only: bool) -> None:
     fleet = endpoint.fleet
-    if not re.fullmatch(r"([0-9]{1,18}(-[0-9]{1,18})?)?", after):
+    if after and not streams.is_id(after):
         raise RpcError(INVALID_REQUEST, "That isn't an event's id.", status=400)
     after = after or await streams.end_of(fleet.link, fleet.link.keys.events)
 
@@ -37,15 +36,15 @@ async def stream_events(endpoint: Endpoint, reply: Reply, agent: str | None, aft
                     await reply.write(b"id: %b\nevent: %b\ndata: %b\n\n" % fields)
 
     async def until_closing() -> None:
-        listening = endpoint.changes.serve(Audience(Caller(agent, None), (), reply.post))
-        parts = [asyncio.ensure_future(each) for each in (forward(), listening)]
-        try:
-            for done in (await asyncio.wait(parts, return_when=asyncio.FIRST_COMPLETED))[0]:
-                with suppress(BrokerUnavailable):  # the client resumes by its last id
-                    done.result()
-        finally:
-            for part in parts:
-                part.cancel()
+        async def listen() -> None:
+            await endpoint.changes.serve(Audience(Caller(agent, None), (), reply.post))
+            tasks.cancel_scope.cancel()
+
+        async with anyio.create_task_group() as tasks:
+            tasks.start_soon(listen)
+            with suppress(BrokerUnavailable):  # the client resumes by its last id
+                await forward()
+            tasks.cancel_scope.cancel()
 
     if endpoint.event_streams[agent] >= _MOST_STREAMS:
         raise RpcError(INVALID_REQUEST, f"An agent may have {_MOST_STREAMS} event streams on one gateway.", status=429)

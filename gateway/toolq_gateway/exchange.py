@@ -14,6 +14,8 @@ Json = dict[str, Any]
 
 TASKS = "io.modelcontextprotocol/tasks"
 TOOL_SESSION_HEADER = "toolq-session"
+QUESTION_CAPABILITIES = ("elicitation", "sampling", "roots")
+ROUND_PARAMS = ("inputResponses", "requestState")
 # A request wraps its arguments in an envelope, `_meta` and two levels.
 ENVELOPE_BYTES = 65_536
 _ENVELOPE_LEVELS = 2

@@ -1,37 +1,40 @@
-"""What each MCP method does."""
+"""Gives each MCP method to its handler, and puts the outcome in the form of the caller's revision."""
 
 from collections.abc import Awaitable, Callable
+from functools import partial
 from importlib.metadata import version
 
-from mcp.shared.inbound import validate_mcp_param_headers
-from mcp_types import INTERNAL_ERROR, INVALID_PARAMS, METHOD_NOT_FOUND, MISSING_REQUIRED_CLIENT_CAPABILITY
+from mcp_types import (
+    INTERNAL_ERROR,
+    INVALID_PARAMS,
+    METHOD_NOT_FOUND,
+    MISSING_REQUIRED_CLIENT_CAPABILITY,
+    SERVER_INFO_META_KEY,
+    URL_ELICITATION_REQUIRED,
+)
 from mcp_types.version import HANDSHAKE_PROTOCOL_VERSIONS, MODERN_PROTOCOL_VERSIONS
 
 from toolq._library import LISTS
-from toolq._requests import audit_refusal, close_session, prepare_call, prepare_read
-from toolq._skill_content import read_snapshot, run_skill_tool
-from toolq_broker.calls import Submission
-from toolq_core.errors import Denied, InvalidArguments, SessionLost, ToolqError, UnknownTool
+from toolq._requests import prepare_read
+from toolq_core.errors import Denied, InvalidArguments, ToolqError, UnknownTool
 from toolq_core.results import Result
-from toolq_core.skill_catalog import SKILL_TOOL
-from toolq_core.tools import Tool, unknown_tool
-from toolq_gateway import results, views
+from toolq_gateway import results
 from toolq_gateway.changes import Changes
-from toolq_gateway.exchange import TASKS, Exchange, Json, RpcError
+from toolq_gateway.exchange import QUESTION_CAPABILITIES, ROUND_PARAMS, TASKS, Exchange, Json, RpcError
 from toolq_gateway.fleet import Fleet
-from toolq_gateway.relay import LOG_LEVELS, Relay
+from toolq_gateway.relay import LOG_LEVELS, relay
 from toolq_gateway.sessions import Sessions
 from toolq_gateway.skills import EXTENSION as SKILLS
 from toolq_gateway.skills import Skills
 from toolq_gateway.subscriptions import Subscriptions
 from toolq_gateway.tasks import Tasks
+from toolq_gateway.tools import Tools
 
 Handler = Callable[[Exchange], Awaitable[Json]]
 
 _INFO = {"name": "toolq", "version": version("toolq")}
 _CACHEABLE = {"server/discover", "tools/list", "resources/read", "skills/list", "skills/get", *LISTS}
 _LEGACY_NOT_FOUND = -32002
-_URL_ELICITATION_REQUIRED = -32042
 # Servers come and go during a client's session, so all that one of them might offer is declared.
 _CAPABILITIES: dict[str, Json] = {
     "tools": {"listChanged": True},
@@ -48,14 +51,16 @@ class Methods:
         self._fleet = fleet
         self._sessions = sessions
         subscriptions = Subscriptions(fleet, sessions, changes)
-        self._tasks = Tasks(fleet)
+        tasks = Tasks(fleet)
+        self._relay = partial(relay, fleet, sessions, tasks)
+        tools = Tools(fleet, self._relay)
         self._skills = Skills(fleet)
         shared: dict[str, Handler] = {
             "skills/list": self._skills.list,
             "skills/get": self._skills.get,
             "resources/directory/read": self._skills.read_directory,
-            "tools/list": self._list_tools,
-            "tools/call": self._call_tool,
+            "tools/list": tools.list,
+            "tools/call": tools.call,
             **dict.fromkeys(LISTS, self._list),
             **dict.fromkeys(("resources/read", "prompts/get", "completion/complete"), self._forward),
         }
@@ -69,9 +74,9 @@ class Methods:
         self._modern = shared | {
             "server/discover": self._discover,
             "subscriptions/listen": subscriptions.listen,
-            "tasks/get": self._tasks.get,
-            "tasks/update": self._tasks.update,
-            "tasks/cancel": self._tasks.cancel,
+            "tasks/get": tasks.get,
+            "tasks/update": tasks.update,
+            "tasks/cancel": tasks.cancel,
         }
 
     async def handle(self, exchange: Exchange) -> Json:
@@ -99,8 +104,8 @@ class Methods:
         upstream = error.upstream or {}
         code, is_tool_call = upstream.get("code"), exchange.method == "tools/call"
         # These are the server's word to the client itself, which has to act on them.
-        is_for_client = code in (MISSING_REQUIRED_CLIENT_CAPABILITY, _URL_ELICITATION_REQUIRED) or (
-            exchange.params.keys() & {"inputResponses", "requestState"}
+        is_for_client = code in (MISSING_REQUIRED_CLIENT_CAPABILITY, URL_ELICITATION_REQUIRED) or (
+            exchange.params.keys() & ROUND_PARAMS
         )
         if isinstance(code, int) and (is_for_client or not is_tool_call):
             code = INVALID_PARAMS if code == _LEGACY_NOT_FOUND and exchange.is_modern else code
@@ -120,7 +125,7 @@ class Methods:
         wanted, capabilities = exchange.params.get("protocolVersion"), exchange.params.get("capabilities", {})
         if not isinstance(wanted, str) or not isinstance(capabilities, dict):
             raise RpcError(INVALID_PARAMS, "`initialize` needs a `protocolVersion` and `capabilities`.")
-        kept = {name: capabilities[name] for name in ("elicitation", "sampling", "roots") if name in capabilities}
+        kept = {name: capabilities[name] for name in QUESTION_CAPABILITIES if name in capabilities}
         if len(repr(kept)) > 2048:
             raise RpcError(INVALID_PARAMS, "The `capabilities` are too large.")
         exchange.session = await self._sessions.open(exchange.caller, kept)
@@ -136,7 +141,7 @@ class Methods:
         return {
             "supportedVersions": MODERN_PROTOCOL_VERSIONS,
             "capabilities": _CAPABILITIES | {"extensions": {**_CAPABILITIES["extensions"], TASKS: {}}},
-            "_meta": {"io.modelcontextprotocol/serverInfo": _INFO},
+            "_meta": {SERVER_INFO_META_KEY: _INFO},
             **self._instructions(exchange),
         }
 
@@ -153,60 +158,6 @@ class Methods:
         await self._sessions.set_log_level(exchange.session or "", str(level))
         return {}
 
-    async def _view(self, exchange: Exchange, *, recheck: bool = False) -> views.View:
-        agent, server = exchange.caller
-        catalog = (await self._fleet.offering(recheck=recheck)).for_agent(agent)
-        own = self._fleet.manifest.policy.of(agent)
-        return views.view_of(catalog, server, own.discovery == "search", own.short_names)
-
-    async def _list_tools(self, exchange: Exchange) -> Json:
-        listed = (await self._view(exchange, recheck=True)).definitions(is_modern=exchange.is_modern)
-        skill = None if exchange.caller.server else (await read_snapshot(self._fleet, exchange.caller.agent)).tool
-        return {"tools": [*listed, skill.definition] if skill else listed}
-
-    async def _call_tool(self, exchange: Exchange) -> Json:
-        name, arguments = exchange.params.get("name"), exchange.params.get("arguments")
-        agent, view = exchange.caller.agent, await self._view(exchange)
-        given = arguments if isinstance(arguments, dict) else {}
-        if name == SKILL_TOOL and not exchange.caller.server:
-            return await run_skill_tool(self._fleet, agent, given)
-        is_direct = not view.is_behind_search or name not in (views.SEARCH, views.DESCRIBE, views.CALL)
-        if is_direct:
-            tool = await self._find_tool(exchange, view, name, arguments)
-            mirrors = exchange.is_modern and exchange.headers and tool.has_header_params
-            if mirrors and (rejection := validate_mcp_param_headers(tool.input_schema, given, exchange.headers or {})):
-                raise RpcError(rejection.code, rejection.message, status=400)
-        elif name == views.SEARCH:
-            return view.search(str(given.get("query", "")), given.get("limit"))
-        else:
-            arguments = given.get("arguments")
-            try:
-                tool = await self._find_tool(exchange, view, given.get("name"), arguments)
-            except UnknownTool as error:
-                return results.error_result(error)  # here the name is the model's argument
-            if name == views.DESCRIBE:
-                return view.describe(tool)
-        key = exchange.meta.get("toolq/key") or (exchange.headers or {}).get("idempotency-key")
-        submission = await prepare_call(
-            self._fleet, agent, tool.name, arguments, key=key, session=exchange.tool_session
-        )
-        if not isinstance(outcome := await self._relay(exchange, submission), Result):
-            return outcome
-        limit = self._fleet.manifest.policy.of(agent).max_output_bytes
-        return results.tool_result(outcome, is_modern=exchange.is_modern, max_output_bytes=limit)
-
-    async def _find_tool(self, exchange: Exchange, view: views.View, name: object, arguments: object) -> Tool:
-        name, (agent, server) = str(name), exchange.caller
-        if tool := view.tools.get(name) or (view := await self._view(exchange, recheck=True)).tools.get(name):
-            return tool
-        offering, public = await self._fleet.offering(), view.public_name_of(name)
-        refusal = offering.refusal(agent, public)
-        is_elsewhere = public in offering.tools and server not in (None, offering.tools[public].server)
-        if isinstance(refusal, UnknownTool) or is_elsewhere or public in offering.for_agent(agent):
-            refusal = unknown_tool(name, view.tools)  # with the names that this caller knows them by
-        await audit_refusal(self._fleet, agent, public, arguments, refusal)
-        raise refusal
-
     async def _list(self, exchange: Exchange) -> Json:
         items = await self._fleet.library.list_all(exchange.caller.agent, exchange.method, exchange.caller.server)
         return {LISTS[exchange.method][1]: [*items, *await self._skills.items(exchange)]}
@@ -215,11 +166,7 @@ class Methods:
         if from_skill := await self._skills.serve(exchange):
             return from_skill
         method, (agent, server), library = exchange.method, exchange.caller, self._fleet.library
-        params = {
-            name: value
-            for name, value in exchange.params.items()
-            if name not in ("_meta", "inputResponses", "requestState")
-        }
+        params = {name: value for name, value in exchange.params.items() if name not in ("_meta", *ROUND_PARAMS)}
         server, params = await library.route(agent, method, params, server)
         if method == "completion/complete" and server not in library.servers_with("completions", agent):
             return {"completion": {"values": []}}
@@ -227,14 +174,3 @@ class Methods:
             exchange, prepare_read(self._fleet, agent, server, method, params, session=exchange.tool_session)
         )
         return results.without_upstream_marks(outcome.raw) if isinstance(outcome, Result) else outcome
-
-    async def _relay(self, exchange: Exchange, submission: Submission) -> Result | Json:
-        try:
-            return await Relay(exchange, self._fleet, self._sessions, self._tasks).run(submission)
-        except SessionLost as error:
-            if exchange.own_session is None or exchange.tool_session != exchange.own_session:
-                raise
-            # A client can't rename the session that its connection stands for. It has been told, and starts afresh.
-            await close_session(self._fleet, exchange.caller.agent, exchange.own_session, [submission.tool.server])
-            told = error.message.partition(" Start a new session")[0] + " The next call starts with a fresh one."
-            raise SessionLost(told, call_id=error.call_id, may_have_run=error.may_have_run) from None

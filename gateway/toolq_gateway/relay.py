@@ -7,12 +7,14 @@ from typing import Any
 import anyio
 from mcp_types import INVALID_PARAMS
 
+from toolq._requests import close_session
 from toolq_broker import calls, tracing
 from toolq_broker.calls import Submission
 from toolq_broker.wakeup import Wakeup
 from toolq_core.calls import CallContext
+from toolq_core.errors import BrokerUnavailable, SessionLost
 from toolq_core.results import Result
-from toolq_gateway.exchange import Exchange, Json, RpcError, notification
+from toolq_gateway.exchange import QUESTION_CAPABILITIES, ROUND_PARAMS, Exchange, Json, RpcError, notification
 from toolq_gateway.fleet import Fleet
 from toolq_gateway.sessions import Sessions
 from toolq_gateway.tasks import Tasks
@@ -23,12 +25,26 @@ QUESTION_SEPARATOR = "/"
 _TASK_AFTER_SECONDS = 0.5
 # Most calls are over by then. A cancellation that comes sooner waits in the session for the note.
 _NOTE_AFTER_SECONDS = 0.05
+_ASK_AGAIN_SECONDS = 1.0
 _OWN_STATE = "toolq:"
-_QUESTION_CAPABILITIES = ("elicitation", "sampling", "roots")
-_ROUND_PARAMS = ("inputResponses", "requestState")
 
 
-class Relay:
+async def relay(
+    fleet: Fleet, sessions: Sessions, tasks: Tasks, exchange: Exchange, submission: Submission
+) -> Result | Json:
+    """The call's result; or, for a 2026 caller, a task or the questions that it has to come back with."""
+    try:
+        return await _Relay(exchange, fleet, sessions, tasks).run(submission)
+    except SessionLost as error:
+        if exchange.own_session is None or exchange.tool_session != exchange.own_session:
+            raise
+        # A client can't rename the session that its connection stands for. It has been told, and starts afresh.
+        await close_session(fleet, exchange.caller.agent, exchange.own_session, [submission.tool.server])
+        told = error.message.partition(" Start a new session")[0] + " The next call starts with a fresh one."
+        raise SessionLost(told, call_id=error.call_id, may_have_run=error.may_have_run) from None
+
+
+class _Relay:
     _waiting: anyio.CancelScope
 
     def __init__(self, exchange: Exchange, fleet: Fleet, sessions: Sessions, tasks: Tasks) -> None:
@@ -43,7 +59,6 @@ class Relay:
         self._on_question: Callable[[], None] = lambda: None
 
     async def run(self, submission: Submission) -> Result | Json:
-        """The call's result; or, for a 2026 caller, a task or the questions that it has to come back with."""
         exchange = self._exchange
         resumed = await self._resume(submission) if exchange.is_modern else None
         submission = self._with_context(submission)
@@ -93,10 +108,10 @@ class Relay:
 
     def _with_context(self, submission: Submission) -> Submission:
         exchange = self._exchange
-        round_params = {name: exchange.params[name] for name in _ROUND_PARAMS if name in exchange.params}
+        round_params = {name: exchange.params[name] for name in ROUND_PARAMS if name in exchange.params}
         context = CallContext(
             capabilities={
-                name: exchange.capabilities[name] for name in _QUESTION_CAPABILITIES if name in exchange.capabilities
+                name: exchange.capabilities[name] for name in QUESTION_CAPABILITIES if name in exchange.capabilities
             },
             log_level=exchange.log_level,
             is_legacy=not exchange.is_modern,
@@ -120,7 +135,13 @@ class Relay:
         sent: set[str] = set()
         while True:
             await asked.wait()
-            for name, question in (await calls.read_questions(self._fleet.link, self._call_id)).items():
+            try:
+                questions = await calls.read_questions(self._fleet.link, self._call_id)
+            except BrokerUnavailable:
+                await anyio.sleep(_ASK_AGAIN_SECONDS)
+                asked.set()
+                continue
+            for name, question in questions.items():
                 if name not in sent:
                     sent.add(name)
                     self._exchange.send({**question, "jsonrpc": "2.0", "id": self._call_id + QUESTION_SEPARATOR + name})

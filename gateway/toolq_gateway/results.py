@@ -1,10 +1,12 @@
 """Results and errors, in the form that the caller's revision can read."""
 
+from mcp_types import SERVER_INFO_META_KEY
+
 from toolq_core.errors import ToolqError
 from toolq_core.results import Result, cut, render_block, text_block
 from toolq_gateway.exchange import Json
 
-_SERVER_INFO = "io.modelcontextprotocol/serverInfo"
+_ERROR_KEY = "toolq/error"
 _CONTENT_TYPES = ("text", "image", "audio", "resource", "resource_link")
 
 
@@ -13,12 +15,12 @@ def without_upstream_marks(raw: Json) -> Json:
     result = dict(raw)
     if result.get("resultType") == "complete":
         del result["resultType"]
-    if isinstance(meta := result.pop("_meta", None), dict) and meta.keys() - {_SERVER_INFO}:
-        result["_meta"] = {name: value for name, value in meta.items() if name != _SERVER_INFO}
+    if isinstance(meta := result.pop("_meta", None), dict) and meta.keys() - {SERVER_INFO_META_KEY}:
+        result["_meta"] = {name: value for name, value in meta.items() if name != SERVER_INFO_META_KEY}
     return result
 
 
-def tool_result(outcome: Result, *, is_modern: bool, max_output_bytes: int | None) -> Json:
+def tool_result(outcome: Result, *, is_modern: bool) -> Json:
     result = without_upstream_marks(outcome.raw)
     if "resultType" in result:
         return result
@@ -31,14 +33,17 @@ def tool_result(outcome: Result, *, is_modern: bool, max_output_bytes: int | Non
     ]
     if not is_modern and not isinstance(outcome.structured, dict | None):
         result["structuredContent"] = {"result": outcome.structured}
-    if max_output_bytes is not None:
-        texts = "\n".join(str(block.get("text", "")) for block in result["content"] if block["type"] == "text")
-        if (shorter := cut(texts, max_output_bytes)) != texts:
-            result["content"] = [
-                text_block(shorter),
-                *(block for block in result["content"] if block["type"] != "text"),
-            ]
     return result
+
+
+def cut_text(result: Json, max_bytes: int | None) -> Json:
+    """A task, a round of questions and toolq's own error, which may warn that the tool ran, pass whole."""
+    if max_bytes is None or "resultType" in result or _ERROR_KEY in result.get("_meta", ()):
+        return result
+    texts = "\n".join(str(block.get("text", "")) for block in result["content"] if block["type"] == "text")
+    if (shorter := cut(texts, max_bytes)) == texts:
+        return result
+    return result | {"content": [text_block(shorter), *(each for each in result["content"] if each["type"] != "text")]}
 
 
 def error_fields(error: ToolqError) -> Json:
@@ -57,5 +62,5 @@ def error_result(error: ToolqError) -> Json:
     return {
         "content": [text_block(f"{error.code}: {error.message.removesuffix(' The tool may have run.')}{warning}")],
         "isError": True,
-        "_meta": {"toolq/error": error_fields(error)},
+        "_meta": {_ERROR_KEY: error_fields(error)},
     }

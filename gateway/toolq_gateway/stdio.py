@@ -11,8 +11,9 @@ from mcp_types import INTERNAL_ERROR, PROTOCOL_VERSION_META_KEY
 from toolq._requests import close_session
 from toolq_broker.calls import new_id
 from toolq_core.errors import BrokerUnavailable
+from toolq_gateway.changes import LIST_CHANGES
 from toolq_gateway.endpoint import Endpoint
-from toolq_gateway.exchange import ENVELOPE_BYTES, Caller, Exchange, Json, RpcError, parse_message
+from toolq_gateway.exchange import ENVELOPE_BYTES, Caller, Exchange, Json, RpcError, notification, parse_message
 from toolq_gateway.sessions import Session
 
 # A client that pipes in its requests and closes stdin still gets the answers to the quick ones.
@@ -74,13 +75,26 @@ class StdioServer:
         elif message["method"] in ("initialize", "logging/setLevel"):
             # What follows depends on these, so they aren't overtaken.
             exchange = endpoint.legacy(message, self._caller, _write, None, self._session)
-            _write((await endpoint.respond(exchange))[1])
+            _, response = await endpoint.respond(exchange)
             if exchange.session:
-                if not self._session or self._session.id != exchange.session:
-                    self._tasks.start_soon(endpoint.stream_changes, self._caller, exchange.session, _write)
-                self._session = await endpoint.sessions.read(exchange.session, self._caller)
+                before, self._session = self._session, await endpoint.sessions.read(exchange.session, self._caller)
+                if self._session and (not before or before.id != self._session.id):
+                    self._tasks.start_soon(self._follow_changes, self._session.id)
+            _write(response)
         else:
             self._start(endpoint.legacy(message, self._caller, _write, None, self._session))
+
+    async def _follow_changes(self, session_id: str) -> None:
+        """If Redis loses the session, another is opened, since stdio has no 404 to make the client do that."""
+        while True:
+            await self._endpoint.stream_changes(self._caller, session_id, _write)
+            if not self._session or self._session.id != session_id:
+                return
+            with suppress(BrokerUnavailable):
+                session_id = await self._endpoint.sessions.open(self._caller, self._session.capabilities)
+                self._session = self._session._replace(id=session_id)
+                for method in LIST_CHANGES.values():
+                    _write(notification(method, {}))
 
     def _start(self, exchange: Exchange) -> None:
         async def respond() -> None:

@@ -1,5 +1,6 @@
 """The methods by which a client asks to be told of changes."""
 
+from mcp.shared.subscriptions import SUBSCRIPTION_ID_META_KEY
 from mcp_types import INVALID_PARAMS
 
 from toolq_gateway.changes import LIST_CHANGES, Audience, Changes
@@ -7,7 +8,6 @@ from toolq_gateway.exchange import Exchange, Json, RpcError, notification
 from toolq_gateway.fleet import Fleet
 from toolq_gateway.sessions import Sessions
 
-_SUBSCRIPTION_ID = "io.modelcontextprotocol/subscriptionId"
 _MOST_WATCHED = 100
 _LONGEST_URI = 2048
 
@@ -36,7 +36,7 @@ class Subscriptions:
         if not isinstance(wanted, dict):
             raise RpcError(INVALID_PARAMS, "`subscriptions/listen` needs `notifications`.")
         honoured: Json = {name: True for name in LIST_CHANGES if wanted.get(name) is True}
-        meta = {_SUBSCRIPTION_ID: exchange.id}
+        meta = {SUBSCRIPTION_ID_META_KEY: exchange.id}
         audience = Audience(exchange.caller, [LIST_CHANGES[name] for name in honoured], exchange.send, meta)
         if uris := wanted.get("resourceSubscriptions"):
             audience.resources = await self._locate(exchange, uris)

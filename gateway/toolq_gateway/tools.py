@@ -1,0 +1,78 @@
+"""The methods that list tools and call them."""
+
+from collections.abc import Awaitable, Callable
+
+from mcp.shared.inbound import validate_mcp_param_headers
+
+from toolq._requests import audit_refusal, prepare_call
+from toolq._skill_content import read_snapshot, run_skill_tool
+from toolq_broker.calls import Submission
+from toolq_core.errors import UnknownTool
+from toolq_core.results import Result
+from toolq_core.skill_catalog import SKILL_TOOL
+from toolq_core.tools import Tool, unknown_tool
+from toolq_gateway import results, views
+from toolq_gateway.exchange import Exchange, Json, RpcError
+from toolq_gateway.fleet import Fleet
+
+
+class Tools:
+    def __init__(self, fleet: Fleet, relay: Callable[[Exchange, Submission], Awaitable[Result | Json]]) -> None:
+        self._fleet = fleet
+        self._relay = relay
+
+    async def list(self, exchange: Exchange) -> Json:
+        listed = (await self._view(exchange, recheck=True)).definitions(is_modern=exchange.is_modern)
+        skill = None if exchange.caller.server else (await read_snapshot(self._fleet, exchange.caller.agent)).tool
+        return {"tools": [*listed, skill.definition] if skill else listed}
+
+    async def call(self, exchange: Exchange) -> Json:
+        result = await self._call(exchange)
+        return results.cut_text(result, self._fleet.manifest.policy.of(exchange.caller.agent).max_output_bytes)
+
+    async def _call(self, exchange: Exchange) -> Json:
+        name, arguments = exchange.params.get("name"), exchange.params.get("arguments")
+        agent, view = exchange.caller.agent, await self._view(exchange)
+        given = arguments if isinstance(arguments, dict) else {}
+        if name == SKILL_TOOL and not exchange.caller.server:
+            return await run_skill_tool(self._fleet, agent, given)
+        is_direct = not view.is_behind_search or name not in (views.SEARCH, views.DESCRIBE, views.CALL)
+        if is_direct:
+            tool = await self._find(exchange, view, name, arguments)
+            mirrors = exchange.is_modern and exchange.headers and tool.has_header_params
+            if mirrors and (rejection := validate_mcp_param_headers(tool.input_schema, given, exchange.headers or {})):
+                raise RpcError(rejection.code, rejection.message, status=400)
+        elif name == views.SEARCH:
+            return view.search(str(given.get("query", "")), given.get("limit"))
+        else:
+            arguments = given.get("arguments")
+            try:
+                tool = await self._find(exchange, view, given.get("name"), arguments)
+            except UnknownTool as error:
+                return results.error_result(error)  # here the name is the model's argument
+            if name == views.DESCRIBE:
+                return view.describe(tool)
+        key = exchange.meta.get("toolq/key") or (exchange.headers or {}).get("idempotency-key")
+        submission = await prepare_call(
+            self._fleet, agent, tool.name, arguments, key=key, session=exchange.tool_session
+        )
+        outcome = await self._relay(exchange, submission)
+        return results.tool_result(outcome, is_modern=exchange.is_modern) if isinstance(outcome, Result) else outcome
+
+    async def _find(self, exchange: Exchange, view: views.View, name: object, arguments: object) -> Tool:
+        name, (agent, server) = str(name), exchange.caller
+        if tool := view.tools.get(name) or (view := await self._view(exchange, recheck=True)).tools.get(name):
+            return tool
+        offering, public = await self._fleet.offering(), view.public_name_of(name)
+        refusal = offering.refusal(agent, public)
+        is_elsewhere = public in offering.tools and server not in (None, offering.tools[public].server)
+        if isinstance(refusal, UnknownTool) or is_elsewhere or public in offering.for_agent(agent):
+            refusal = unknown_tool(name, view.tools)  # with the names that this caller knows them by
+        await audit_refusal(self._fleet, agent, public, arguments, refusal)
+        raise refusal
+
+    async def _view(self, exchange: Exchange, *, recheck: bool = False) -> views.View:
+        agent, server = exchange.caller
+        catalog = (await self._fleet.offering(recheck=recheck)).for_agent(agent)
+        own = self._fleet.manifest.policy.of(agent)
+        return views.view_of(catalog, server, own.discovery == "search", own.short_names)
