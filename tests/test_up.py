@@ -1,17 +1,22 @@
 """The local stack, and the package as users install it."""
 
 import json
+import os
+import re
 import shutil
 import signal
 import socket
 import subprocess
 import sys
+from concurrent.futures import ThreadPoolExecutor
 
 import psutil
 import pytest
 
 import toolq
 from tests.harness import PATIENCE, ROOT, SCRIPTS, Process, clean_environment, is_alive, puppet, toolq_command, until
+from tests.mcp_over_http import Wire
+from toolq_cli.stack.child import STOP_SECONDS
 
 
 class Stack:
@@ -63,6 +68,45 @@ def test_ctrl_c_drains_leaves_nothing_and_a_second_up_finds_the_calls(stack):
     assert "No local stack is running" in stack.run("tools").stderr
     assert stack.run(*stack.arguments, "--", "toolq", "result", call.id).stdout == "released last\n"
     assert (stack.folder / "data dir").stat().st_mode & 0o077 == 0
+
+
+def test_a_second_ctrl_c_waits_for_no_call_and_no_request(stack):
+    with stack.start() as up, stack.client() as fleet, Wire(re.search(r"http\S+/mcp", up.log)[0]) as wire:
+        call = fleet.submit("mcp__p__wait", {"tag": "never"})
+        until(lambda: call.state() == "running")
+        stack.run("pause", "p")
+        with ThreadPoolExecutor() as threads:
+            threads.submit(wire.call, "mcp__p__echo")
+            until(lambda: fleet.calls(state="queued"))
+            parts = psutil.Process(up.pid).children()
+            worker, gateway = (next(each for each in parts if role in each.cmdline()) for role in ("worker", "gateway"))
+            up.send_signal(signal.SIGINT)
+            until(lambda: "Ctrl-C again" in up.log)
+            up.send_signal(signal.SIGINT)
+            until(lambda: not is_alive(worker.pid))
+            # The stack would kill it after STOP_SECONDS.
+            until(lambda: not is_alive(gateway.pid), patience=STOP_SECONDS - 1)
+        assert (up.wait(PATIENCE), "Traceback" in up.log) == (0, False)
+
+
+def test_a_terminals_ctrl_c_reaches_the_command_once(stack):
+    counting = """
+import signal
+signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGINT])
+print("listening", flush=True)
+signal.sigwait([signal.SIGINT])
+raise SystemExit(2 if signal.sigtimedwait([signal.SIGINT], 1) else 1)
+"""
+    keyboard, terminal = os.openpty()
+    command = ["setsid", "--ctty", "--wait", SCRIPTS / "toolq", *stack.arguments, "--", sys.executable, "-c", counting]
+    with (
+        os.fdopen(keyboard, "wb", buffering=0) as keys,
+        Process(command, stack.folder / "log", env=stack.env, stdin=terminal) as up,
+    ):
+        os.close(terminal)
+        until(lambda: "listening" in up.log)
+        keys.write(b"\x03")
+        assert up.wait(PATIENCE) == 1
 
 
 def test_each_part_that_dies_is_started_again_and_none_outlives_a_killed_up(stack):

@@ -43,6 +43,7 @@ class Child:
         self._process: Process | None = None
         self._stopping = anyio.Event()
         self._stopped = anyio.Event()
+        self._is_hurried = False
 
     async def run(self) -> None:
         crashes = 0
@@ -67,9 +68,17 @@ class Child:
             if self._process:
                 self._process.send_signal(kind)
 
+    def hurry(self) -> None:
+        """A second signal ends a part's draining. It is SIGINT, because two of one kind may arrive as one."""
+        self._is_hurried = True
+        if self._stopping.is_set():
+            self.signal(signal.SIGINT)
+
     async def stop(self, patience: float) -> None:
         self._stopping.set()
         self.signal(signal.SIGTERM)
+        if self._is_hurried:
+            self.hurry()
         with anyio.move_on_after(patience):
             await self._stopped.wait()
         self.signal(signal.SIGKILL)

@@ -7,6 +7,7 @@ import signal
 import sysconfig
 from collections.abc import AsyncIterator, Sequence
 from contextlib import aclosing, suppress
+from pathlib import Path
 from typing import NamedTuple
 
 import anyio
@@ -60,6 +61,12 @@ def _free(wanted: int, flag: str) -> int:
     if port := free_port(wanted):
         return port
     raise UsageError(f"Port {wanted} is in use. Stop what has it, or choose another {flag}.")
+
+
+def _is_in_foreground() -> bool:
+    with suppress(OSError), Path(os.ctermid()).open("rb") as terminal:
+        return os.tcgetpgrp(terminal.fileno()) == os.getpgrp()
+    return False
 
 
 class _Stack:
@@ -141,13 +148,16 @@ class _Stack:
             if self._command and self._command.returncode is None:
                 # The stack stops when its command has.
                 with suppress(ProcessLookupError):
-                    self._command.send_signal(kind if asked == 1 else signal.SIGKILL)
+                    if asked > 1:
+                        self._command.kill()
+                    elif kind is not signal.SIGINT or not _is_in_foreground():  # a terminal tells the command itself
+                        self._command.send_signal(kind)
             elif not self.running.cancel_called:
                 say("Stopping once the running calls have finished. Ctrl-C again to stop now.")
                 self.running.cancel()
             else:
-                for worker in self._workers:
-                    worker.signal(signal.SIGTERM)
+                for child in (*self._workers, *self._services):
+                    child.hurry()
 
     def _find_command(self) -> str | None:
         if not (command := self._plan.command):
