@@ -1,3 +1,4 @@
+import asyncio
 import json
 import signal
 import subprocess
@@ -32,6 +33,11 @@ def test_call_types_values_by_the_schema(running):
     assert json.loads(running.run("call", "mcp__p__echo", "--args", "-", input='{"a": 1}').stdout) == {"a": 1}
 
 
+def test_a_repeated_name_is_an_array_whatever_else_it_may_be(running):
+    assert json.loads(running.run("call", "mcp__p__echo", "path=a", "path=2").stdout) == {"path": ["a", 2]}
+    assert "`label`" in running.run("call", "mcp__p__typed", "count=1", "label=a", "label=b").stderr
+
+
 def test_call_and_result_as_json(running):
     called = running.json("call", "mcp__p__echo", "a=b", "--key", "k", "--agent", "cli")
     assert (called["state"], called["error"], called["result"]["content"][0]["text"]) == (
@@ -57,6 +63,7 @@ def test_no_wait_and_result(running):
     [
         (["call", "echo"], 1, "Did you mean mcp__p__echo?"),
         (["call", "mcp__p__typed", "count=0"], 1, "`count`"),
+        (["events", "--after", "abc"], 2, "isn't an event's id"),
         (["call", "mcp__p__wait", "tag=x", "--timeout", "0.1"], 1, "timeout: "),
         (["call", "mcp__p__echo", "oops"], 2, "NAME=VALUE"),
         (["call", "mcp__p__echo", "--args", "[1]"], 2, "--args must be a JSON object"),
@@ -155,6 +162,15 @@ def test_calls_are_found_cancelled_and_retried_by_filters(running):
     assert "it is failed already" in running.run("cancel", made[0]).stderr
 
 
+async def test_cancelling_a_backlog_starts_none_of_it(fleet):
+    fleet.start({"p": puppet(concurrency=2)})
+    async with fleet.async_client() as client:
+        await asyncio.gather(*(client.submit("mcp__p__wait", {"tag": "backlog"}) for _ in range(1200)))
+    until(lambda: fleet.runs("backlog") == 2)
+    assert (len(fleet.json("cancel", "--server", "p")["calls"]), fleet.runs("backlog")) == (1200, 2)
+    assert len(fleet.audit(type="call_cancelled")) == 1200
+
+
 def test_events_for_a_terminal_and_as_json_lines(running):
     call_id = running.client.call("mcp__p__act", {"progress": 1}).call_id
     readable, lines = (running.spawn("events", "--after", "0", *flags) for flags in ([], ["--json"]))
@@ -163,7 +179,13 @@ def test_events_for_a_terminal_and_as_json_lines(running):
         process.stop(signal.SIGINT)
     assert f"tool_progress  mcp__p__act  1/1  {call_id}" in readable.log
     kinds = {json.loads(line)["type"] for line in lines.log.splitlines() if line.startswith("{")}
-    assert kinds - {"call_retried"} == {"server_state", "tools_changed", "tool_start", "tool_progress", "tool_result"}
+    assert kinds - {"call_retried", "call_cancelled"} == {
+        "server_state",
+        "tools_changed",
+        "tool_start",
+        "tool_progress",
+        "tool_result",
+    }
 
 
 def test_a_closed_pipe_is_no_error(running):

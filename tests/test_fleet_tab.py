@@ -12,7 +12,6 @@ import toolq
 from tests.harness import PATIENCE, Fleet, RedisServer, puppet, until
 from tests.programs import system_program
 from tests.test_flower import AGENTS, Flower, reconfigure
-from toolq_broker import audit
 from toolq_broker.controls import review, set_paused
 
 MARKUP = "<img src=x onerror=alert(1)>"
@@ -46,7 +45,7 @@ def running(tmp_path_factory, redis_server):
 
 @pytest.fixture(scope="module")
 def flower(running):
-    return Flower(running, login="ada:secret")
+    return Flower(running, login="ada:secret", FLOWER_TASKS_COLUMNS="name,uuid,state,args,result")
 
 
 @pytest.fixture(scope="module")
@@ -97,11 +96,7 @@ def press(place, label, reason=None):
 
 def audited(fleet, kind):
     """The last entry of this type."""
-
-    async def entries(link):
-        return [entry async for entry in audit.read(link) if entry["type"] == kind]
-
-    return until(lambda: fleet.on_link(entries))[-1]
+    return until(lambda: fleet.audit(type=kind))[-1]
 
 
 def hold_for_approval(fleet, **arguments):
@@ -228,13 +223,20 @@ def test_lists_are_bounded_and_flower_says_when_tasks_are_a_sample(running, flow
     expect(page.locator("#sampling")).to_contain_text("every failure and a sample of the successes")
 
 
-def test_flowers_own_terminate_button_works(running, flower, page):
+def test_flowers_own_pages_keep_text_as_text_and_terminate_works(running, flower, page):
+    reconfigure(running, arguments=True, results=True)
+    flower.wait_for(done := running.client.call("mcp__p__echo", {"word": MARKUP}).call_id, "SUCCESS")
+    for path in ("/tasks", f"/task/{done}"):
+        page.goto(flower.url + path)
+        expect(page.locator("body")).to_contain_text("<img src=x")
+        expect(page.locator("img[src=x]")).to_have_count(0)
     call = running.hold("doomed")
     flower.wait_for(call.id, "STARTED")
     page.goto(f"{flower.url}/task/{call.id}")
     page.get_by_role("button", name="Terminate").click()
     with pytest.raises(toolq.Cancelled):
         call.result()
+    assert audited(running, "call_cancelled").items() >= {"by": OPERATOR, "callId": call.id}.items()
 
 
 def post(flower, action, **headers):
@@ -273,7 +275,8 @@ def test_a_read_only_flower_under_a_prefix_from_an_empty_fleet_to_a_lost_redis(t
             expect(page.locator("#alerts")).to_contain_text("The agent loud is paused.")
             expect(page.get_by_role("button", name="Resume")).to_have_count(0)
             assert post(flower, {"action": "resume", "kind": "agent", "name": "loud"}) == "403"
-            assert fleet.status()["pausedAgents"] == ["loud"]
+            assert flower.page("/api/task/revoke/any", b"") == "403"
+            assert (fleet.status()["pausedAgents"], server.client.keys("*:revoked:*")) == (["loud"], [])
             server.kill()
             look_again(page)
             expect(page.locator("#alerts")).to_contain_text(re.compile("Redis.*What follows is from"))

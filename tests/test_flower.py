@@ -112,6 +112,15 @@ def test_terminate_cancels_a_call(running, flower):
     with pytest.raises(toolq.Cancelled):
         call.result()
     until(lambda: flower.task(call.id)["state"] == "REVOKED")
+    assert running.audit(type="call_cancelled", callId=call.id, by="anonymous via Flower")
+
+
+def test_a_plain_revoke_spares_a_running_call(running, flower):
+    call = running.hold("spared")
+    assert "Revoked" in flower.page(f"/api/task/revoke/{call.id}", b"terminate=false")
+    running.release("spared")
+    assert call.result().text == "released spared"
+    assert not running.audit(type="call_cancelled", callId=call.id)
 
 
 def test_no_other_site_can_use_it(flower):
@@ -140,15 +149,29 @@ def test_a_consumer_cant_be_cancelled(running, flower):
     assert running.client.call("mcp__p__echo").text == "{}"
 
 
-def test_a_departed_worker_is_forgotten(fleet):
+def test_a_worker_is_shut_down_on_the_record_and_then_forgotten(fleet):
     def mentions():
         return [worker["name"] in flower.page(path) for path in ("/metrics", "/api/workers", "/workers?json=1")]
 
     flower = Flower(fleet.start({"p": puppet()}), FLOWER_PURGE_OFFLINE_WORKERS="1")
     [worker] = fleet.status()["workers"]
     until(lambda: all(mentions()))
-    fleet.workers[0].stop()
+    assert flower.page("/api/worker/shutdown/nobody", b"") == "404"
+    flower.page(f"/api/worker/shutdown/{worker['name']}", b"")
+    assert fleet.workers[0].wait(PATIENCE) == 0
+    [entry] = fleet.audit(type="worker_shut_down")
+    assert (entry["worker"], entry["by"]) == (worker["name"], "anonymous via Flower")
     until(lambda: not any(mentions()))
+
+
+def test_a_server_that_failed_before_flower_started_comes_first_and_a_callers_mistake_is_no_fault(fleet):
+    fleet.start({"misused": puppet(), "failing": puppet()})
+    with pytest.raises(toolq.InvalidArguments):
+        fleet.client.call("mcp__misused__typed")
+    with pytest.raises(toolq.ServerError):
+        fleet.client.call("mcp__failing__act", {"error": "no"})
+    servers = Flower(fleet).json("/fleet/overview")["servers"]["items"]
+    assert [(each["name"], each["isTroubled"]) for each in servers] == [("failing", True), ("misused", False)]
 
 
 def test_a_held_call_is_no_task_until_it_runs(running, flower):

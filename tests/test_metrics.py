@@ -1,4 +1,4 @@
-"""A real Prometheus, set up from deploy/, scrapes two gateways of one fleet."""
+"""A real Prometheus, set up from deploy/, scrapes two gateways of one fleet, and its Flower."""
 
 import json
 import re
@@ -14,6 +14,7 @@ from celery import Celery
 import toolq
 from tests.harness import PATIENCE, ROOT, Fleet, Process, puppet, until
 from tests.programs import debian_program
+from tests.test_flower import Flower
 from toolq_cli.stack.ports import free_port
 
 DEPLOY = ROOT / "deploy/prometheus"
@@ -67,6 +68,7 @@ def running(tmp_path_factory, redis_server):
         fleet.guarded = fleet.start_gateway()
         fleet.config = fleet.configure({}, fleet.folder / "open.json")
         fleet.open = fleet.start_gateway()
+        fleet.flower = Flower(fleet)
         make_history(fleet)
         until(lambda: [each["connections"] for name in servers for each in fleet.server(name)["replicas"]] == [1, 2])
         until(lambda: fleet.server("p")["replicas"][0]["reconnects"])
@@ -94,7 +96,7 @@ class Prometheus(httpx2.Client):
 
     def has_scraped_twice(self):
         with suppress(httpx2.ConnectError):
-            return self.get("/-/ready").is_success and self.values("count(rate(toolq_workers[1h]))") == {"": 2}
+            return self.get("/-/ready").is_success and self.values("count(rate(toolq_workers[1h]))") == {"": 3}
 
 
 @pytest.fixture(scope="module")
@@ -103,7 +105,8 @@ def prometheus(running):
     config = yaml.safe_load((DEPLOY / "prometheus.yml").read_text())
     config["global"] = {"scrape_interval": "1s", "evaluation_interval": "1s"}
     [job] = config["scrape_configs"]
-    job["static_configs"][0]["targets"] = [f"127.0.0.1:{each.port}" for each in (running.guarded, running.open)]
+    endpoints = running.guarded, running.open, running.flower
+    job["static_configs"][0]["targets"] = [f"127.0.0.1:{each.port}" for each in endpoints]
     (folder / "prometheus.yml").write_text(yaml.safe_dump(config))
     (folder / job["authorization"]["credentials_file"]).write_text("scraper\n")
     shutil.copy(DEPLOY / "alerts.yml", folder)
@@ -164,6 +167,8 @@ def test_calls_are_counted_exactly(prometheus):
     assert totals == {"p completed": 7, "p failed": 3, "p cancelled": 1, "p interrupted": 1} | {
         f"q {state}": 0 for state in ("completed", "failed", "cancelled", "interrupted")
     }
+
+    assert prometheus.of("toolq_faults_total", "server") == {"p": 2, "q": 0}
 
 
 def test_the_histograms_have_the_calls_that_were_sent(prometheus):

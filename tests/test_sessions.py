@@ -11,8 +11,10 @@ import toolq
 from tests.harness import PATIENCE, SCRIPTS, Fleet, is_alive, puppet, until
 from tests.mcp_over_http import Wire
 from tests.producers import USES_CELERY, producer
+from tests.servers.remote import HttpPuppet, serving
 from tests.test_gateway import said
 from toolq_broker.catalog import read_manifest
+from toolq_dashboard.pending import Pending
 
 pytestmark = USES_CELERY
 
@@ -36,6 +38,10 @@ def running(tmp_path_factory, redis_server):
 
 def pid_of(result):
     return json.loads(result.text)["pid"]
+
+
+async def is_offered_for_retry(link, call):
+    return call.id in [each["id"] for each in (await Pending(link).interrupted())["items"]]
 
 
 def test_a_sessions_calls_reach_one_private_process_in_order(running):
@@ -128,10 +134,12 @@ def test_when_its_process_dies_every_later_call_is_told_until_it_is_closed(runni
         os.kill(pid, signal.SIGKILL)
         with pytest.raises(toolq.Interrupted):
             running_call.result()
-        for outcome in (waiting.result, lambda: session.call(ACT), waiting.retry):
+        assert running.on_link(is_offered_for_retry, running_call)
+        for outcome in (waiting.result, lambda: session.call(ACT), waiting.retry, running_call.retry):
             with pytest.raises(toolq.SessionLost, match="Killed") as raised:
                 outcome()
             assert not raised.value.may_have_run
+        assert not running.on_link(is_offered_for_retry, running_call)
     assert (running.runs("cut short"), running.runs("behind")) == (1, 0)
     with running.client.session("fragile") as afresh:
         assert pid_of(afresh.call(ACT)) != pid
@@ -190,6 +198,21 @@ def test_a_session_that_no_call_reached_has_nothing_to_lose(running):
         with pytest.raises(toolq.InvalidArguments):
             session.call("mcp__fickle__typed")
         assert session.call("mcp__fickle__echo").text == "{}"
+
+
+def test_on_an_http_server_each_has_its_own_mcp_session_and_is_told_when_the_server_forgets_it(fleet):
+    with serving(HttpPuppet(fleet.folder)) as server:
+        fleet.start({"s": {"url": f"{server.url}/mcp", "sessions": True}})
+        with fleet.client.session() as mine, fleet.client.session() as other:
+            for session in (mine, other, mine):
+                session.call(ACT)
+            first, second, third = (headers["Mcp-Session-Id"] for _, headers in server.calls)
+            assert first == third != second
+            server.sessions.remove(first)
+            with pytest.raises(toolq.SessionLost) as raised:
+                mine.call(ACT)
+            assert (raised.value.may_have_run, len(server.calls)) == (False, 3)
+            assert other.call(ACT).text
 
 
 def test_a_held_call_keeps_its_place_in_its_session(guarded):

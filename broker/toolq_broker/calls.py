@@ -162,9 +162,9 @@ def _maybe_accepted(call_id: str, cause: str) -> BrokerUnavailable:
     )
 
 
-async def cancel(link: Link, call_id: str, *, spare_running: bool = False) -> State | None:
+async def cancel(link: Link, call_id: str, *, spare_running: bool = False, by: str | None = None) -> State | None:
     """The call's state afterwards. None if it has no record; a Celery message with that id won't run."""
-    state = await link.run("cancel", id=call_id, spare_running=1 if spare_running else None)
+    state = await link.run("cancel", id=call_id, spare_running=1 if spare_running else None, by=by)
     return State(state.decode()) if state else None
 
 

@@ -43,6 +43,10 @@ async def restart(link: Link, server: str, *, by: str) -> int:
     raise ServerUnavailable(f"No worker serves {server!r}. Start `toolq worker CONFIG`.")
 
 
+async def note_shutdown(link: Link, worker: str, *, by: str) -> None:
+    await link.run("note_shutdown", worker=one_line(worker, calls.LONGEST_NAME), by=by)
+
+
 async def set_paused(link: Link, kind: Pausable, name: str, *, paused: bool, by: str) -> bool:
     """False if it was so already."""
     name = calls.checked_name(kind, name)

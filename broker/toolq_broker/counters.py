@@ -29,6 +29,10 @@ class Counters:
     wait: Histogram = field(default_factory=Histogram)
     run: Histogram = field(default_factory=Histogram)
     reconnects: int = 0
+    faults: int = 0
+    """Calls that the server or its workers let down."""
+    faulted_at: int = 0
+    """When the last of them ended, in milliseconds by Redis's clock."""
 
 
 async def read_counters(link: Link, server: str) -> Counters:
@@ -42,6 +46,6 @@ async def read_counters(link: Link, server: str) -> Counters:
                 getattr(counters, kind).counts[float(bound)] = count
             case ["wait_ms" | "run_ms" as kind]:
                 getattr(counters, kind.removesuffix("_ms")).total_ms = count
-            case ["reconnects"]:
-                counters.reconnects = count
+            case ["reconnects" | "faults" | "faulted_at" as kind]:
+                setattr(counters, kind, count)
     return counters

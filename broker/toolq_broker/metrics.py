@@ -80,6 +80,7 @@ def _server_gauges(servers: list[ServerStatus]) -> Iterator[Metric]:
 def _counted(by_server: Mapping[str, Counters]) -> Iterator[Metric]:
     calls = CounterMetricFamily("toolq_calls", "Calls that have ended", labels=["server", "tool", "state", "code"])
     totals = CounterMetricFamily("toolq_server_calls", "Calls that have ended, of any tool", labels=["server", "state"])
+    faults = CounterMetricFamily("toolq_faults", "Calls that a server or its workers let down", labels=["server"])
     reconnects = CounterMetricFamily("toolq_reconnects", "Connections that were made again", labels=["server"])
     wait = HistogramMetricFamily("toolq_wait_seconds", "From a call's acceptance to its claim", labels=["server"])
     run = HistogramMetricFamily("toolq_run_seconds", "From a call's claim to its end", labels=["server"])
@@ -91,10 +92,11 @@ def _counted(by_server: Mapping[str, Counters]) -> Iterator[Metric]:
             for state in filter(lambda each: each.final, State):
                 total = sum(count for ending, count in counters.calls.items() if ending.state == state)
                 totals.add_metric([server, state.value], total)
+            faults.add_metric([server], counters.faults)
             reconnects.add_metric([server], counters.reconnects)
             _add_histogram(wait, server, counters.wait)
             _add_histogram(run, server, counters.run)
-    yield from (calls, totals, reconnects, wait, run)
+    yield from (calls, totals, faults, reconnects, wait, run)
 
 
 def _add_histogram(family: HistogramMetricFamily, server: str, histogram: Histogram) -> None:

@@ -1,15 +1,10 @@
 """The entry point."""
 
-import atexit
-import gc
-
-_ALLOCATIONS_PER_COLLECTION = 50_000
+from toolq_cli import garbage
 
 
 def main() -> None:
-    # By default, up to a third of the CPU for a start and an exit goes on looking for garbage among the modules.
-    gc.set_threshold(_ALLOCATIONS_PER_COLLECTION)
-    atexit.register(gc.freeze)
+    garbage.collect_rarely()
     from toolq_cli.main import run
 
     run()

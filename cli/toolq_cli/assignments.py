@@ -12,18 +12,21 @@ from toolq_core.errors import UsageError
 def read_arguments(document: str | None, assignments: list[str], schema: dict[str, Any]) -> dict[str, Any]:
     """A value that doesn't fit its type is passed on as text, for the worker to name the fault."""
     arguments = _read_document(document) if document else {}
-    repeated: set[str] = set()
+    texts: dict[str, list[str]] = {}
     for assignment in assignments:
         name, equals, text = assignment.partition("=")
         if not equals or not name:
             raise UsageError(f"{assignment!r} is not NAME=VALUE. Quote a value that has spaces, or use --args JSON.")
-        properties = schema.get("properties")
+        texts.setdefault(name, []).append(text)
+    properties = schema.get("properties")
+    for name, given in texts.items():
         wanted = properties.get(name) if isinstance(properties, dict) else None
-        value = _typed(text, wanted, schema)
-        if name in repeated and isinstance(value, list) and isinstance(arguments[name], list):
-            value = arguments[name] + value
-        arguments[name] = value
-        repeated.add(name)
+        if len(given) == 1:
+            arguments[name] = _typed(given[0], wanted, schema)
+        else:
+            array = next((each for each in _choices(wanted, schema) if "array" in _types(each)), {})
+            values = [_typed(text, array | {"type": "array"}, schema) for text in given]
+            arguments[name] = [item for value in values for item in (value if isinstance(value, list) else [value])]
     return arguments
 
 

@@ -61,9 +61,10 @@ class AsyncCall:
         """What the server answered to an interrupted call, if its worker came back with that."""
         return await calls.read_late_result(self._link, self.id)
 
-    async def cancel(self) -> bool:
-        """Whether the call is now cancelled. One that has ended otherwise stays as it is."""
-        if state := await calls.cancel(self._link, self.id):
+    async def cancel(self, *, by: str | None = None) -> bool:
+        """Whether the call is now cancelled. One that has ended otherwise stays as it is. `by` names an operator,
+        for the audit trail."""
+        if state := await calls.cancel(self._link, self.id, by=None if by is None else controls.operator(by)):
             return state is State.CANCELLED
         raise unknown_call(self.id, " If a Celery message with this id is still on a queue, it won't run.")
 

@@ -273,8 +273,8 @@ class Call:
     def late_result(self) -> Result | None:
         return self._portal.run(self._call.late_result())
 
-    def cancel(self) -> bool:
-        return self._portal.run(self._call.cancel())
+    def cancel(self, *, by: str | None = None) -> bool:
+        return self._portal.run(self._call.cancel(by=by))
 
     def arguments(self) -> dict[str, Any] | None:
         return self._portal.run(self._call.arguments())

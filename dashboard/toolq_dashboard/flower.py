@@ -24,7 +24,6 @@ from toolq_dashboard.stragglers import settle_stragglers
 log = logging.getLogger("toolq.flower")
 
 _REFRESH_MS = 2000
-_ALLOCATIONS_PER_COLLECTION = 700  # Python's default
 
 
 def run_flower(address: Address, host: str, port: int) -> None:
@@ -45,8 +44,6 @@ def run_flower(address: Address, host: str, port: int) -> None:
     follower = _FleetFollower(flower, reader, link)
     IOLoop.current().add_callback(follower.refresh)
     PeriodicCallback(follower.refresh, _REFRESH_MS).start()
-    # Each task that Flower lets go is a reference cycle. At the command line's threshold, they pile up for minutes.
-    gc.set_threshold(_ALLOCATIONS_PER_COLLECTION)
     gc.freeze()
     flower.run()
 

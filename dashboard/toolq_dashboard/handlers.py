@@ -1,5 +1,6 @@
 """The base of toolq's own handlers in Flower."""
 
+from base64 import b64decode
 from collections.abc import Iterator
 from contextlib import contextmanager
 
@@ -7,10 +8,18 @@ import msgspec
 from tornado.web import Finish
 
 from toolq_core.errors import BrokerUnavailable, ToolqError
-from toolq_dashboard.internals import Page
+from toolq_core.text import one_line
+from toolq_dashboard.internals import Page, has_basic_auth, is_read_only
 
 
 class Handler(Page):
+    def acting_operator(self) -> str:
+        """For the audit trail. In read-only mode there is none, and the request ends here."""
+        if is_read_only():
+            self.reply({"message": "Flower is read-only."}, 403)
+            raise Finish
+        return f"{one_line(self._user_name(), 150)} via Flower"
+
     def reply(self, content: object, status: int = 200) -> None:
         self.set_status(status)
         self.set_header("Content-Type", "application/json")
@@ -24,3 +33,10 @@ class Handler(Page):
         except ToolqError as error:
             self.reply({"message": error.message}, 503 if isinstance(error, BrokerUnavailable) else 400)
             raise Finish from None
+
+    def _user_name(self) -> str:
+        if isinstance(self.current_user, str):
+            return self.current_user
+        if has_basic_auth():  # Flower has checked the header, and keeps no name
+            return b64decode(self.request.headers["Authorization"].split()[1]).decode().partition(":")[0]
+        return "anonymous"

@@ -9,16 +9,13 @@ from toolq_core.calls import State
 
 _STEP_SECONDS = 10
 _STEPS = 90
-_LATELY_SECONDS = 300
-# The other codes are for what a caller or a policy did.
-_FAULTS = {"server_error", "server_unavailable", "timeout", "expired", "interrupted", "session_lost"}
 
 
 class Totals(NamedTuple):
     time: float = 0
     calls: int = 0
     errors: int = 0
-    faults: int = 0
+    faulted_at: float = 0
     runs: int = 0
     run_ms: int = 0
 
@@ -29,7 +26,7 @@ class Totals(NamedTuple):
             time,
             sum(counters.calls.values()),
             sum(count for ending, count in endings if ending.state in (State.FAILED, State.INTERRUPTED)),
-            sum(count for ending, count in endings if ending.code in _FAULTS),
+            counters.faulted_at / 1000,
             sum(counters.run.counts.values()),
             counters.run.total_ms,
         )
@@ -58,11 +55,6 @@ class History:
     @property
     def latest(self) -> Totals:
         return self._samples[-1]
-
-    @property
-    def has_faults_lately(self) -> bool:
-        since = self.latest.time - _LATELY_SECONDS
-        return next(sample for sample in self._samples if sample.time >= since).faults < self.latest.faults
 
     @property
     def steps(self) -> list[Step]:

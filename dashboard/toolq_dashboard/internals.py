@@ -10,6 +10,7 @@ from urllib.parse import urlsplit
 from celery import Celery, states
 from flower import command, urls
 from flower.api import BaseApiHandler
+from flower.api.control import TaskRevoke, WorkerShutDown
 from flower.app import Flower, rewrite_handler
 from flower.views import BaseHandler
 from tornado.httputil import HTTPServerRequest
@@ -28,9 +29,15 @@ if TYPE_CHECKING:
 
     class ApiPage(RequestHandler): ...
 
+    class RevokePage(ApiPage):
+        post: Callable[..., Any]
+
+    class ShutdownPage(RevokePage): ...
+
 else:
     Page = BaseHandler  # it has Flower's login, its check of origins, and its error pages
     ApiPage = BaseApiHandler
+    RevokePage, ShutdownPage = TaskRevoke, WorkerShutDown
 
 Event = dict[str, Any]
 
@@ -53,6 +60,14 @@ def is_read_only() -> bool:
 
 def has_basic_auth() -> bool:
     return bool(options.basic_auth)
+
+
+def terminates(page: Any) -> bool:
+    return bool(page.get_argument("terminate", default=False, type=bool))
+
+
+def knows_worker(page: Any, name: str) -> bool:
+    return bool(page.is_worker(name))
 
 
 def render_broker_page(page: Any, queues: list[dict[str, Any]]) -> None:

@@ -19,6 +19,7 @@ from toolq_dashboard.pending import Pending, describe_call
 
 _FAILURES_AT_FIRST = 5
 _MOST_LISTED = 20
+_LATELY_SECONDS = 300
 
 
 class Query(NamedTuple):
@@ -52,7 +53,7 @@ class FleetReader:
             return {
                 "now": int(seconds),
                 "summary": self._summary(status),
-                "servers": await self._servers(status, query),
+                "servers": await self._servers(status, query, int(seconds)),
                 "held": await self._pending.held(with_arguments=manifest.policy.flower.arguments),
                 "interrupted": await self._pending.interrupted(),
                 "pins": await self._pending.pins(manifest),
@@ -84,20 +85,21 @@ class FleetReader:
             "errors": sum(each.errors for each in totals),
         }
 
-    async def _servers(self, status: FleetStatus, query: Query) -> Json:
+    async def _servers(self, status: FleetStatus, query: Query, now: int) -> Json:
         found = [server for server in status.servers if query.servers.finds(server.name, server.state)]
-        found.sort(key=lambda server: (_is_up(server), not self._is_troubled(server), not server.paused))
+        found.sort(key=lambda server: (_is_up(server), not self._is_troubled(server, now), not server.paused))
         page = query.servers.page_of(found)
         items = await asyncio.gather(
-            *(self._server(each, each.name == query.all_failures_of) for each in page["items"])
+            *(self._server(each, now, each.name == query.all_failures_of) for each in page["items"])
         )
         return page | {"items": items, "all": len(status.servers)}
 
-    def _is_troubled(self, server: ServerStatus) -> bool:
+    def _is_troubled(self, server: ServerStatus, now: int) -> bool:
         is_partly_down = not all(replica.state.is_ready for replica in server.replicas)
-        return not _is_up(server) or is_partly_down or self._histories[server.name].has_faults_lately
+        has_faults_lately = now - self._histories[server.name].latest.faulted_at < _LATELY_SECONDS
+        return not _is_up(server) or is_partly_down or has_faults_lately
 
-    async def _server(self, server: ServerStatus, with_all_failures: bool) -> Json:
+    async def _server(self, server: ServerStatus, now: int, with_all_failures: bool) -> Json:
         history = self._histories[server.name]
         failed = await self._link.command("LRANGE", self._link.keys.failures + server.name, 0, -1)
         shown = failed if with_all_failures else failed[:_FAILURES_AT_FIRST]
@@ -108,7 +110,7 @@ class FleetReader:
             "name": server.name,
             "state": server.state,
             "isUp": _is_up(server),
-            "isTroubled": self._is_troubled(server),
+            "isTroubled": self._is_troubled(server, now),
             "isPaused": server.paused,
             "queued": server.queued,
             "oldestWaitMs": server.oldest_wait_ms,

@@ -9,12 +9,12 @@ from prometheus_client import generate_latest
 from tornado.routing import URLSpec
 from tornado.web import HTTPError, authenticated
 
-from toolq_broker import metrics
+from toolq_broker import calls, controls, metrics
 from toolq_broker.catalog import read_manifest
 from toolq_broker.link import Link
 from toolq_broker.status import read_status
 from toolq_dashboard.handlers import Handler
-from toolq_dashboard.internals import ApiPage, render_broker_page
+from toolq_dashboard.internals import ApiPage, RevokePage, ShutdownPage, knows_worker, render_broker_page, terminates
 
 _POLL_SECONDS = 0.1
 _LONGEST_WAIT = 300
@@ -27,6 +27,8 @@ def routes(link: Link) -> list[URLSpec]:
         "/api/queues/length": _QueueLengths,
         "/api/task/result/(.+)": _Result,
         "/api/task/apply/.+": _Apply,
+        "/api/task/revoke/(.+)": _Revoke,
+        "/api/worker/shutdown/(.+)": _Shutdown,
         "/api/worker/queue/cancel-consumer/.+": _CancelConsumer,
     }
     return [URLSpec(path, handler, {"link": link}) for path, handler in pages.items()]
@@ -95,6 +97,26 @@ class _Result(_Linked, ApiPage):
         outcome = msgspec.json.decode(stored, type=_Outcome)
         result = outcome.result if is_shown else "(not shown)"
         return self.reply({"task-id": call_id, "state": outcome.status, "result": result})
+
+
+class _Revoke(_Linked, RevokePage):
+    """Flower's broadcast, which follows, has no operator's name, and does nothing if nobody hears it."""
+
+    @authenticated
+    async def post(self, call_id: str) -> None:
+        with self.explaining_errors():
+            call_id = calls.checked_name("call's id", call_id)
+            await calls.cancel(self._link, call_id, spare_running=not terminates(self), by=self.acting_operator())
+        await super().post(call_id)
+
+
+class _Shutdown(_Linked, ShutdownPage):
+    @authenticated
+    async def post(self, worker: str) -> None:
+        if knows_worker(self, worker):
+            with self.explaining_errors():
+                await controls.note_shutdown(self._link, worker, by=self.acting_operator())
+        await super().post(worker)
 
 
 class _CancelConsumer(_Linked, ApiPage):

@@ -1,17 +1,15 @@
 """The Fleet tab over HTTP: its page, its figures and its actions."""
 
-from base64 import b64decode
 from pathlib import Path
 
 from tornado.routing import URLSpec
 from tornado.web import HTTPError, RequestHandler, StaticFileHandler, authenticated
 
-from toolq_core.text import one_line
 from toolq_dashboard.actions import Actions
 from toolq_dashboard.excerpts import Search
 from toolq_dashboard.handlers import Handler
 from toolq_dashboard.inbox import Inbox
-from toolq_dashboard.internals import has_basic_auth, is_read_only
+from toolq_dashboard.internals import is_read_only
 from toolq_dashboard.overview import FleetReader, Query
 
 # Bootstrap's icons are data URLs.
@@ -64,18 +62,8 @@ class _Action(Handler):
 
     @authenticated
     async def post(self) -> None:
-        if is_read_only():
-            return self.reply({"message": "Flower is read-only."}, 403)
         with self.explaining_errors():
-            by = f"{one_line(self._user_name(), 150)} via Flower"
-            return self.reply({"message": await self._actions.perform(self.request.body, by)})
-
-    def _user_name(self) -> str:
-        if isinstance(self.current_user, str):
-            return self.current_user
-        if has_basic_auth():  # Flower has checked the header, and keeps no name
-            return b64decode(self.request.headers["Authorization"].split()[1]).decode().partition(":")[0]
-        return "anonymous"
+            self.reply({"message": await self._actions.perform(self.request.body, self.acting_operator())})
 
 
 class _Sampling(Handler):

@@ -67,16 +67,20 @@ tests:
           - exp_labels: {server: time, severity: info}
             exp_annotations: {summary: time is still paused. Run `toolq resume time`.}
 
-  - name: the share of failures is the same from two endpoints, and a server without calls has none
+  - name: the share of failures is the same from two endpoints, and refusals aren't a server's failures
     interval: 1m
     input_series:
       - {series: 'toolq_server_calls_total{server="git",state="completed",instance="a"}', values: 0+90x20}
       - {series: 'toolq_server_calls_total{server="git",state="completed",instance="b"}', values: 0+90x20}
       - {series: 'toolq_server_calls_total{server="git",state="failed",instance="a"}', values: 0+10x20}
       - {series: 'toolq_server_calls_total{server="git",state="failed",instance="b"}', values: 0+10x20}
-      - {series: 'toolq_server_calls_total{server="time",state="completed"}', values: 0+96x20}
-      - {series: 'toolq_server_calls_total{server="time",state="failed"}', values: 0+4x20}
+      - {series: 'toolq_faults_total{server="git",instance="a"}', values: 0+10x20}
+      - {series: 'toolq_faults_total{server="git",instance="b"}', values: 0+10x20}
+      - {series: 'toolq_server_calls_total{server="time",state="completed"}', values: 0+50x20}
+      - {series: 'toolq_server_calls_total{server="time",state="failed"}', values: 0+50x20}
+      - {series: 'toolq_faults_total{server="time"}', values: 0+4x20}
       - {series: 'toolq_server_calls_total{server="search",state="failed"}', values: 7x20}
+      - {series: 'toolq_faults_total{server="search"}', values: 7x20}
     alert_rule_test:
       - alertname: ToolqCallsFailing
         eval_time: 20m

@@ -34,7 +34,7 @@ groups:
 
       - alert: ToolqCallsFailing
         expr: |
-          max by (fleet, server) (rate(toolq_server_calls_total{state="failed"}[5m]))
+          max by (fleet, server) (rate(toolq_faults_total[5m]))
           / sum by (fleet, server) (max by (fleet, server, state) (rate(toolq_server_calls_total[5m])))
           > 0.05
         for: 10m

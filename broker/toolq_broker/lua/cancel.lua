@@ -1,5 +1,5 @@
 -- needs: settle
--- Any open state -> cancelled. Replies with the call's state, or nothing if it has no record.
+-- Any open state -> cancelled; `by` names an operator. Replies with the call's state, or nothing if it has no record.
 
 local A_DAY = 86400000
 
@@ -11,6 +11,12 @@ local function run(request)
     return
   end
   if not FINAL[call.state] and not (request.spare_running and call.state == 'running') then
+    if request.by then
+      audit_action(
+        'call_cancelled', 'by', request.by, 'callId', call.id, 'tool', call.tool, 'server', call.server,
+        'agent', call.agent or ''
+      )
+    end
     settle(call, {state = 'cancelled', code = 'cancelled', message = 'The call was cancelled.'})
     if call.lease then
       tell_worker(call.lease, 'cancel', call.id)

@@ -53,6 +53,8 @@ local function run(request)
     request.key = original.attempt == 0 and original.key or nil
     local loss = original.session and (session_loss(original) or session_closure(original))
     if loss then
+      -- No retry will ever be accepted, so it no longer waits for an operator.
+      redis.call('ZREM', key.interrupted, original.id)
       return refuse(request, 'session_lost', loss)
     end
   end

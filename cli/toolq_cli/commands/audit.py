@@ -71,6 +71,8 @@ def _describe(entry: dict[str, Any]) -> str:
         shown = (entry.get(name) or "-" for name in ("id", "agent", "tool", "state", "code"))
         decided = f", decided by {entry['decidedBy']}" if "decidedBy" in entry else ""
         return f"{' '.join(shown)} {entry['runMs']} ms{decided}"
-    subject = filter(None, [entry.get("callId"), entry.get("agent"), entry.get("tool") or entry.get("server")])
+    subject = filter(
+        None, [entry.get("callId"), entry.get("agent"), entry.get("tool") or entry.get("server") or entry.get("worker")]
+    )
     detail = json.dumps(entry["changes"]) if "changes" in entry else entry.get("message")
     return " ".join([entry["type"], *subject, f"by {entry.get('by')}"]) + (f": {detail}" if detail else "")

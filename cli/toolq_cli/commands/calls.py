@@ -3,15 +3,14 @@
 import asyncio
 import sys
 from collections.abc import Awaitable, Callable
-from contextlib import aclosing
+from functools import partial
 from typing import Annotated, Any
 
 import typer
 
 from toolq import AsyncCall, AsyncClient, CallInfo, Result, State, ToolqError
-from toolq_broker import catalog, tracing
+from toolq_broker import catalog, controls, tracing
 from toolq_broker.link import Link
-from toolq_broker.local import locate
 from toolq_cli import options
 from toolq_cli.assignments import read_arguments
 from toolq_cli.output import clock, complain, print_json, print_table, print_text, say
@@ -54,7 +53,7 @@ def call(
             raise UsageError("The skill tool is for models. Use `toolq skills show NAME`.")
         tools, wait = await fleet.tools(), queue_timeout
         arguments = read_arguments(args, assignments or [], tools[tool].input_schema if tool in tools else {})
-        if tool in tools and not await _has_worker(tools[tool].server, redis, namespace, data_dir):
+        if tool in tools and not await _has_worker(fleet._hub.link, tools[tool].server):
             say(f"toolq: no worker serves {tools[tool].server!r}, so the call waits. Start `toolq worker CONFIG`.")
             wait = wait or (None if no_wait else _WAIT_FOR_A_WORKER)
         accepted = await fleet.submit(
@@ -64,9 +63,7 @@ def call(
             say(f"toolq: the call needs approval: `toolq approve {accepted.id}`")
         return accepted
 
-    def connect() -> AsyncClient:
-        return AsyncClient(redis, agent=agent, namespace=namespace, data_dir=data_dir)
-
+    connect = partial(AsyncClient, redis, agent=agent, namespace=namespace, data_dir=data_dir)
     tracing.configure("cli")
     raise typer.Exit(asyncio.run(_follow(connect, submit, wait=not no_wait, as_json=as_json, is_own=key is None)))
 
@@ -82,16 +79,11 @@ def result(
 ) -> None:
     """Wait for a call, and print its result."""
 
-    async def main() -> int:
-        async def get(fleet: AsyncClient) -> AsyncCall:
-            return fleet.get(call_id)
+    async def get(fleet: AsyncClient) -> AsyncCall:
+        return fleet.get(call_id)
 
-        def connect() -> AsyncClient:
-            return AsyncClient(redis, namespace=namespace, data_dir=data_dir)
-
-        return await _follow(connect, get, wait=not no_wait, as_json=as_json, is_own=None)
-
-    raise typer.Exit(asyncio.run(main()))
+    connect = partial(AsyncClient, redis, namespace=namespace, data_dir=data_dir)
+    raise typer.Exit(asyncio.run(_follow(connect, get, wait=not no_wait, as_json=as_json, is_own=None)))
 
 
 @app.command()
@@ -116,7 +108,9 @@ def calls(
 
 
 def _bulk_command(
-    act: Callable[[AsyncCall], Awaitable[AsyncCall]], applies: Callable[[CallInfo], bool]
+    act: Callable[[AsyncCall], Awaitable[AsyncCall]],
+    applies: Callable[[CallInfo], bool],
+    order: Callable[[CallInfo], Any],
 ) -> Callable[..., None]:
     def command(
         call_id: CallId = None,
@@ -143,9 +137,9 @@ def _bulk_command(
                 found = await fleet.calls(
                     state=state, server=server, agent=agent, since=options.moment(since), limit=None
                 )
-                chosen = [
-                    fleet.get(info.id) for info in reversed(found) if applies(info) and (state or _by_default(info))
-                ]
+                found.reverse()
+                found.sort(key=order)
+                chosen = [fleet.get(info.id) for info in found if applies(info) and (state or _by_default(info))]
                 outcomes: list[CallInfo | BaseException] = []
                 for start in range(0, len(chosen), _BATCH):
                     outcomes += await asyncio.gather(
@@ -155,7 +149,7 @@ def _bulk_command(
 
         outcomes = asyncio.run(main())
         errors = [outcome for outcome in outcomes if isinstance(outcome, BaseException)]
-        _print_calls([outcome for outcome in outcomes if isinstance(outcome, CallInfo)], as_json)
+        _print_calls(sorted((each for each in outcomes if isinstance(each, CallInfo)), key=_oldest_first), as_json)
         for error in errors:
             complain(error)
         raise typer.Exit(int(bool(errors)))
@@ -168,17 +162,28 @@ def _by_default(info: CallInfo) -> bool:
     return info.state is not State.CANCELLED
 
 
+def _oldest_first(info: CallInfo) -> int:
+    return info.created
+
+
+def _furthest_from_running(info: CallInfo) -> tuple[bool, int]:
+    """Or the slots that the first cancellations free would go to calls that are yet to be cancelled."""
+    return info.state in (State.RUNNING, State.INPUT_REQUIRED), -info.created
+
+
 async def _cancel(one: AsyncCall) -> AsyncCall:
-    if not await one.cancel():
+    if not await one.cancel(by=controls.operator()):
         raise ToolqError(f"Call {one.id} can't be cancelled: it is {await one.state()} already.")
     return one
 
 
 app.command("cancel", help="Cancel a call, or all the open calls that match the filters.")(
-    _bulk_command(_cancel, lambda info: not info.state.final)
+    _bulk_command(_cancel, lambda info: not info.state.final, _furthest_from_running)
 )
 app.command("retry", help="Run an interrupted or failed call again as a new one, or all that match the filters.")(
-    _bulk_command(AsyncCall.retry, lambda info: info.error is not None and not info.retried_as and not info.same_as)
+    _bulk_command(
+        AsyncCall.retry, lambda info: info.error is not None and not info.retried_as and not info.same_as, _oldest_first
+    )
 )
 
 
@@ -229,9 +234,8 @@ async def _follow(
     return int(bool(outcome and outcome.is_error))
 
 
-async def _has_worker(server: str, redis: str | None, namespace: str | None, data_dir: str | None) -> bool:
-    async with aclosing(Link(locate(redis, namespace, data_dir), patience=5)) as link:
-        _, replicas = await catalog.read_reports(link, server)
+async def _has_worker(link: Link, server: str) -> bool:
+    _, replicas = await catalog.read_reports(link, server)
     return any(replica.state is not ServerState.REMOVED for replica in replicas)
 
 

@@ -7,7 +7,7 @@ import typer
 from typer.core import TyperCommand
 
 from toolq_broker import tracing
-from toolq_cli import options
+from toolq_cli import garbage, options
 from toolq_cli.logs import start_logging
 from toolq_core.errors import UsageError
 
@@ -151,6 +151,7 @@ def flower(
     from toolq_dashboard.flower import run_flower
 
     start_logging(log_level)
+    garbage.collect_promptly()  # each task that Flower lets go is a cycle
     run_flower(locate(redis, namespace, data_dir), host, port)
 
 
