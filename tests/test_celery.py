@@ -171,6 +171,75 @@ def test_recovery_sends_the_sequel_of_a_call_whose_worker_died(fleet):
         until(lambda: fleet.runs("errback"))
 
 
+def test_a_sequel_that_is_sent_again_runs_none_of_its_calls_twice(running, app, redis_server):
+    def steps(*tags):
+        return [step(app, f"resent {tag}") for tag in tags]
+
+    first = step(app, "resent first", "wait")
+    for linked in (*steps("a"), group(steps("b", "c")), chain(*steps("d", "e")), chord(steps("f", "g"), *steps("h"))):
+        first.link(linked)
+    task = first.delay()
+    record, sequels = (f"{running.namespace}toolq:{name}" for name in (f"call:{task.id}", "sequels"))
+    sequel = until(lambda: redis_server.client.hget(record, "sequel"))
+    running.release("resent first")
+    until(lambda: all(running.runs(f"resent {tag}") for tag in "abcdefgh") and not redis_server.client.zcard(sequels))
+    # As it would be if its sender had died before saying so.
+    redis_server.client.hset(record, "sequel", sequel)
+    redis_server.client.zadd(sequels, {task.id: 0})
+    until(lambda: not redis_server.client.zcard(sequels))
+    chain(*steps("later", "last"), app=app)().get(PATIENCE)
+    assert [running.runs(f"resent {tag}") for tag in "abcdefgh"] == [1] * 8
+
+
+def test_another_apps_variables_dont_divert_a_worker(fleet):
+    names = ("BROKER_URL", "BROKER_READ_URL", "BROKER_WRITE_URL", "RESULT_BACKEND")
+    fleet.env |= {f"CELERY_{name}": fleet.url.replace("/0", "/9") for name in names}
+    with producer(fleet.start({"p": puppet()})) as app:
+        assert (
+            tag_of(chord([step(app, "part"), step(app, "part")], step(app, "body"), app=app)().get(PATIENCE)) == "body"
+        )
+        until(lambda: app.control.ping(limit=1))
+
+
+def test_a_task_that_repeats_a_key_may_have_run_and_is_retried_with_that_keys_call(running, app, redis_server):
+    def repeat():
+        task = send(app, "wait", {"tag": "shared key"}, kwargs={"key": "shared"})
+        until(lambda: redis_server.client.exists(f"{running.namespace}toolq:call:{task.id}"))
+        return running.client.get(task.id)
+
+    original = running.hold("shared key", key="shared")
+    follower, cancelled = repeat(), repeat()
+    assert (cancelled.cancel(), cancelled.info().may_have_run) == (True, True)
+    running.client.submit("mcp__p__crash")
+    until(lambda: follower.state() == "interrupted")
+    running.release("shared key")
+    assert (again := follower.retry()).id == original.retry().id
+    assert (again.result().text, running.runs("shared key")) == ("released shared key", 2)
+    redis_server.client.delete(f"{running.namespace}toolq:call:{original.id}")
+    too_late = repeat()
+    assert (too_late.info().code, too_late.info().may_have_run) == ("expired", True)
+    with pytest.raises(toolq.UnknownCall):
+        too_late.retry()
+
+
+def test_an_id_that_is_used_again_just_after_retention_keeps_its_new_record(running, app, redis_server):
+    (task := send(app)).get(PATIENCE)
+    own = f"{running.namespace}toolq:"
+    redis_server.client.delete(f"{own}call:{task.id}", f"{running.namespace}celery-task-meta-{task.id}")
+    send(app, "wait", {"tag": "reused"}, task_id=task.id)
+    until(lambda: running.runs("reused"))
+    [(entry, _)] = redis_server.client.zscan_iter(f"{own}finished", f"* {task.id}")
+    redis_server.client.zadd(f"{own}finished", {entry: 0})
+    until(lambda: redis_server.client.zscore(f"{own}finished", entry) is None)
+    running.release("reused")
+    assert running.client.get(task.id).result().text == "released reused"
+
+
+def test_an_empty_key_isnt_taken_for_none(app):
+    with pytest.raises(Exception, match="idempotency key"):
+        toolq.celery.signature("mcp__p__echo", key="", app=app).delay().get(PATIENCE)
+
+
 def test_tasks_with_one_key_run_once_and_all_get_its_result(running, app):
     tasks = [send(app, "wait", {"tag": "keyed"}, kwargs={"key": "k"}) for _ in range(20)]
     conflicting = send(app, "wait", {"tag": "other"}, kwargs={"key": "k"})

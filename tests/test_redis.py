@@ -84,6 +84,47 @@ async def test_a_reply_lost_in_mid_submit_makes_no_second_call(fleet, redis_serv
     assert (len(cuts), fleet.runs("once")) == (1, 1)
 
 
+async def test_a_client_that_is_closed_in_mid_submit_says_that_the_call_may_be_accepted(fleet, redis_server):
+    fleet.start({"p": puppet()})
+    is_accepted, is_closed = asyncio.Event(), asyncio.Event()
+
+    async def withhold(reply):
+        if b"accepted" in reply:
+            is_accepted.set()
+            await is_closed.wait()
+
+    async with relay(redis_server.port, on_reply=withhold) as url:
+        async with toolq.AsyncClient(url, namespace=fleet.namespace) as client:
+            submitting = asyncio.create_task(client.submit("mcp__p__echo"))
+            await is_accepted.wait()
+        is_closed.set()
+    with pytest.raises(toolq.BrokerUnavailable) as caught:
+        await submitting
+    assert (caught.value.may_have_run, fleet.client.get(caught.value.call_id).result().text) == (True, "{}")
+
+
+def test_a_worker_waits_out_a_redis_that_has_too_many_clients(fleet, redis_server):
+    def rejected():
+        return redis_server.client.info("stats")["rejected_connections"]
+
+    call = fleet.start({"p": puppet()}).hold("crowded", "mcp__p__wait_safely")
+    redis_server.client.config_set("maxclients", 1)
+    redis_server.client.client_kill_filter(_type="normal", skipme=True)
+    fleet.release("crowded")
+    until(lambda: rejected() > 30)
+    redis_server.client.config_set("maxclients", 1000)
+    assert (call.result().text, fleet.workers[0].poll(), fleet.registry.poll()) == ("released crowded", None, None)
+
+
+def test_a_calls_events_end_with_it_even_if_its_last_one_was_trimmed(fleet, redis_server):
+    call = fleet.start({"p": puppet()}).hold("trimmed")
+    events = call.events()
+    assert next(events).type == "tool_start"
+    call.cancel()
+    redis_server.client.xtrim(f"{fleet.namespace}toolq:events", 0, approximate=False)
+    assert list(events) == []
+
+
 def test_when_redis_comes_back_empty(fleet, redis_server):
     generation = fleet.start({"p": puppet()}).client.tools().generation
     lost = fleet.hold("lost")

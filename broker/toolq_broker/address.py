@@ -131,5 +131,5 @@ def _tls_context(options: dict[str, Any]) -> ssl.SSLContext:
     if "ssl_ca_certs" in options:
         context.load_verify_locations(options["ssl_ca_certs"])
     if "ssl_certfile" in options:
-        context.load_cert_chain(options["ssl_certfile"], options.get("ssl_keyfile"))
+        context.load_cert_chain(options["ssl_certfile"], options.get("ssl_keyfile"), "")  # and never prompt
     return context

@@ -58,11 +58,8 @@ class Delivery:
 
     async def claim(self, tool: Tool, policy: str) -> bool:
         """`policy` is the stamp of the one that allowed the call."""
-        claimed = await self.link.run(
+        claimed = await self._step(
             "claim",
-            id=self.id,
-            lease=self.lease,
-            turn=self.turn,
             worker=self.worker,
             # What cuts a session's call short also takes the state that it would run in.
             repeatable=int(tool.repeatable and not self.seat),
@@ -108,7 +105,7 @@ class Delivery:
             reply = await self._step("finish", staged=name)
             if reply != b"restage":
                 return _state(reply)
-        return _state(await self.link.run("finish", id=self.id, lease=self.lease, turn=self.turn, result=result))
+        return _state(await self._step("finish", result=result))
 
     async def _stage(self, result: bytes) -> str | None:
         """None on a full Redis, where only a script may write."""
@@ -121,11 +118,8 @@ class Delivery:
 
     async def fail(self, error: ToolqError, tool: Tool | None) -> State | None:
         return _state(
-            await self.link.run(
+            await self._step(
                 "finish",
-                id=self.id,
-                lease=self.lease,
-                turn=self.turn,
                 worker=self.worker,
                 facts=encode_facts(tool.facts) if tool else None,
                 code=error.code,
@@ -138,11 +132,11 @@ class Delivery:
 
     async def release(self, *, note: str | None = None, to: str | None = None) -> State | None:
         """Hands back a call that didn't reach its server. `note` explains the wait, should it expire."""
-        return _state(await self.link.run("release", id=self.id, lease=self.lease, turn=self.turn, note=note, to=to))
+        return _state(await self._step("release", note=note, to=to))
 
     async def abandon(self, cause: str) -> State | None:
         """Gives up on a call that may have reached its server."""
-        return _state(await self.link.run("release", id=self.id, lease=self.lease, turn=self.turn, cause=cause))
+        return _state(await self._step("release", cause=cause))
 
 
 class Wish(NamedTuple):

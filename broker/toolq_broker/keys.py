@@ -69,18 +69,19 @@ class Keys:
         self.interrupted = own + "interrupted"
         # + server. List of its last 100 failed or interrupted calls. Expires resultsMs after the last.
         self.failures = own + "failures:"
-        # Hash: the bytes held by `open` and by `finished` calls. Permanent.
+        # Hash: the bytes held by `open` and by `finished` calls, and when the newest evicted call was made. Permanent.
         self.bytes = own + "bytes"
         # + digest of agent and key. String: `ID FINGERPRINT`. Expires keysMs after the call's final state.
         self.key = own + "key:"
         # Sorted set of those digests, by expiry, so that they count against maxBytes.
         self.keys = own + "keys"
-        # + id. String: a cancellation that came before its Celery message was adopted. Expires in a day.
+        # + id. String: a cancellation that came before its Celery message was adopted. Lasts a day, or keysMs if less.
         self.revoked = own + "revoked:"
         # + id. Hashes: a running call's open questions, and their answers. Deleted when its attempt ends.
         self.questions = own + "questions:"
         self.answers = own + "answers:"
         # + id. Hash: a 2025 client's terms, log level, subscriptions and open requests. Expires after an idle day.
+        # + id + space + request. String: a cancellation that overtook its request. Expires in 10 s.
         self.client_session = own + "client-session:"
         # + agent. Sorted set of its sessions of that kind, by expiry. Keeps at most 10,000.
         self.client_sessions = own + "client-sessions:"

@@ -45,7 +45,7 @@ class _Request:
 
 
 class Unanswered(BrokerUnavailable):
-    """A request may have reached Redis, and no reply came."""
+    """A request may have taken effect, and Redis didn't say whether it did."""
 
 
 class Link:
@@ -96,7 +96,10 @@ class Link:
             self._pump.cancel()
             await asyncio.wait([self._pump])
         while self._waiting:
-            self._waiting.pop().reply.cancel()
+            request = self._waiting.pop()
+            _fail(request, "The connection was closed.")
+            if not request.reply.cancelled():
+                request.reply.exception()  # nobody has to be waiting for it
         if wire := self._wire:
             self._disconnect()
             await wire.closed.wait()
@@ -179,7 +182,7 @@ class Link:
                 return False
             reply.raise_if_passing()
             for request in group:
-                _fail(request, BrokerUnavailable(f"Redis at {self.address} refused a command: {reply}"))
+                _fail(request, f"Redis at {self.address} refused a command: {reply}")
             return True
         for request, value in zip(group, reply if group[0].script else [reply], strict=True):
             if not request.reply.done():
@@ -205,19 +208,15 @@ class Link:
             log.warning("Redis at %s is unreachable (%s); retrying", self.address, describe(error))
         oldest_kept = time.monotonic() - self.patience if passing else math.inf
         while self._waiting and self._waiting[0].made_at < oldest_kept:
-            request = self._waiting.popleft()
-            _fail(request, self._explain(error, request))
+            _fail(self._waiting.popleft(), self._explain(error))
         if self._waiting:
             await asyncio.sleep(reconnect_delay(failures))
 
-    def _explain(self, error: Exception, request: _Request) -> BrokerUnavailable:
+    def _explain(self, error: Exception) -> str:
         if isinstance(error, BrokerUnavailable):
-            return BrokerUnavailable(error.message)
-        denied = isinstance(error, BadLogin)
-        return (Unanswered if request.sendings else BrokerUnavailable)(
-            f"Can't reach Redis at {self.address}: {describe(error).rstrip('.')}. "
-            + ("Check the user and password in its URL." if denied else "Check that it runs, and its URL.")
-        )
+            return error.message
+        advice = "the user and password in its URL" if isinstance(error, BadLogin) else "that it runs, and its URL"
+        return f"Can't reach Redis at {self.address}: {describe(error).rstrip('.')}. Check {advice}."
 
     def _disconnect(self) -> None:
         wire, self._wire = self._wire, None
@@ -249,6 +248,7 @@ def _grouped(batch: list[_Request]) -> list[list[_Request]]:
     return groups
 
 
-def _fail(request: _Request, error: Exception) -> None:
+def _fail(request: _Request, cause: str) -> None:
+    """Even a refusal may come after an earlier sending, or partway through a script's batch."""
     if not request.reply.done():
-        request.reply.set_exception(error)
+        request.reply.set_exception((Unanswered if request.sendings else BrokerUnavailable)(cause))

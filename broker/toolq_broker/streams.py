@@ -49,11 +49,11 @@ async def end_of(link: Link, stream: str) -> str:
 
 
 async def read(
-    link: Link, stream: str, after: str, *, follow: bool, check: Callable[[], Awaitable[object]] | None = None
+    link: Link, stream: str, after: str, *, follow: bool, until: Callable[[], Awaitable[bool]] | None = None
 ) -> AsyncGenerator[Entry, None]:
     """The entries after an id. Following blocks a connection, so it opens one of its own.
 
-    `check` is awaited after each page or pause, and may end the reading by raising.
+    `until` is asked after each page or pause. Once it says yes, only what is there already is read.
     """
     async with aclosing(Link(link.address, patience=link.patience)) as own:
         while True:
@@ -64,8 +64,8 @@ async def read(
             for entry_id, values in reply[0][1] if reply else ():
                 after = entry_id.decode()
                 yield _entry(entry_id, values)
-            if check:
-                await check()
+            if follow and until and await until():
+                follow = False
 
 
 def as_event(entry: Entry) -> Event:

@@ -14,7 +14,15 @@ import hiredis
 Value = str | bytes | int | float
 
 # Redis is up, but can't take writes for now.
-_PASSING_REFUSALS = ("BUSY", "MASTERDOWN", "MISCONF", "NOREPLICAS", "READONLY", "UNBLOCKED")
+_PASSING_REFUSALS = (
+    "BUSY",
+    "ERR max number of clients",
+    "MASTERDOWN",
+    "MISCONF",
+    "NOREPLICAS",
+    "READONLY",
+    "UNBLOCKED",
+)
 
 pack_command = cast("Callable[[tuple[Value, ...]], bytes]", hiredis.pack_command)
 

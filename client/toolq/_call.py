@@ -86,6 +86,8 @@ class AsyncCall:
         info = await self.info()
         if info.retried_as:
             return AsyncCall(self._hub, self._agent, info.retried_as)
+        if info.same_as:  # a Celery message that repeated a key
+            return await AsyncCall(self._hub, self._agent, info.same_as).retry(by=by)
         order = await calls.read_order(self._link, self.id)
         if info.error is None or order.arguments is None:
             why = f"is {info.state}" if info.error is None else "was refused before its arguments were stored"
@@ -104,10 +106,14 @@ class AsyncCall:
 
     async def events(self) -> AsyncGenerator[Event, None]:
         """This call's events, from its start to its `tool_result`."""
+
+        async def has_ended() -> bool:
+            return (await self.state()).final
+
         info = await self.info()
         stream, after = self._link.keys.events, f"{info.created - 1}-{2**64 - 1}"
         async with aclosing(
-            streams.read(self._link, stream, after, follow=not info.state.final, check=self.info)
+            streams.read(self._link, stream, after, follow=not info.state.final, until=has_ended)
         ) as entries:
             async for entry in entries:
                 if entry.fields.get("callId") == self.id:

@@ -108,14 +108,10 @@ class Listener:
         while True:
             await self._recheck.wait(RECHECK_SECONDS)
             ids = [call_id for call_id, waiters in self._waiters.items() if any(w.is_known_to_redis for w in waiters)]
-            replies = await asyncio.gather(
-                *(self._link.run("await", id=call_id, notify=self.channel) for call_id in ids), return_exceptions=True
-            )
+            replies = await asyncio.gather(*map(self.ask, ids), return_exceptions=True)
             for call_id, reply in zip(ids, replies, strict=True):
                 if isinstance(reply, BrokerUnavailable):
                     self._give_up(call_id, reply.message)
-                elif reply != 0:
-                    self._on_call_ended(call_id.encode())
 
     def _give_up(self, call_id: str, cause: str) -> None:
         for waiter in self._waiters.get(call_id, ()):

@@ -40,7 +40,7 @@ def signature(
     # As text, because kombu would revive an object that has `__type__` and `__value__`.
     text = encode_arguments(arguments, Limits(arguments_bytes=2**29, nesting=512)).json.decode()
     given = {"agent": agent, "key": key, "session": session, "timeout": timeout}
-    options = {option: value for option, value in given.items() if value}
+    options = {option: value for option, value in given.items() if value is not None}
     return Signature(TASK_NAME, (name, text), options, immutable=True, app=app, queue=QUEUE_PREFIX + server)
 
 

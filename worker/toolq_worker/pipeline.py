@@ -1,4 +1,4 @@
-"""The one path of every call: validate → permit → before-hooks → claim → execute → normalize → after-hooks → finish.
+"""The one path of every call: permit → validate → before-hooks → claim → execute → normalize → after-hooks → finish.
 
 A call that needs approval is held before its claim. When it comes back, its hooks' work is in the arguments that
 were approved, so they don't run again. Finishing writes the audit entry, in the same step as the final state.

@@ -10,19 +10,30 @@ from toolq_broker.link import REPLY_TIMEOUT
 from toolq_core.limits import Retention
 
 
+class _FleetApp(Celery):
+    """Celery lets the CELERY_* variables outrank its config, and they may be meant for another app."""
+
+    backend_cls: str  # outranks even those
+
+    def connection_for_read(self, url: str | None = None, **options: Any) -> Any:
+        return super().connection_for_read(url or self.conf.get("broker_read_url"), **options)
+
+    def connection_for_write(self, url: str | None = None, **options: Any) -> Any:
+        return super().connection_for_write(url or self.conf.get("broker_write_url"), **options)
+
+
 def make_app(address: Address) -> Celery:
     url = _url(address)
     shared: dict[str, Any] = {"global_keyprefix": address.keys.prefix}
     if address.master:
         shared |= {"master_name": address.master, "sentinel_kwargs": address.sentinel_options}
-    backend = "SentinelOutcomes" if address.master else "Outcomes"
-    app = Celery("toolq", set_as_current=False, fixups=[])
+    outcomes = "SentinelOutcomes" if address.master else "Outcomes"
+    app = _FleetApp("toolq", set_as_current=False, fixups=[])
+    app.backend_cls = f"toolq_broker.celery.backend:{outcomes}+{url.replace('redis+socket', 'socket', 1)}"
     app.conf.update(
-        # These three outrank the CELERY_* variables of whatever other app shares the machine.
         broker_read_url=url,
         broker_write_url=url,
         broker_url=url,
-        result_backend=f"toolq_broker.celery.backend:{backend}+{url.replace('redis+socket', 'socket', 1)}",
         broker_use_ssl=address.tls,
         redis_backend_use_ssl=address.tls,
         broker_transport_options=shared

@@ -31,9 +31,7 @@ def send(app: Celery, call_id: str, sequel: bytes, outcome: bytes) -> None:
     backend: Any = app.backend
 
     def start(signature: dict[str, Any], place: str, argument: object, **options: Any) -> None:
-        if not signature.get("subtask_type"):
-            derived = str(uuid.uuid5(_DERIVED_IDS, f"{call_id} {place}"))
-            signature.setdefault("options", {}).setdefault("task_id", derived)
+        _derive_ids(signature, f"{call_id} {place}")
         app.signature(signature).apply_async((argument,), **lineage, **options)
 
     if ending["status"] == states.SUCCESS:
@@ -48,3 +46,16 @@ def send(app: Celery, call_id: str, sequel: bytes, outcome: bytes) -> None:
     backend.mark_as_failure(call_id, error, request=request, state=ending["status"])
     for index, errback in enumerate(errbacks):
         start(errback, f"errback {index}", call_id)
+
+
+def _derive_ids(canvas: dict[str, Any] | list[Any], place: str) -> None:
+    """For a signature, and for each part of a group, a chain or a chord, unless its producer chose one."""
+    if isinstance(canvas, list):
+        for index, part in enumerate(canvas):
+            _derive_ids(part, f"{place}.{index}")
+        return
+    kind = canvas.get("subtask_type")
+    if kind in (None, "group"):  # the others go by their last step's
+        canvas.setdefault("options", {}).setdefault("task_id", str(uuid.uuid5(_DERIVED_IDS, place)))
+    for name in ("tasks", "header", "body") if kind else ():
+        _derive_ids(canvas["kwargs"].get(name) or [], f"{place} {name}")

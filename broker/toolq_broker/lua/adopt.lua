@@ -26,7 +26,7 @@ local function refusal(request, ahead)
   end
   local holder, code, message = key_holder(request)
   if holder then
-    request.key, request.same_as = nil, not code and holder or nil
+    request.key, request.same_as = nil, code ~= 'key_conflict' and holder or nil
     return code, message
   end
   return charge(request, ahead)

@@ -11,7 +11,7 @@ local function run(request)
     if tonumber(request.progress) <= (tonumber(redis.call('HGET', key.call .. call.id, 'progress')) or -math.huge) then
       return
     end
-    store(call, 'progress', request.progress, 'total', request.total or '')
+    store(call, 'progress', request.progress)
   end
   emit(
     request.progress and 'tool_progress' or 'tool_log',

@@ -109,8 +109,7 @@ local function run(request)
   end
   local allowed, again_ms, bytes, seen, is_cut_short = CALLS_AT_ONCE, false, 0, 0, false
   if request.rate then
-    local window = key.server_rate .. request.rate_ms .. ':' .. server
-    allowed, again_ms = window_room(window, request.rate, request.rate_ms)
+    allowed, again_ms = window_room(rate_window(request), request.rate, request.rate_ms)
     if allowed == 0 then
       return reply(0, again_ms)
     end

@@ -9,7 +9,7 @@ local FAULTS = {
 -- Whether its server or its workers let a call down, and not its caller, a policy or an approver.
 local function is_fault(call, code)
   local was_accepted, was_left_held = call.created, call.held_digest and not call.decided_by
-  return FAULTS[code] and was_accepted and not was_left_held
+  return FAULTS[code] and was_accepted and not was_left_held and not call.same_as
 end
 
 local known_servers = {}

@@ -121,6 +121,11 @@ local function create(request)
   if call.state == 'scheduled' and call.session and redis.call('HEXISTS', key.session .. call.session, 'since') == 1 then
     store(call, 'needs_state', 1)
   end
+  if call.same_as then
+    -- However it ends, the call that has its key may have run.
+    call.attempt = 1
+    store(call, 'attempt', 1)
+  end
   if call.sequel then
     call.has_sequel = 1
     store(call, 'has_sequel', 1)

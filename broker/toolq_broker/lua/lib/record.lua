@@ -25,9 +25,14 @@ local function deadline_after(call, moment)
   return math.min(moment, tonumber(call.expires) or math.huge)
 end
 
--- A rate's window, and a call's place in it. A new span starts a new window, and each sending has its own place.
+-- A new span starts a new window.
+local function rate_window(terms)
+  return key.server_rate .. terms.rate_ms .. ':' .. terms.server
+end
+
+-- Each sending has its own place in it.
 local function rate_place(call)
-  return key.server_rate .. call.rate_ms .. ':' .. call.server, call.turn .. ' ' .. call.id
+  return rate_window(call), call.turn .. ' ' .. call.id
 end
 
 -- Frees a call from its lease. If it was never claimed, its place in the server's rate is free too.

@@ -1,4 +1,4 @@
--- needs: tally
+-- needs: record tally
 -- What stored calls cost, and when they go.
 
 local RECORD_BYTES, KEY_BYTES = 1000, 350
@@ -26,7 +26,10 @@ local function forget(entry)
   redis.call('ZREM', key.finished, entry)
   redis.call('ZREM', key.ended, entry)
   redis.call('ZREM', key.interrupted, id)
-  redis.call('UNLINK', key.call .. id, key.outcome .. id)
+  -- If the record expired by itself, a Celery message may have come with the same id since.
+  if FINAL[redis.call('HGET', key.call .. id, 'state') or 'completed'] then
+    redis.call('UNLINK', key.call .. id, key.outcome .. id)
+  end
   tally(key.bytes, 'finished', -size)
 end
 

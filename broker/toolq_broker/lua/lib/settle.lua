@@ -50,7 +50,7 @@ local function note_failure(call)
   redis.call('LPUSH', latest, call.id)
   redis.call('LTRIM', latest, 0, FAILURES_KEPT - 1)
   redis.call('PEXPIRE', latest, retention('results_ms'))
-  if call.state == 'interrupted' then
+  if call.state == 'interrupted' and not call.same_as then
     redis.call('ZADD', key.interrupted, now, call.id)
   end
 end
