@@ -12,7 +12,8 @@ import toolq
 from tests.harness import PATIENCE, Fleet, RedisServer, puppet, until
 from tests.programs import system_program
 from tests.test_flower import AGENTS, Flower, reconfigure
-from toolq_broker.controls import review, set_paused
+from toolq_broker.controls import set_paused
+from toolq_broker.pins import review
 
 MARKUP = "<img src=x onerror=alert(1)>"
 WATCHED = "<b>watched</b>"

@@ -7,7 +7,7 @@ import anyio
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from toolq_broker import audit, calls, controls, deliveries
+from toolq_broker import audit, calls, controls, deliveries, records
 from toolq_broker.address import Address
 from toolq_broker.link import Link
 from toolq_core.arguments import encode_arguments
@@ -99,14 +99,14 @@ async def play(address, repeatable, in_session, steps):
                 case "sweep":
                     while (await link.run("sweep"))[0]:
                         pass
-            info = await calls.read_info(link, "call")
+            info = await records.read_info(link, "call")
             assert info.attempt == len(sent) <= (3 if repeatable else 1)
             assert final in (None, info.state)
             final = info.state if info.state.final else None
 
         assert final
         if final == "completed":
-            assert (await calls.read_result(link, "call")).raw["turn"] == taken[-1].turn
+            assert (await records.read_result(link, "call")).raw["turn"] == taken[-1].turn
         assert [entry["type"] async for entry in audit.read(link)].count("call") == 1
         keys = link.keys
         assert (

@@ -51,11 +51,6 @@ async def stage_skill(link: Link, skill: Skill, limits: Limits, source: str, ran
     )
 
 
-async def read_content(link: Link, digest: str) -> bytes | None:
-    content: bytes | None = await link.command("HGET", link.keys.content + digest, "content")
-    return content
-
-
 async def push(link: Link, skills: Iterable[Skill], limits: Limits, scope: str | None) -> list[SkillInfo]:
     infos = await asyncio.gather(*(stage_skill(link, skill, limits, PUSHED, RUNTIME_RANK, scope) for skill in skills))
     lines = (

@@ -6,9 +6,10 @@ from collections import defaultdict
 import msgspec
 
 from toolq_broker import controls, streams
-from toolq_broker.catalog import read_manifest, read_reports
+from toolq_broker.catalog import read_manifest
 from toolq_broker.keys import QUEUE_PREFIX
 from toolq_broker.link import Link
+from toolq_broker.reports import read_reports
 from toolq_core.fleet import Manifest, Replica, ServerState
 
 NO_WORKER = "no_worker"

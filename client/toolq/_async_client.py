@@ -12,7 +12,7 @@ from toolq._requests import prepare_call, prepare_read
 from toolq._sessions import AsyncSession
 from toolq._skill_content import run_skill_tool
 from toolq._skills import AsyncSkills
-from toolq_broker import calls
+from toolq_broker import calls, records
 from toolq_broker.link import Link
 from toolq_broker.local import locate
 from toolq_core.calls import CallContext, CallInfo, State, ToolFacts
@@ -182,8 +182,8 @@ class AsyncClient:
     ) -> list[CallInfo]:
         """The stored calls that match, the newest first. `since` is in seconds since the epoch."""
         wanted = None if state is None else State(state)
-        ids = await calls.find(self._hub.link, state=wanted, server=server, agent=agent, since=since, limit=limit)
-        return await calls.read_infos(self._hub.link, ids)
+        ids = await records.find(self._hub.link, state=wanted, server=server, agent=agent, since=since, limit=limit)
+        return await records.read_infos(self._hub.link, ids)
 
     async def events(self, after: str | None = None) -> AsyncGenerator[Event, None]:
         """The fleet's events, from now or from after an event's id. `"0"` is the oldest that is kept."""

@@ -9,7 +9,7 @@ import msgspec
 
 from toolq._hub import Hub, unknown_call
 from toolq._requests import prepare_call
-from toolq_broker import calls, controls, streams
+from toolq_broker import calls, controls, records, streams
 from toolq_core.calls import CallInfo, State, ToolFacts
 from toolq_core.errors import InvalidArguments, ToolqError
 from toolq_core.events import Event
@@ -44,7 +44,7 @@ class AsyncCall:
             if news["type"] == "question":
                 waiting.cancel()
 
-        while not (questions := await calls.read_questions(self._link, self.id)):
+        while not (questions := await records.read_questions(self._link, self.id)):
             with anyio.CancelScope() as waiting:
                 try:
                     await self._hub.wait(self.id, on_news, self._facts)
@@ -59,7 +59,7 @@ class AsyncCall:
 
     async def late_result(self) -> Result | None:
         """What the server answered to an interrupted call, if its worker came back with that."""
-        return await calls.read_late_result(self._link, self.id)
+        return await records.read_late_result(self._link, self.id)
 
     async def cancel(self, *, by: str | None = None) -> bool:
         """Whether the call is now cancelled. One that has ended otherwise stays as it is. `by` names an operator,
@@ -70,7 +70,7 @@ class AsyncCall:
 
     async def arguments(self) -> dict[str, Any] | None:
         """Those that would run: for a held call, after hooks. A completed call's aren't kept."""
-        stored = (await calls.read_order(self._link, self.id)).arguments_to_run
+        stored = (await records.read_order(self._link, self.id)).arguments_to_run
         return dict(msgspec.json.decode(stored)) if stored else None
 
     async def approve(self, *, by: str | None = None, reason: str | None = None) -> bool:
@@ -88,7 +88,7 @@ class AsyncCall:
             return AsyncCall(self._hub, self._agent, info.retried_as)
         if info.same_as:  # a Celery message that repeated a key
             return await AsyncCall(self._hub, self._agent, info.same_as).retry(by=by)
-        order = await calls.read_order(self._link, self.id)
+        order = await records.read_order(self._link, self.id)
         if info.error is None or order.arguments is None:
             why = f"is {info.state}" if info.error is None else "was refused before its arguments were stored"
             raise InvalidArguments(f"Call {self.id} {why}, so it can't be retried.", call_id=self.id)

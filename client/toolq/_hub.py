@@ -7,7 +7,7 @@ from contextlib import AbstractContextManager, aclosing, nullcontext
 from typing import Any
 
 from toolq._listener import RECHECK_SECONDS, Listener, OnNews, Waiter, lost_sight_of
-from toolq_broker import calls, streams, tracing
+from toolq_broker import calls, records, streams, tracing
 from toolq_broker.calls import Submission
 from toolq_broker.catalog import CatalogCache
 from toolq_broker.link import Link
@@ -109,7 +109,7 @@ class Hub:
             return await self._outcome(call_id, waiter, facts)
 
     async def info(self, call_id: str) -> CallInfo:
-        if info := await calls.read_info(self.link, call_id):
+        if info := await records.read_info(self.link, call_id):
             return info
         raise unknown_call(call_id)
 
@@ -123,7 +123,7 @@ class Hub:
         try:
             if not outcome and (error := (await self.info(call_id)).error):
                 raise error
-            if result := await calls.read_result(self.link, call_id, outcome=outcome, facts=facts):
+            if result := await records.read_result(self.link, call_id, outcome=outcome, facts=facts):
                 return result
         except BrokerUnavailable as error:
             raise lost_sight_of(call_id, error.message) from None

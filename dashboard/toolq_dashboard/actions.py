@@ -4,7 +4,7 @@ import msgspec
 
 from toolq import AsyncCall
 from toolq._hub import Hub
-from toolq_broker import controls
+from toolq_broker import controls, pins
 from toolq_broker.link import Link
 from toolq_core.errors import InvalidArguments
 
@@ -83,8 +83,8 @@ class Actions:
         return "Approved." if approve else "Denied."
 
     async def _accept(self, action: Accept, by: str) -> str:
-        review = await controls.review(self._link, action.server)
+        review = await pins.review(self._link, action.server)
         if (review.accepted, review.digest) != (action.accepted, action.digest):
             raise InvalidArguments(f"The tools of {action.server} have changed meanwhile. Review them again.")
-        await controls.accept(self._link, review, by=by)
+        await pins.accept(self._link, review, by=by)
         return "Accepted."

@@ -4,7 +4,7 @@ import asyncio
 import time
 from typing import NamedTuple
 
-from toolq_broker import calls
+from toolq_broker import records
 from toolq_broker.catalog import CatalogCache
 from toolq_broker.counters import read_counters
 from toolq_broker.link import Link
@@ -103,7 +103,7 @@ class FleetReader:
         history = self._histories[server.name]
         failed = await self._link.command("LRANGE", self._link.keys.failures + server.name, 0, -1)
         shown = failed if with_all_failures else failed[:_FAILURES_AT_FIRST]
-        failures = await calls.read_infos(self._link, map(bytes.decode, shown))
+        failures = await records.read_infos(self._link, map(bytes.decode, shown))
         # The status has its best replica's error, and that replica may have none.
         errors = (server.last_error, *(replica.last_error for replica in server.replicas), server.unavailable)
         return {

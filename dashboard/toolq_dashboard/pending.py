@@ -2,7 +2,7 @@
 
 from contextlib import suppress
 
-from toolq_broker import calls, controls
+from toolq_broker import pins, records
 from toolq_broker.link import Link
 from toolq_core.calls import CallInfo
 from toolq_core.errors import InvalidArguments, ServerUnavailable
@@ -52,7 +52,7 @@ class Pending:
     async def pins(self, manifest: Manifest) -> Json:
         changed = [
             (server, accepted, listing.digest)
-            for server, accepted in (await controls.read_pins(self._link)).items()
+            for server, accepted in (await pins.read_pins(self._link)).items()
             if (listing := manifest.listed.get(server)) and listing.digest != accepted
         ]
         known, self._reviews = self._reviews, {}
@@ -65,14 +65,14 @@ class Pending:
 
     async def _calls(self, index: str, *order: str) -> tuple[int, list[CallInfo]]:
         ids = await self._link.command("ZRANGE", index, 0, _CALLS_SHOWN - 1, *order)
-        infos = await calls.read_infos(self._link, map(bytes.decode, ids))
+        infos = await records.read_infos(self._link, map(bytes.decode, ids))
         return await self._link.command("ZCARD", index), infos
 
     async def _read_arguments(self, call_id: str) -> Json:
-        return document((await calls.read_order(self._link, call_id)).arguments_to_run or b"{}")
+        return document((await records.read_order(self._link, call_id)).arguments_to_run or b"{}")
 
     async def _review(self, server: str) -> Json:
-        review = await controls.review(self._link, server)
+        review = await pins.review(self._link, server)
         diff = "\n".join(line for change in review.changes for line in (f"{change.kind}: {change.name}", *change.diff))
         return {
             "server": server,

@@ -3,7 +3,7 @@
 import random
 import time
 
-from toolq_broker import calls
+from toolq_broker import records
 from toolq_broker.link import Link
 from toolq_core.calls import CallInfo, State
 from toolq_dashboard.internals import FlowerApp, OpenTask
@@ -17,7 +17,7 @@ async def settle_stragglers(flower: FlowerApp, link: Link) -> None:
     quiet = [task for task in flower.open_tasks() if task.heard_at < quiet_since]
     # At random, so that many calls which do run for long keep no other from being looked at.
     chosen = random.sample(quiet, min(len(quiet), _MOST_AT_ONCE))
-    infos = {info.id: info for info in await calls.read_infos(link, (task.id for task in chosen))}
+    infos = {info.id: info for info in await records.read_infos(link, (task.id for task in chosen))}
     for task in chosen:
         _settle(flower, task, infos.get(task.id))
 

@@ -8,7 +8,7 @@ import anyio
 from mcp_types import INVALID_PARAMS
 
 from toolq._requests import close_session
-from toolq_broker import calls, tracing
+from toolq_broker import records, tracing
 from toolq_broker.calls import Submission
 from toolq_broker.wakeup import Wakeup
 from toolq_core.calls import CallContext
@@ -78,7 +78,7 @@ class _Relay:
                     return await self._fleet.wait(self._call_id, self._on_news)
                 if self._waiting.deadline <= anyio.current_time():
                     return await self._tasks.created(self._call_id)
-                if questions := await calls.read_questions(self._fleet.link, self._call_id):
+                if questions := await records.read_questions(self._fleet.link, self._call_id):
                     return {
                         "resultType": "input_required",
                         "inputRequests": questions,
@@ -136,7 +136,7 @@ class _Relay:
         while True:
             await asked.wait()
             try:
-                questions = await calls.read_questions(self._fleet.link, self._call_id)
+                questions = await records.read_questions(self._fleet.link, self._call_id)
             except BrokerUnavailable:
                 await anyio.sleep(_ASK_AGAIN_SECONDS)
                 asked.set()

@@ -5,7 +5,7 @@ from datetime import UTC, datetime
 
 from mcp_types import INTERNAL_ERROR, INVALID_PARAMS, MISSING_REQUIRED_CLIENT_CAPABILITY
 
-from toolq_broker import calls
+from toolq_broker import calls, records
 from toolq_core.calls import CallInfo, State
 from toolq_core.errors import ToolqError
 from toolq_gateway import results
@@ -33,7 +33,7 @@ class Tasks:
         info = await self._own(exchange)
         task = await self._describe(info)
         if info.state is State.INPUT_REQUIRED:
-            task["inputRequests"] = await calls.read_questions(self._fleet.link, info.id)
+            task["inputRequests"] = await records.read_questions(self._fleet.link, info.id)
         elif task["status"] in ("completed", "failed"):
             limit = self._fleet.manifest.policy.of(info.agent).max_output_bytes
             try:
@@ -62,7 +62,7 @@ class Tasks:
     async def find(self, call_id: object, exchange: Exchange) -> CallInfo | None:
         """Another agent's call, or a session's, is as good as unknown."""
         link, caller = self._fleet.link, exchange.caller
-        info = await calls.read_info(link, call_id[: calls.LONGEST_NAME]) if isinstance(call_id, str) else None
+        info = await records.read_info(link, call_id[: calls.LONGEST_NAME]) if isinstance(call_id, str) else None
         if info is None or info.agent != caller.agent or caller.server not in (None, info.server):
             return None
         return None if await link.command("HEXISTS", link.keys.call + info.id, "owner") else info
@@ -79,7 +79,7 @@ class Tasks:
         link = self._fleet.link
         # Retention starts when a call ends, so an open one is kept for at least that long from now.
         left_ms = await link.command("PTTL", link.keys.call + info.id)
-        left_ms = left_ms if left_ms > 0 else await calls.read_results_ms(link)
+        left_ms = left_ms if left_ms > 0 else await records.read_results_ms(link)
         return {
             "taskId": info.id,
             "status": _STATUS.get(info.state, "working"),

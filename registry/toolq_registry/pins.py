@@ -5,8 +5,9 @@ from collections.abc import Collection, Mapping
 
 from msgspec.structs import replace
 
-from toolq_broker import catalog, controls
+from toolq_broker import catalog
 from toolq_broker.link import Link
+from toolq_broker.pins import read_pins
 from toolq_core.fleet import Listing
 from toolq_core.policy import is_withheld
 
@@ -27,12 +28,12 @@ class Pins:
         A server is pinned if the registry's config says so, or a worker's. Its first list is taken on trust.
         """
         wanted = {server for server, listing in listed.items() if listing.is_pinned or server in configured}
-        pins = await controls.read_pins(self._link)
+        pins = await read_pins(self._link)
         if unsettled := wanted ^ (pins.keys() & listed.keys()):
             for server in unsettled:
                 first = listed[server].digest if server in wanted else None
                 await self._link.run("pin", server=server, digest=first, replaces=pins.get(server), by=self._by)
-            pins = await controls.read_pins(self._link)
+            pins = await read_pins(self._link)
         self._compared = {server: compared for server, compared in self._compared.items() if server in wanted}
         for server in wanted:
             if server not in pins or not await self._compare(server, pins[server], listed[server].digest):

@@ -9,7 +9,7 @@ from typing import NoReturn
 import anyio
 from msgspec.structs import replace
 
-from toolq_broker import catalog, fitness
+from toolq_broker import catalog, fitness, publishing, reports
 from toolq_broker.link import Link
 from toolq_broker.wakeup import Wakeup
 from toolq_config.loading import Config
@@ -52,7 +52,7 @@ class Publisher:
     async def run(self) -> NoReturn:
         try:
             while True:
-                leading = await catalog.lead(self._link, self.id, _LEAD_SECONDS, await self._retention())
+                leading = await publishing.lead(self._link, self.id, _LEAD_SECONDS, await self._retention())
                 if leading != self.is_leading:
                     log.info("This registry now publishes" if leading else "Another registry has taken over")
                     self.is_leading = leading
@@ -63,12 +63,12 @@ class Publisher:
         finally:
             with anyio.move_on_after(1, shield=True):
                 if self.is_leading:
-                    await catalog.step_down(self._link, self.id)
+                    await publishing.step_down(self._link, self.id)
 
     async def _publish(self) -> None:
         cache = self._cache
         await cache.refresh()
-        now, replicas = await catalog.read_reports(self._link)
+        now, replicas = await reports.read_reports(self._link)
         previous = cache.manifest
         if not cache.stamp:
             # Redis is new, or came back empty. The numbers go on from the last that readers may have seen.
@@ -86,7 +86,7 @@ class Publisher:
             manifest = replace(manifest, generation=previous.generation + 1)
         if manifest != previous or not cache.stamp:
             changes = manifest.policy.changes_since(previous.policy)
-            published = await catalog.publish_tools(
+            published = await publishing.publish_tools(
                 self._link, self.id, manifest, replaces=cache.stamp, policy_changes=changes, by=self._by
             )
             if published and manifest.generation != previous.generation:

@@ -17,7 +17,7 @@ import anyio
 import msgspec
 
 from toolq._plugins import RawResult, ToolCall
-from toolq_broker import catalog, tracing
+from toolq_broker import catalog, reports, tracing
 from toolq_broker.calls import TOOLS_CALL
 from toolq_broker.lease import Lease
 from toolq_core.arguments import Arguments, encode_arguments
@@ -237,7 +237,7 @@ class Run:
         if self._pool.has(delivery.tool):
             await anyio.sleep(0.05)  # the line that has it is busy
             raise Unsent("no connection that has the tool was free")
-        _, replicas = await catalog.read_reports(delivery.link, delivery.server)
+        _, replicas = await reports.read_reports(delivery.link, delivery.server)
         own = self._line.offers.published.digest
         for digest in {replica.digest for replica in replicas if replica.digest} - {own}:
             if delivery.tool in (await catalog.read_tool_list(delivery.link, digest) or ()):

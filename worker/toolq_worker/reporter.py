@@ -9,10 +9,10 @@ from typing import NoReturn
 import anyio
 import msgspec
 
-from toolq_broker import catalog
-from toolq_broker.catalog import ToolList
+from toolq_broker import reports
 from toolq_broker.lease import Lease
 from toolq_broker.link import Link
+from toolq_broker.reports import ToolList
 from toolq_broker.wakeup import Wakeup
 from toolq_core.fleet import Replica, ServerState
 from toolq_core.text import printable
@@ -84,7 +84,7 @@ class Reporter:
     async def _report(self, server: str, *, again: bool) -> None:
         before = self._told.pop(server, None)
         if server not in self.sources:
-            await catalog.withdraw(self._link, self._lease.id, server)
+            await reports.withdraw(self._link, self._lease.id, server)
             return
         report, tools = self.sources[server]()
         self._told[server] = report
@@ -96,7 +96,7 @@ class Reporter:
         for problem in set(report.problems) - set(before.problems if before else ()):
             log.warning("%s: %s", server, problem)
         reconnects = max(0, report.reconnects - (before.reconnects if before else 0))
-        await catalog.announce(self._link, self._lease.id, report, tools, is_news=is_news, new_reconnects=reconnects)
+        await reports.announce(self._link, self._lease.id, report, tools, is_news=is_news, new_reconnects=reconnects)
 
 
 def _log(report: Replica) -> None:

@@ -10,9 +10,9 @@ from typing import NoReturn, Protocol
 
 import anyio
 
-from toolq_broker.catalog import ToolList
 from toolq_broker.deliveries import Seat, Wish
 from toolq_broker.link import Link
+from toolq_broker.reports import ToolList
 from toolq_broker.wakeup import Wakeup
 from toolq_config.launch import Launch
 from toolq_core.errors import ServerUnavailable
@@ -20,9 +20,9 @@ from toolq_core.fleet import Replica, ServerState
 from toolq_core.limits import Limits
 from toolq_core.text import Masker, one_line
 from toolq_worker.connection import Connection, Dial, Lost
+from toolq_worker.dialer import Dialer
 from toolq_worker.line import Line
 from toolq_worker.lines import Lines
-from toolq_worker.mcp_connection import Dialer
 from toolq_worker.native import Toolbox, dial_native
 from toolq_worker.sessions import Session, Sessions
 from toolq_worker.warden import Warden

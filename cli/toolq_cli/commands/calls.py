@@ -9,7 +9,7 @@ from typing import Annotated, Any
 import typer
 
 from toolq import AsyncCall, AsyncClient, CallInfo, Result, State, ToolqError
-from toolq_broker import catalog, controls, tracing
+from toolq_broker import controls, reports, tracing
 from toolq_broker.link import Link
 from toolq_cli import options
 from toolq_cli.assignments import read_arguments
@@ -235,7 +235,7 @@ async def _follow(
 
 
 async def _has_worker(link: Link, server: str) -> bool:
-    _, replicas = await catalog.read_reports(link, server)
+    _, replicas = await reports.read_reports(link, server)
     return any(replica.state is not ServerState.REMOVED for replica in replicas)
 
 

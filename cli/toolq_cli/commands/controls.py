@@ -9,7 +9,7 @@ import msgspec
 import typer
 
 from toolq import AsyncClient
-from toolq_broker import calls, catalog, controls
+from toolq_broker import catalog, controls, pins, records
 from toolq_broker.link import Link
 from toolq_broker.local import locate
 from toolq_cli import options
@@ -46,7 +46,7 @@ def _decision_command(*, approve: bool) -> Callable[..., None]:
         data_dir: options.DataDir = None,
     ) -> None:
         async def main(link: Link) -> None:
-            info, order = await calls.read_info(link, call_id), await calls.read_order(link, call_id)
+            info, order = await records.read_info(link, call_id), await records.read_order(link, call_id)
             if info is None:
                 raise UnknownCall(f"Redis has no call {call_id}. `toolq calls --state held` lists those that wait.")
             if info.state is not State.HELD:
@@ -61,7 +61,7 @@ def _decision_command(*, approve: bool) -> Callable[..., None]:
                 say("Approved." if approve else "Denied.")
             if as_json:
                 print_json(
-                    (await calls.read_info(link, call_id) or info).to_json()
+                    (await records.read_info(link, call_id) or info).to_json()
                     | {"arguments": msgspec.json.decode(arguments)}
                 )
 
@@ -91,17 +91,17 @@ def accept(
 
     async def main(link: Link) -> None:
         await require_server(link, server)
-        review = await controls.review(link, server)
+        review = await pins.review(link, server)
         for change in () if as_json else review.changes:
             print_text("\n".join([f"{change.kind}: {change.name}", *change.diff]))
         if not review.changes:
             say(f"The tools of {server} are the accepted ones.")
         elif not dry_run:
             _confirm("Accept these changes?", yes=yes)
-            await controls.accept(link, review, by=controls.operator(by))
+            await pins.accept(link, review, by=controls.operator(by))
             say(
                 "Accepted."
-                if await controls.pin_is_published(link, review)
+                if await pins.pin_is_published(link, review)
                 else "Accepted. A registry has yet to publish it."
             )
         if as_json:

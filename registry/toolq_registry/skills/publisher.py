@@ -10,7 +10,7 @@ import anyio
 import msgspec
 from anyio.abc import TaskGroup
 
-from toolq_broker import catalog
+from toolq_broker import publishing
 from toolq_broker import skills as stored
 from toolq_broker.link import Link
 from toolq_broker.wakeup import Wakeup
@@ -127,7 +127,7 @@ class SkillPublisher(PluginHost):
         manifest = SkillManifest(generation, tuple(digests), config.agent_layers, problems)
         if manifest == previous and (cache.stamp or not cache.lists):
             return True
-        if not await catalog.publish(self._link, self._leader.id, "skills", manifest, digests, replaces=cache.stamp):
+        if not await publishing.publish(self._link, self._leader.id, "skills", manifest, digests, replaces=cache.stamp):
             for source in self._sources:
                 source.start_over()
         return False

@@ -1,0 +1,108 @@
+"""Opens a server's connections, with the fallbacks that it turns out to need."""
+
+import asyncio
+from collections.abc import Awaitable, Callable
+from contextlib import suppress
+from functools import partial
+
+import anyio
+from anyio.abc import TaskGroup
+
+from toolq_config.launch import Launch
+from toolq_core.errors import root_cause
+from toolq_core.limits import Limits
+from toolq_worker.connection import Connection, Dial
+from toolq_worker.mcp_connection import MODERN, DiedOnDiscover, McpConnection
+from toolq_worker.rpc import Peer
+from toolq_worker.transports import WrongEndpoint, load_transport
+from toolq_worker.warden import Warden
+
+_TWIN_PARTING_SECONDS = 5.0
+
+
+class Dialer:
+    """Makes a fresh peer and transport for each attempt, and remembers which fallbacks the server needed."""
+
+    def __init__(
+        self, launch: Launch, warden: Warden, limits: Callable[[], Limits], log: Callable[[str], None]
+    ) -> None:
+        self.transport = launch.transport
+        self._launch = launch
+        self._warden = warden
+        self._limits = limits
+        self._log = log
+        self._initialize_first = False
+
+    async def __call__(self, use: Callable[[Connection], Awaitable[None]]) -> None:
+        try:
+            await self._dial(use)
+            return
+        except Exception as error:
+            cause = root_cause(error)
+            is_guessed = self._launch.settings.transport is None
+            if isinstance(cause, DiedOnDiscover):
+                self._initialize_first = True
+            elif isinstance(cause, WrongEndpoint) and is_guessed and self.transport == "streamable-http":
+                self.transport = "sse"
+            else:
+                raise
+        try:
+            await self._dial(use)
+        except Exception as error:
+            if isinstance(root_cause(error), WrongEndpoint):
+                self.transport = self._launch.transport
+            raise
+
+    async def _dial(self, use: Callable[[Connection], Awaitable[None]], *, is_twin: bool = False) -> None:
+        peer = Peer(self._limits, self._log)
+        open_transport = await load_transport(self.transport)
+        async with open_transport(self._launch, peer, self._warden), anyio.create_task_group() as tasks:
+            connection = McpConnection(
+                peer, over_http=self.transport == "streamable-http", questions=self._launch.settings.questions
+            )
+            if self.transport == "streamable-http" and not is_twin:
+                connection.twin = _Twin(partial(self._dial, is_twin=True), tasks).get
+            try:
+                await connection.shake_hands(
+                    initialize_first=is_twin or self._initialize_first or self.transport == "sse"
+                )
+                tasks.start_soon(connection.listen)
+                await use(connection)
+            finally:
+                peer.drop("its connection was closed")
+            tasks.cancel_scope.cancel()
+
+
+class _Twin:
+    """A second connection, of the 2025 kind, to an HTTP server that speaks both.
+
+    A tool written for 2025 can ask its questions on no other kind, so 2025 callers who take questions get this one.
+    """
+
+    def __init__(self, dial: Dial, tasks: TaskGroup) -> None:
+        self._dial = dial
+        self._tasks = tasks
+        self._opening: asyncio.Future[Connection | None] | None = None
+
+    async def get(self) -> Connection | None:
+        """None if the server has only the 2026 revision, or can't be reached just now."""
+        if self._opening is None:
+            self._opening = asyncio.get_running_loop().create_future()
+            self._tasks.start_soon(self._hold, self._opening)
+        return await asyncio.shield(self._opening)
+
+    async def _hold(self, opening: asyncio.Future[Connection | None]) -> None:
+        async def use(connection: Connection) -> None:
+            opening.set_result(None if connection.protocol == MODERN else connection)
+            if connection.protocol != MODERN:
+                await asyncio.shield(connection.ended)
+                self._opening = None
+                await anyio.sleep(_TWIN_PARTING_SECONDS)  # for the requests that are still under way
+
+        try:
+            with suppress(Exception):
+                await self._dial(use)
+        finally:
+            if not opening.done():
+                self._opening = None
+                opening.set_result(None)
