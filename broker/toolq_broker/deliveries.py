@@ -174,6 +174,12 @@ async def take(link: Link, lease: str, worker: str, server: str, wish: Wish, pol
     return Take(waiting, deliveries, messages, again_ms and again_ms / 1000, occupied)
 
 
+def handed_over(link: Link, worker: str, message: bytes) -> Delivery:
+    lease, server, fields = msgspec.msgpack.decode(message)
+    as_replied = (each.encode() if type(each) is str else None if each is False else each for each in fields)
+    return _delivery(link, lease, worker, server, *as_replied)
+
+
 def _delivery(link: Link, lease: str, worker: str, server: str, *fields: Any) -> Delivery:
     call_id, turn, attempts, tool, arguments, agent, timeout_ms, lineage, has_sequel, method, context, *rest = fields
     created_ms, is_approved, seat = rest

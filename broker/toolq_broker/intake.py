@@ -1,4 +1,4 @@
-"""Takes calls from the queues in batches, each server's by its own credit."""
+"""Takes calls from the queues in batches, each server's by its own credit, and receives those that are handed over."""
 
 import asyncio
 from collections.abc import Callable, Collection
@@ -26,6 +26,8 @@ class Demand(Protocol):
     def wish(self, server: str) -> Wish | None:
         """What could start right now. None if nothing could, however many calls waited."""
 
+    def decline(self, delivery: Delivery) -> None: ...
+
     def backlog_seen(self, server: str, waiting: int) -> None: ...
 
     def terms(self, server: str) -> QueueTerms: ...
@@ -37,7 +39,7 @@ class Demand(Protocol):
 
 class Intake:
     def __init__(self, link: Link, lease: Lease, demand: Demand) -> None:
-        self.wakeup = Wakeup()
+        self._wakeup = Wakeup()
         self.await_write: Callable[[str, int], None] = lambda server, occupied: None  # its subscriber's
         self._link = link
         self._lease = lease
@@ -60,16 +62,29 @@ class Intake:
     def notice(self, server: str) -> None:
         if server in self._consumers:
             self._maybe_waiting.add(server)
-            self.wakeup.set()
+            self._wakeup.set()
+
+    def slot_freed(self) -> None:
+        if self._maybe_waiting:
+            self._wakeup.set()
+
+    def receive(self, message: bytes) -> None:
+        """Much may have changed since the worker stood by. A call that it wouldn't take now goes to the queue."""
+        delivery = deliveries.handed_over(self._link, self._demand.name, message)
+        deliver, wish = self._consumers.get(delivery.server), self._demand.wish(delivery.server)
+        if deliver and wish and wish.slots and wish.room is None and not wish.rate:
+            deliver(delivery)
+        else:
+            self._demand.decline(delivery)
 
     def recheck(self, *, reconcile: bool = False) -> None:
         self._maybe_waiting.update(self._consumers)
         self._reconcile_due |= reconcile
-        self.wakeup.set()
+        self._wakeup.set()
 
     async def run(self) -> NoReturn:
         while True:
-            await self.wakeup.wait()
+            await self._wakeup.wait()
             if self._reconcile_due or self._reconciled_connects != self._link.connects:
                 await self._reconcile()
             self._maybe_waiting &= self._consumers.keys()
@@ -111,7 +126,9 @@ class Intake:
         lease = self._lease.id
         here = set(self._demand.holding(lease))
         there = await self._lease.held(lease)
-        await asyncio.gather(*(self._lease.disown(lease, call_id) for call_id in there - here))
+        # Looked at anew, for hand-overs. One that is still on its way will have its claim refused.
+        missing = there.difference(self._demand.holding(lease))
+        await asyncio.gather(*(self._lease.disown(lease, call_id) for call_id in missing))
         # A call that left for another reason runs on: its result is worth having.
         for call_id in here - there:
             if await self._link.command("HGET", self._link.keys.call + call_id, "state") == b"cancelled":

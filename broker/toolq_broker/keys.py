@@ -104,6 +104,8 @@ class Keys:
         self.turns = own + "turns:"
         # + server. Hash: lease to the slots or sessions that it last had free. A field goes with its lease.
         self.rooms = own + "rooms:"
+        # + server. Hash: lease to its policy's stamp, for those that have a slot for a hand-over. Goes likewise.
+        self.standby = own + "standby:"
         # + lease + `:` + server. List of references that only this worker can serve. Goes with the lease.
         self.routed = own + "routed:"
         # + lease. Hash: server to the worker's report on it. Goes with the lease.
@@ -145,6 +147,8 @@ class Keys:
         self.client_channel = own + "to-client:"
         # + the first part of its lease. Channel: a worker's inbox.
         self.inbox_channel = own + "to-worker:"
+        # + the same. Channel: the calls that are handed over to it.
+        self.handover_channel = own + "for-worker:"
         # Channel: a report changed.
         self.reports_channel = own + "to-registry"
         # Channel: a server's prompts or resources changed, or a session did.

@@ -3,6 +3,7 @@
 import logging
 import secrets
 import time
+from collections.abc import Awaitable
 
 from toolq_broker.link import Link
 
@@ -44,9 +45,9 @@ class Lease:
     async def held(self, lease_id: str) -> set[str]:
         return {call_id.decode() for call_id in await self._link.command("SMEMBERS", self._link.keys.taken + lease_id)}
 
-    async def disown(self, lease_id: str, call_id: str) -> None:
-        """Gives up a call that Redis counts as held, and that this worker doesn't have."""
-        await self._link.run("release", id=call_id, lease=lease_id, cause="Redis lost track of its answer")
+    def disown(self, lease_id: str, call_id: str) -> Awaitable[object]:
+        """Gives up a call that Redis counts as held, and that this worker doesn't have. It precedes any later claim."""
+        return self._link.run("release", id=call_id, lease=lease_id, cause="Redis lost track of its answer")
 
     async def resign(self) -> None:
         self._has_resigned = True  # or a heartbeat that finds the lease gone would open another

@@ -145,11 +145,16 @@ class Link:
         packed = [piece for group in groups for piece in self._pack(group)]
         for request in batch:
             request.sendings += 1
-        async with asyncio.timeout(self._timeout + sum(map(len, packed)) / _SLOWEST_BYTES_PER_SECOND):
+        # A plain timer, since `asyncio.timeout` would add a twentieth to a lone call's work.
+        seconds = self._timeout + sum(map(len, packed)) / _SLOWEST_BYTES_PER_SECOND
+        timer = asyncio.get_running_loop().call_later(seconds, wire.time_out)
+        try:
             replies = zip(groups, await wire.exchange(packed, len(groups)), strict=True)
             for group in [group for group, reply in replies if not self._hand_out(group, reply)]:
                 self._loaded.clear()
                 self._hand_out(group, *await wire.exchange(self._pack(group, was_refused=True)))
+        finally:
+            timer.cancel()
         self._timeout = REPLY_TIMEOUT
 
     def _pack(self, group: list[_Request], *, was_refused: bool = False) -> list[bytes]:

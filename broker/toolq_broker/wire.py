@@ -88,6 +88,10 @@ class Wire(asyncio.Protocol):
         """At once. A polite close would wait on a dead peer, and deliver a stale batch when it came back."""
         self._transport.abort()
 
+    def time_out(self) -> None:
+        self._fail(TimeoutError())
+        self.hang_up()
+
     def connection_made(self, transport: Any) -> None:
         self._transport = transport
 

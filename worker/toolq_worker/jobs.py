@@ -69,10 +69,7 @@ class Jobs:
             await anyio.sleep_forever()
 
     def accept(self, delivery: Delivery) -> None:
-        job = self._by_id[delivery.id] = Job(delivery, self._owner)
-        self._open[job] = None
-        self.unseen.append(job)
-        pool = self._pools.get(delivery.server)
+        job, pool = self._open_job(delivery), self._pools.get(delivery.server)
         if pool and delivery.seat and (session := pool.session_for(delivery.link, delivery.seat)):
             self._tasks.create_task(self._work_in_session(job, delivery.seat, pool, session))
         elif delivery.seat:
@@ -119,6 +116,9 @@ class Jobs:
         # While other workers keep sessions for this server, as in a rollout, their calls are left to them.
         return wish._replace(room=0) if wish and wish.room is None and server in rules.policy.stateful else wish
 
+    def decline(self, delivery: Delivery) -> None:
+        self._tasks.create_task(self._record(self._open_job(delivery), delivery.release))
+
     def backlog_seen(self, server: str, waiting: int) -> None:
         if (pool := self._pools.get(server)) and pool.is_taking:
             pool.lines.grow(waiting)
@@ -133,6 +133,12 @@ class Jobs:
     def abort(self, call_id: str) -> None:
         if job := self._by_id.get(call_id):
             job.abandon("it was cancelled")
+
+    def _open_job(self, delivery: Delivery) -> Job:
+        job = self._by_id[delivery.id] = Job(delivery, self._owner)
+        self._open[job] = None
+        self.unseen.append(job)
+        return job
 
     def _run_of(self, job: Job, pool: ServerPool, line: Line) -> Run:
         return Run(job, pool, line, self._plugins.hooks, self._rules.current, self._lease, self.limits)

@@ -72,7 +72,7 @@ class Runtime:
                 self._plugins,
                 self.rules,
                 self._lease,
-                on_free_slot=lambda: self.intake.wakeup.set(),
+                on_free_slot=lambda: self.intake.slot_freed(),
                 on_sequel=self._janitor.sequels_waiting.set,
             )
             self.intake = Intake(self._link, self._lease, self.jobs)
@@ -121,6 +121,7 @@ class Runtime:
         keys = self._link.keys
         channels: dict[str, Callable[[bytes], None]] = {
             keys.inbox_channel + self._lease.inbox: self._on_inbox,
+            keys.handover_channel + self._lease.inbox: self.intake.receive,
             keys.catalog_channel: self.rules.wakeup.set,
         }
         subscriber = Subscriber(

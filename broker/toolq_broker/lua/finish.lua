@@ -35,6 +35,10 @@ local function run(request)
     call.worker, call.facts = call.worker or request.worker, call.facts or request.facts
     request.state = (request.result or request.staged) and 'completed' or 'failed'
     settle(call, request)
+    if call.standby and call.turn == '1' then
+      -- It was handed over, and its slot is free again.
+      stand_by(call.lease, call.server, call.standby)
+    end
   elseif call.state == 'interrupted' and request.result then
     keep_late_result(call, request.result)
   elseif request.staged then

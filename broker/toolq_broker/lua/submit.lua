@@ -1,4 +1,4 @@
--- needs: admit account
+-- needs: admit account handover
 -- Accepts a client's call. Replies with a verdict, a call's id, and for a refusal its message and the seconds
 -- until a retry.
 
@@ -18,6 +18,8 @@ local function refuse(request, code, message, retry_after, id)
 end
 
 local backlogs = {}
+-- Calls that come together are better taken together, by priority and in shares.
+local is_lone = #ARGV == 1 + (ARGV[1] or 0)
 
 -- If the first sending got through, its call may by now have run and been forgotten.
 local function may_be_forgotten(request)
@@ -79,7 +81,10 @@ local function run(request)
   if code then
     return refuse(request, code, message, retry_after)
   end
-  line_up(create(request))
+  local call = create(request)
+  if not (is_lone and ahead == 0 and hand_over(call)) then
+    line_up(call)
+  end
   if request.retry_of and redis.call('EXISTS', key.call .. request.retry_of) == 1 then
     store({id = request.retry_of}, 'retried_as', request.id)
     redis.call('ZREM', key.interrupted, request.retry_of)

@@ -1,7 +1,8 @@
--- needs: policy parking window
+-- needs: delivery policy parking window
 -- Moves waiting calls of a server under a lease, in one step, so that none is ever only in a worker's memory.
 -- The worker has `count` free slots, and if the server has sessions, `room` for that many more. Celery messages
--- at the front are shown, not moved: the worker adopts them, and asks again.
+-- at the front are shown, not moved: the worker adopts them, and asks again. A worker that is left with a free
+-- slot and an empty queue stands by for a hand-over.
 -- Replies with how many may still be waiting, the calls, the messages, the milliseconds after which asking again
 -- is of use, and how many of the queue's lists have entries left; or with nothing if the worker's policy is stale.
 
@@ -27,7 +28,7 @@ local function seat(call, request, may_open)
   return session.lease == request.lease and {call.session, session.opening, session.used and 0 or 1}
 end
 
-local function hand_over(id, request, may_open)
+local function deliver(id, request, may_open)
   local call = read_hash(key.call .. id, DELIVERED_FIELDS)
   if call.state ~= 'queued' or call.lease or call.parked then
     return
@@ -47,19 +48,14 @@ local function hand_over(id, request, may_open)
       return
     end
   end
-  store(call, 'lease', request.lease, 'turn', digits[call.turn])
-  redis.call('SADD', key.taken .. request.lease, id)
+  put_under_lease(call, request.lease)
   if request.rate then
     -- The place is kept from now, and its span starts with the claim.
     call.server, call.rate_ms = request.server, request.rate_ms
     store(call, 'rate_ms', call.rate_ms)
     enter_window(math.max(tonumber(call.deadline), now + call.rate_ms), rate_place(call))
   end
-  return {
-    id, call.turn, tonumber(call.attempt or 0), call.tool, call.bound_arguments or call.arguments,
-    call.agent or false, tonumber(call.timeout) or false, call.lineage or false, call.has_sequel or false,
-    call.method, call.context or false, tonumber(call.created), call.decided_by and 1 or 0, session,
-  }
+  return delivery_of(call, session)
 end
 
 local function show_messages(list, count)
@@ -95,6 +91,7 @@ local function has_waited_little(list)
 end
 
 local function run(request)
+  redis.call('HDEL', key.standby .. request.server, request.lease)
   if policy('stamp') ~= request.policy then
     return
   end
@@ -129,7 +126,7 @@ local function run(request)
         messages, is_cut_short = show_messages(list, math.min(most, CALLS_AT_ONCE)), true
         break
       end
-      local call = hand_over(id, request, may_open)
+      local call = deliver(id, request, may_open)
       if call then
         calls[#calls + 1], bytes = call, bytes + #call[5]
       end
@@ -179,6 +176,9 @@ local function run(request)
     waiting = 1
   elseif left == 0 and (share > 0 or free == 0) then
     waiting = redis.call('EXISTS', routed_list(request.lease, server), unpack(lists))
+  end
+  if waiting == 0 and free - share + left > 0 and not room and not request.rate then
+    stand_by(request.lease, server, request.policy)
   end
   return reply(waiting, again_ms)
 end

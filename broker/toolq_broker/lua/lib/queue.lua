@@ -33,8 +33,8 @@ local function turn_list(lease, server)
 end
 
 local function backlog(server)
-  local waiting = 0
-  for _, list in ipairs(queue_lists(server)) do
+  local waiting, lists = 0, queue_lists(server)
+  for _, list in ipairs(redis.call('EXISTS', unpack(lists)) > 0 and lists or {}) do
     waiting = waiting + redis.call('LLEN', list)
   end
   return waiting

@@ -5,7 +5,7 @@ local RECORD_FIELDS = {
   'state', 'server', 'tool', 'facts', 'agent', 'digest', 'key', 'priority', 'size', 'notify', 'has_sequel',
   'created', 'deadline', 'queue_timeout', 'started', 'note', 'same_as', 'asking',
   'lease', 'turn', 'attempt', 'repeatable', 'worker',
-  'session', 'rate_ms', 'parked', 'expires', 'is_firm', 'decided_by', 'held_digest',
+  'session', 'rate_ms', 'parked', 'expires', 'is_firm', 'decided_by', 'held_digest', 'standby',
 }
 
 local function load(id)
@@ -58,8 +58,19 @@ local function is_live(lease)
 end
 
 -- A lease's id is its worker's inbox, a dot, and a count.
+local function inbox_of(lease)
+  return lease:match('^%x+')
+end
+
 local function tell_worker(lease, command, subject)
-  redis.call('PUBLISH', key.inbox_channel .. lease:match('^%x+'), command .. '\n' .. subject)
+  redis.call('PUBLISH', key.inbox_channel .. inbox_of(lease), command .. '\n' .. subject)
+end
+
+-- A worker that serves the server has a free slot, and the policy with this stamp.
+local function stand_by(lease, server, stamp)
+  if redis.call('HEXISTS', key.rooms .. server, lease) == 1 then
+    redis.call('HSET', key.standby .. server, lease, stamp)
+  end
 end
 
 local function tell_hosts(server, command)
