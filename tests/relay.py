@@ -3,6 +3,8 @@
 import asyncio
 from contextlib import asynccontextmanager
 
+from tests.harness import puppet
+
 
 @asynccontextmanager
 async def relay(port, *, on_request=None, on_reply=None):
@@ -27,3 +29,17 @@ async def relay(port, *, on_request=None, on_reply=None):
     async with await asyncio.start_server(serve, "127.0.0.1") as proxy:
         yield f"redis://127.0.0.1:{proxy.sockets[0].getsockname()[1]}"
         await asyncio.wait(connections)
+
+
+@asynccontextmanager
+async def relayed_worker(fleet, port, **hooks):
+    """Starts a registry, and a worker for server `p` that reaches Redis through a relay."""
+    fleet.configure({"p": puppet()})
+    fleet.start_registry()
+    async with relay(port, **hooks) as url:
+        worker = fleet.start_worker("--redis", url)
+        try:
+            await asyncio.to_thread(fleet.wait_for, "p")
+            yield worker
+        finally:
+            worker.kill()

@@ -6,7 +6,7 @@ import signal
 import pytest
 
 from tests.harness import RedisServer, puppet, until
-from tests.relay import relay
+from tests.relay import relayed_worker
 
 ODD = {"text": "Zoë\n", "big": 2**70, "empty": []}
 
@@ -19,11 +19,6 @@ def redis_server(tmp_path):
 
 def standing(fleet, redis_server):
     return redis_server.client.hkeys(f"{fleet.namespace}toolq:standby:p")
-
-
-def submit_to_a_standby(fleet, redis_server, tag):
-    until(lambda: standing(fleet, redis_server))
-    return fleet.client.submit("mcp__p__echo", {"tag": tag})
 
 
 def test_lone_calls_touch_no_queue_and_a_large_one_does(fleet, redis_server):
@@ -71,16 +66,10 @@ async def test_a_call_whose_message_is_lost_goes_to_the_queue_and_runs_once(flee
             lost.append(reply)
             raise ConnectionResetError
 
-    fleet.configure({"p": puppet()})
-    fleet.start_registry()
-    async with relay(redis_server.port, on_reply=lose_it) as url:
-        worker = fleet.start_worker("--redis", url)
-        try:
-            await asyncio.to_thread(fleet.wait_for, "p")
-            call = await asyncio.to_thread(submit_to_a_standby, fleet, redis_server, "astray")
-            await asyncio.to_thread(call.result)
-        finally:
-            await asyncio.to_thread(worker.stop)
+    async with relayed_worker(fleet, redis_server.port, on_reply=lose_it):
+        await asyncio.to_thread(until, lambda: standing(fleet, redis_server))
+        call = fleet.client.submit("mcp__p__echo", {"tag": "astray"})
+        await asyncio.to_thread(call.result)
     assert (len(lost), fleet.runs("astray"), call.info().attempt) == (1, 1, 1)
 
 

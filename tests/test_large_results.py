@@ -1,6 +1,7 @@
 """A large result reaches Redis in two steps, and survives what happens between them."""
 
 import asyncio
+import re
 import signal
 from contextlib import asynccontextmanager
 from itertools import pairwise
@@ -8,7 +9,7 @@ from itertools import pairwise
 import pytest
 
 from tests.harness import RedisServer, puppet, until
-from tests.relay import relay
+from tests.relay import relayed_worker
 
 SIZE = 300_000
 WHOLE = [{"type": "text", "text": "x" * SIZE}]
@@ -35,15 +36,8 @@ async def losing_the_staged_copy(fleet, redis_server):
         if b"$6\r\nstaged\r\n" in request:
             removed.extend(map(redis_server.client.delete, redis_server.client.keys("*:staged:*")))
 
-    fleet.configure({"p": puppet()})
-    fleet.start_registry()
-    async with relay(redis_server.port, on_request=remove) as url:
-        worker = fleet.start_worker("--redis", url)
-        try:
-            await asyncio.to_thread(fleet.wait_for, "p")
-            yield worker
-        finally:
-            await asyncio.to_thread(worker.stop, signal.SIGKILL)
+    async with relayed_worker(fleet, redis_server.port, on_request=remove) as worker:
+        yield worker
     assert (removed, fleet.runs("large")) == ([1], 1)
 
 
@@ -65,6 +59,30 @@ async def test_one_that_vanishes_before_its_call_ends_is_sent_again(fleet, redis
 async def test_a_late_one_that_vanishes_is_sent_again(fleet, redis_server):
     async with losing_the_staged_copy(fleet, redis_server) as worker:
         await asyncio.to_thread(finish_late, fleet, worker)
+
+
+async def test_pieces_that_are_sent_twice_dont_spoil_it(fleet, redis_server):
+    text, cuts = "".join(map(str, range(600_000))), []
+
+    async def cut_after_an_append(reply):
+        if re.search(rb":\d{7}\r\n:1\r\n", reply) and not cuts:
+            cuts.append(reply)
+            raise ConnectionResetError
+
+    async with relayed_worker(fleet, redis_server.port, on_reply=cut_after_an_append), fleet.async_client() as client:
+        result = await client.call("mcp__p__echo", {"text": text})
+    assert (len(cuts), result.structured["arguments"]["text"]) == (1, text)
+    assert redis_server.client.keys("*:staged:*") == []
+
+
+def test_one_that_ends_where_a_piece_does_is_read_whole(fleet, redis_server):
+    def stored_bytes(size):
+        result = fleet.client.call("mcp__p__act", {"size": size})
+        assert len(result.content[0]["text"]) == size
+        return redis_server.client.strlen(f"{fleet.namespace}celery-task-meta-{result.call_id}")
+
+    fleet.start({"p": puppet()})
+    assert stored_bytes(2**21 - (stored_bytes(SIZE) - SIZE)) == 2**21
 
 
 def test_it_keeps_its_slot_until_it_is_stored(fleet):

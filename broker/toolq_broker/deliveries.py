@@ -6,13 +6,14 @@ from typing import Any, NamedTuple
 
 import msgspec
 
+from toolq_broker import bulk
 from toolq_broker.calls import encode_facts
 from toolq_broker.keys import OUTCOME_HEAD_BYTES
 from toolq_broker.link import BULK_BYTES, Link
 from toolq_broker.wire import Value
 from toolq_core.arguments import Arguments
 from toolq_core.calls import DEFAULT_CONTEXT, CallContext, State
-from toolq_core.errors import BrokerUnavailable, ToolqError
+from toolq_core.errors import ToolqError
 from toolq_core.limits import Rate
 from toolq_core.tools import Tool
 
@@ -101,20 +102,16 @@ class Delivery:
         return self.link.run(script, id=self.id, lease=self.lease, turn=self.turn, **fields)
 
     async def complete(self, result: bytes) -> State | None:
-        if len(result) >= BULK_BYTES and (name := await self._stage(result)):
-            reply = await self._step("finish", staged=name)
+        if len(result) < BULK_BYTES:
+            return _state(await self._step("finish", result=result))
+        name, head, tail = f"{self.link.keys.staged}{self.turn}:{self.id}", b" " * OUTCOME_HEAD_BYTES, b"}"
+        if await bulk.write(self.link.for_size(len(result)), name, head, result, tail, life_ms=_STAGED_MS):
+            reply = await self._step("finish", staged=name, staged_bytes=len(head) + len(result) + len(tail))
             if reply != b"restage":
                 return _state(reply)
+        # The slow way, which works even on a full Redis.
+        await self.link.command("UNLINK", name)
         return _state(await self._step("finish", result=result))
-
-    async def _stage(self, result: bytes) -> str | None:
-        """None on a full Redis, where only a script may write."""
-        name, pieces = f"{self.link.keys.staged}{self.turn}:{self.id}", (b" " * OUTCOME_HEAD_BYTES, result, b"}")
-        try:
-            await self.link.for_size(len(result)).command("PSETEX", name, _STAGED_MS, pieces=pieces)
-        except BrokerUnavailable:
-            return None
-        return name
 
     async def fail(self, error: ToolqError, tool: Tool | None) -> State | None:
         return _state(

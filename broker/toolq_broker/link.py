@@ -16,7 +16,7 @@ from typing import Any
 
 from toolq_broker import fitness, scripts
 from toolq_broker.address import Address
-from toolq_broker.wire import BadLogin, Loading, Refusal, Value, Wire, pack_command, pack_in_pieces
+from toolq_broker.wire import BadLogin, Buffer, Loading, Refusal, Value, Wire, pack_command, pack_in_pieces
 from toolq_core.errors import BrokerUnavailable, describe
 
 log = logging.getLogger("toolq.redis")
@@ -41,7 +41,7 @@ class _Request:
     reply: asyncio.Future[Any]
     made_at: float
     sendings: int = 0
-    pieces: Sequence[bytes] = ()
+    pieces: Sequence[Buffer] = ()
 
 
 class Unanswered(BrokerUnavailable):
@@ -82,7 +82,7 @@ class Link:
         values[0] = len(values) - 1
         return self._enqueue(script, fields.get("id"), values, size)
 
-    def command(self, *words: Value, pieces: Sequence[bytes] = ()) -> asyncio.Future[Any]:
+    def command(self, *words: Value, pieces: Sequence[Buffer] = ()) -> asyncio.Future[Any]:
         """`pieces` make one more word, a large one."""
         return self._enqueue(None, None, words, sum(map(len, pieces)), pieces)
 
@@ -105,7 +105,7 @@ class Link:
             await wire.closed.wait()
 
     def _enqueue(
-        self, script: str | None, subject: object, values: Sequence[Value], size: int, pieces: Sequence[bytes] = ()
+        self, script: str | None, subject: object, values: Sequence[Value], size: int, pieces: Sequence[Buffer] = ()
     ) -> asyncio.Future[Any]:
         loop = asyncio.get_running_loop()
         request = _Request(script, subject, values, size, loop.create_future(), time.monotonic(), 0, pieces)
@@ -157,7 +157,7 @@ class Link:
             timer.cancel()
         self._timeout = REPLY_TIMEOUT
 
-    def _pack(self, group: list[_Request], *, was_refused: bool = False) -> list[bytes]:
+    def _pack(self, group: list[_Request], *, was_refused: bool = False) -> list[Buffer]:
         if group[0].pieces:
             return pack_in_pieces(group[0].values, group[0].pieces)
         words: list[Value] = []

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 
 import msgspec
 
+from toolq_broker import bulk
 from toolq_broker.link import Link
 from toolq_core.calls import CallInfo, State, ToolFacts
 from toolq_core.errors import ServerError
@@ -78,7 +79,7 @@ async def read_result(
 ) -> Result | None:
     """A completed call's result. `outcome` is what was announced of it: itself, its size, or nothing."""
     if not outcome.startswith(b"{"):
-        outcome = await link.for_size(int(outcome or 0)).command("GET", link.keys.outcome + call_id)
+        outcome = await bulk.read(link.for_size(int(outcome or 0)), link.keys.outcome + call_id)
     if not outcome:
         return None
     try:

@@ -12,6 +12,7 @@ from typing import Any, cast
 import hiredis
 
 Value = str | bytes | int | float
+Buffer = bytes | memoryview
 
 # Redis is up, but can't take writes for now.
 _PASSING_REFUSALS = (
@@ -27,7 +28,7 @@ _PASSING_REFUSALS = (
 pack_command = cast("Callable[[tuple[Value, ...]], bytes]", hiredis.pack_command)
 
 
-def pack_in_pieces(words: Sequence[Value], last: Sequence[bytes]) -> list[bytes]:
+def pack_in_pieces(words: Sequence[Value], last: Sequence[Buffer]) -> list[Buffer]:
     """A command whose last word is large, and is given in pieces. None of them is copied."""
     head = pack_command((*words, b"")).removesuffix(b"$0\r\n\r\n")
     return [head + b"$%d\r\n" % sum(map(len, last)), *last, b"\r\n"]
@@ -68,7 +69,7 @@ class Wire(asyncio.Protocol):
         self._expected: deque[tuple[int, asyncio.Future[list[Any]]]] = deque()
         self._replies: list[Any] = []
 
-    def exchange(self, packed: Sequence[bytes], count: int = 1) -> asyncio.Future[list[Any]]:
+    def exchange(self, packed: Sequence[Buffer], count: int = 1) -> asyncio.Future[list[Any]]:
         """The replies to `count` commands, a `Refusal` among them for each that was refused."""
         if self._transport.is_closing():
             raise ConnectionResetError("the connection was closed")

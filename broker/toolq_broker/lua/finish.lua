@@ -1,6 +1,6 @@
 -- needs: settle
 -- The holder's word on a call: a result, or a code and a message. Replies with the call's state.
--- A large result is `staged` beside the script, which would copy it several times; `restage` says that it is gone.
+-- A large result is `staged` beside the script, which would copy it several times; `restage` says that it isn't whole.
 
 -- The call stays interrupted, since its caller has been told so, but an operator can see what happened.
 local function keep_late_result(call, result)
@@ -21,11 +21,15 @@ local function wants_result(call)
   return not FINAL[call.state] or call.state == 'interrupted'
 end
 
+local function is_staged_whole(request)
+  return redis.call('STRLEN', request.staged) == tonumber(request.staged_bytes)
+end
+
 local function run(request)
   local call = load(request.id)
   if not is_holder(call, request) then
     return request.staged and redis.call('UNLINK', request.staged) and nil
-  elseif request.staged and wants_result(call) and redis.call('EXISTS', request.staged) == 0 then
+  elseif request.staged and wants_result(call) and not is_staged_whole(request) then
     return 'restage'
   elseif not FINAL[call.state] then
     if request.unsent and call.state == 'running' then
