@@ -20,6 +20,7 @@ def test_the_guarantees_hold():
     done = chaos()
     assert done.returncode == 0
     assert "'interrupted': " in done.stdout, "no fault hit a call"
+    assert re.search(r"handed over: [1-9]", done.stdout)
 
 
 def test_the_check_fails_without_the_claim():

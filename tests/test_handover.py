@@ -21,9 +21,10 @@ def standing(fleet, redis_server):
     return redis_server.client.hkeys(f"{fleet.namespace}toolq:standby:p")
 
 
-def test_lone_calls_touch_no_queue_and_a_large_one_does(fleet, redis_server):
+def test_lone_calls_touch_no_queue_unless_they_are_large_or_impatient(fleet, redis_server):
     def pushes():
-        return redis_server.client.info("commandstats").get("cmdstat_lpush", {}).get("calls", 0)
+        commands = redis_server.client.info("commandstats")
+        return sum(commands.get(f"cmdstat_{name}", {}).get("calls", 0) for name in ("lpush", "rpush"))
 
     client = fleet.start({"p": puppet()}).client_of("Zoë")
     until(lambda: standing(fleet, redis_server))
@@ -31,7 +32,8 @@ def test_lone_calls_touch_no_queue_and_a_large_one_does(fleet, redis_server):
         assert client.call("mcp__p__echo", ODD, timeout=60).structured["arguments"] == ODD
     assert pushes() == 0
     client.call("mcp__p__echo", {"text": "x" * 20_000})
-    assert pushes() == 1
+    client.call("mcp__p__echo", queue_timeout=19)
+    assert pushes() == 2
     assert fleet.workers[0].stop() == 0
     assert standing(fleet, redis_server) == []
 
@@ -41,6 +43,10 @@ def test_a_frozen_worker_holds_up_one_call_until_its_lease_ends(fleet, redis_ser
     until(lambda: standing(fleet, redis_server))
     frozen.send_signal(signal.SIGSTOP)
     calls = [fleet.client.submit("mcp__p__echo", {"tag": tag}) for tag in ("first", "second")]
+    assert [redis_server.client.hget(f"{fleet.namespace}toolq:call:{call.id}", "turn") for call in calls] == [
+        b"1",
+        None,
+    ]
     fleet.start_worker()
     assert [call.result().is_error for call in calls] == [False, False]
     frozen.send_signal(signal.SIGCONT)

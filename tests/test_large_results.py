@@ -65,7 +65,7 @@ async def test_pieces_that_are_sent_twice_dont_spoil_it(fleet, redis_server):
     text, cuts = "".join(map(str, range(600_000))), []
 
     async def cut_after_an_append(reply):
-        if re.search(rb":\d{7}\r\n:1\r\n", reply) and not cuts:
+        if re.search(rb":[5-9]\d{6}\r\n:1\r\n", reply) and not cuts:  # past the batch that starts it afresh
             cuts.append(reply)
             raise ConnectionResetError
 

@@ -6,16 +6,15 @@ and between two pieces it serves others.
 
 import asyncio
 
+from toolq_broker.keys import PIECE_BYTES
 from toolq_broker.link import Link
 from toolq_broker.wire import Buffer
-
-_PIECE_BYTES = 1024 * 1024
 
 
 async def write(link: Link, name: str, head: bytes, body: bytes, tail: bytes, *, life_ms: int) -> bool:
     """False if it didn't arrive whole: Redis is full, or a piece was lost or sent twice."""
     view = memoryview(body)
-    pieces: list[list[Buffer]] = [[view[start : start + _PIECE_BYTES]] for start in range(0, len(body), _PIECE_BYTES)]
+    pieces: list[list[Buffer]] = [[view[start : start + PIECE_BYTES]] for start in range(0, len(body), PIECE_BYTES)]
     pieces[0].insert(0, head)
     pieces[-1].append(tail)
     length = sum(map(len, pieces[0]))
@@ -32,9 +31,9 @@ async def write(link: Link, name: str, head: bytes, body: bytes, tail: bytes, *,
 async def read(link: Link, name: str) -> bytes:
     """Empty if there is none, or if it went while it was read."""
     pieces: list[bytes] = []
-    while not pieces or len(pieces[-1]) == _PIECE_BYTES:
-        start = len(pieces) * _PIECE_BYTES
-        pieces.append(await link.command("GETRANGE", name, start, start + _PIECE_BYTES - 1))
+    while not pieces or len(pieces[-1]) == PIECE_BYTES:
+        start = len(pieces) * PIECE_BYTES
+        pieces.append(await link.command("GETRANGE", name, start, start + PIECE_BYTES - 1))
     if len(pieces) > 1 and not pieces[-1] and not await link.command("EXISTS", name):
         return b""
     return b"".join(pieces)

@@ -32,6 +32,8 @@ class Demand(Protocol):
 
     def terms(self, server: str) -> QueueTerms: ...
 
+    def has(self, call_id: str) -> bool: ...
+
     def holding(self, lease: str) -> Collection[str]: ...
 
     def abort(self, call_id: str) -> None: ...
@@ -65,12 +67,13 @@ class Intake:
             self._wakeup.set()
 
     def slot_freed(self) -> None:
-        if self._maybe_waiting:
-            self._wakeup.set()
+        self._wakeup.set()
 
     def receive(self, message: bytes) -> None:
         """Much may have changed since the worker stood by. A call that it wouldn't take now goes to the queue."""
         delivery = deliveries.handed_over(self._link, self._demand.name, message)
+        if self._demand.has(delivery.id):  # a take overtook the message, or Redis lost the first submission
+            return
         deliver, wish = self._consumers.get(delivery.server), self._demand.wish(delivery.server)
         if deliver and wish and wish.slots and wish.room is None and not wish.rate:
             deliver(delivery)
@@ -93,7 +96,8 @@ class Intake:
                 for server in self._maybe_waiting
                 if (wish := self._demand.wish(server)) is not None
             ]
-            await (takes[0] if len(takes) == 1 else asyncio.gather(*takes))
+            if takes:
+                await (takes[0] if len(takes) == 1 else asyncio.gather(*takes))
 
     async def _take(self, server: str, wish: Wish, deliver: Callable[[Delivery], object]) -> None:
         self._maybe_waiting.discard(server)

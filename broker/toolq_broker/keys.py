@@ -14,6 +14,8 @@ QUEUE_PREFIX = "toolq."
 OPENING_STEP = 12
 # A staged result starts with this many spaces, for the head of its outcome, which has the call's id.
 OUTCOME_HEAD_BYTES = 1500
+# A large value goes to and from Redis in pieces of this size.
+PIECE_BYTES = 1024 * 1024
 # The upper bounds of the histograms' buckets.
 BUCKETS_MS = (1, 2, 5, 10, 25, 50, 100, 250, 500, 1000, 2500, 5000, 10_000, 30_000, 60_000, 300_000)
 

@@ -11,7 +11,15 @@ from typing import NamedTuple
 
 import msgspec
 
-from toolq_broker.keys import BUCKETS_MS, FORMAT, OPENING_STEP, OUTCOME_HEAD_BYTES, PRIORITY_SEPARATOR, Keys
+from toolq_broker.keys import (
+    BUCKETS_MS,
+    FORMAT,
+    OPENING_STEP,
+    OUTCOME_HEAD_BYTES,
+    PIECE_BYTES,
+    PRIORITY_SEPARATOR,
+    Keys,
+)
 from toolq_core.limits import Retention
 
 _NEEDS = re.compile(r"^-- needs: (.+)$", re.MULTILINE)
@@ -39,6 +47,7 @@ def build(name: str, prefix: str) -> Script:
             f"local PRIORITY_SEPARATOR = '{PRIORITY_SEPARATOR}'",
             f"local OPENING_STEP = '{OPENING_STEP}'",
             f"local OUTCOME_HEAD_BYTES = {OUTCOME_HEAD_BYTES}",
+            f"local PIECE_BYTES = {PIECE_BYTES}",
             f"local BUCKETS_MS = {{{', '.join(map(str, BUCKETS_MS))}}}",
             f"local DEFAULT_RETENTION = {_table(msgspec.structs.asdict(Retention()))}",
             f"local key = {_table(used)}",

@@ -8,7 +8,7 @@ import msgspec
 from mcp_types import INVALID_REQUEST
 
 from toolq_broker import streams
-from toolq_core.errors import BrokerUnavailable
+from toolq_core.errors import BrokerUnavailable, root_cause
 from toolq_core.events import Event
 from toolq_core.policy import Policy
 from toolq_gateway.changes import Audience
@@ -52,6 +52,8 @@ async def stream_events(endpoint: Endpoint, reply: Reply, agent: str | None, aft
     try:
         await reply.write(b": listening\n\n")
         await reply.during(until_closing())
+    except ExceptionGroup as errors:  # such as the end of the caller's token
+        raise root_cause(errors) from None
     finally:
         endpoint.event_streams -= own
     await reply.finish(200)

@@ -6,7 +6,6 @@ from toolq_core.errors import ToolqError
 from toolq_core.results import Result, cut, render_block, text_block
 from toolq_gateway.exchange import Json
 
-_ERROR_KEY = "toolq/error"
 _CONTENT_TYPES = ("text", "image", "audio", "resource", "resource_link")
 
 
@@ -20,7 +19,7 @@ def without_upstream_marks(raw: Json) -> Json:
     return result
 
 
-def tool_result(outcome: Result, *, is_modern: bool) -> Json:
+def tool_result(outcome: Result, *, is_modern: bool, max_output_bytes: int | None) -> Json:
     result = without_upstream_marks(outcome.raw)
     if "resultType" in result:
         return result
@@ -33,12 +32,11 @@ def tool_result(outcome: Result, *, is_modern: bool) -> Json:
     ]
     if not is_modern and not isinstance(outcome.structured, dict | None):
         result["structuredContent"] = {"result": outcome.structured}
-    return result
+    return cut_text(result, max_output_bytes)
 
 
 def cut_text(result: Json, max_bytes: int | None) -> Json:
-    """A task, a round of questions and toolq's own error, which may warn that the tool ran, pass whole."""
-    if max_bytes is None or "resultType" in result or _ERROR_KEY in result.get("_meta", ()):
+    if max_bytes is None:
         return result
     texts = "\n".join(str(block.get("text", "")) for block in result["content"] if block["type"] == "text")
     if (shorter := cut(texts, max_bytes)) == texts:
@@ -62,5 +60,5 @@ def error_result(error: ToolqError) -> Json:
     return {
         "content": [text_block(f"{error.code}: {error.message.removesuffix(' The tool may have run.')}{warning}")],
         "isError": True,
-        "_meta": {_ERROR_KEY: error_fields(error)},
+        "_meta": {"toolq/error": error_fields(error)},
     }

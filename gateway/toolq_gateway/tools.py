@@ -27,15 +27,12 @@ class Tools:
         return {"tools": [*listed, skill.definition] if skill else listed}
 
     async def call(self, exchange: Exchange) -> Json:
-        result = await self._call(exchange)
-        return results.cut_text(result, self._fleet.manifest.policy.of(exchange.caller.agent).max_output_bytes)
-
-    async def _call(self, exchange: Exchange) -> Json:
         name, arguments = exchange.params.get("name"), exchange.params.get("arguments")
         agent, view = exchange.caller.agent, await self._view(exchange)
         given = arguments if isinstance(arguments, dict) else {}
+        limit = self._fleet.manifest.policy.of(agent).max_output_bytes
         if name == SKILL_TOOL and not exchange.caller.server:
-            return await run_skill_tool(self._fleet, agent, given)
+            return results.cut_text(await run_skill_tool(self._fleet, agent, given), limit)
         is_direct = not view.is_behind_search or name not in (views.SEARCH, views.DESCRIBE, views.CALL)
         if is_direct:
             tool = await self._find(exchange, view, name, arguments)
@@ -56,8 +53,9 @@ class Tools:
         submission = await prepare_call(
             self._fleet, agent, tool.name, arguments, key=key, session=exchange.tool_session
         )
-        outcome = await self._relay(exchange, submission)
-        return results.tool_result(outcome, is_modern=exchange.is_modern) if isinstance(outcome, Result) else outcome
+        if not isinstance(outcome := await self._relay(exchange, submission), Result):
+            return outcome
+        return results.tool_result(outcome, is_modern=exchange.is_modern, max_output_bytes=limit)
 
     async def _find(self, exchange: Exchange, view: views.View, name: object, arguments: object) -> Tool:
         name, (agent, server) = str(name), exchange.caller

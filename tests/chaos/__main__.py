@@ -16,9 +16,9 @@ from pathlib import Path
 
 import toolq
 from tests.chaos import network
-from tests.chaos.callers import Callers, is_repeatable
+from tests.chaos.callers import IN_FLIGHT, Callers, is_repeatable
 from tests.chaos.faults import Faults
-from tests.harness import Fleet, RedisServer, is_alive, until
+from tests.harness import DURABLE, Fleet, RedisServer, is_alive, until
 
 HERE = Path(__file__).parent
 WORKERS = 3
@@ -79,7 +79,7 @@ def check_leftovers(redis, faults):
 
     with suppress(AssertionError):
         until(
-            lambda: not keys_beyond(PERMANENT_KEYS | {"leases", "reports", "digests", "rooms", "registry"}),
+            lambda: not keys_beyond(PERMANENT_KEYS | {"leases", "reports", "digests", "rooms", "standby", "registry"}),
             RETENTION_MS / 1000 + 30,
         )
     statuses = faults.stop_all()
@@ -96,17 +96,17 @@ def main(options, folder):
     network.run("ip link set lo up")
     with ExitStack() as stack:
         hosts = [stack.enter_context(network.host(number, folder)) for number in range(WORKERS)]
-        redis = RedisServer(folder, "--appendonly", "yes", "--appendfsync", "always", "--protected-mode", "no")
+        redis = RedisServer(folder, *DURABLE, "--protected-mode", "no")
         redis.command += ["--bind", "127.0.0.1", *(host.gateway for host in hosts)]
         fleet = stack.enter_context(Fleet(folder, stack.enter_context(redis).url, namespace=""))
         server = {"command": sys.executable, "args": ["-S", str(HERE / "ledger_server.py"), "ledger"]}
         server["reconnect"] = {"initialDelayMs": 100, "maxDelayMs": 1000}
-        fleet.configure(
-            {"ledger": server}, retention=dict.fromkeys(("resultsMs", "keysMs", "interruptedMs"), RETENTION_MS)
-        )
+        retention = dict.fromkeys(("resultsMs", "keysMs", "interruptedMs"), RETENTION_MS)
+        fleet.configure(dict.fromkeys(IN_FLIGHT, server), retention=retention)
         command = [sys.executable, HERE / "without_claim.py"] if options.without_claim else []
         faults, callers = Faults(fleet, redis, hosts, random.Random(options.seed), command), Callers(fleet)
-        fleet.wait_for("ledger", replicas=WORKERS)
+        for name in IN_FLIGHT:
+            fleet.wait_for(name, replicas=WORKERS)
 
         started = time.monotonic()
         asyncio.run(drive(faults, callers, options.calls))
@@ -117,6 +117,7 @@ def main(options, folder):
         )
         print(f"Faults: {dict(faults.done)}")
         print(f"Repeatable calls that ran again: {sum(count > 1 for n, count in runs.items() if is_repeatable(n))}")
+        print(f"Calls that were handed over: {callers.handed_over}")
         broken = check_ledger(callers.outcomes, runs)
         if not any(broken.values()):
             broken |= check_leftovers(redis, faults)

@@ -9,7 +9,8 @@ import toolq
 from toolq_broker.address import Address
 from toolq_broker.link import Link
 
-IN_FLIGHT = 400
+# By server. One always has a backlog, and the other's calls come alone, so they are handed over.
+IN_FLIGHT = {"busy": 400, "quiet": 12}
 
 
 def is_repeatable(number):
@@ -19,35 +20,44 @@ def is_repeatable(number):
 class Callers:
     def __init__(self, fleet):
         self.outcomes = {}  # by number: a result, an error, or None while the call is open
+        self.handed_over = 0
         self.stopping = False
         self._fleet = fleet
         self._numbers = itertools.count()
 
     async def run(self):
+        await asyncio.gather(*itertools.starmap(self._load, IN_FLIGHT.items()))
+
+    async def _load(self, server, in_flight):
         address = Address.parse(self._fleet.url, self._fleet.namespace)
         async with self._fleet.async_client(outage_timeout=120) as client, aclosing(Link(address)) as link:
-            await asyncio.gather(*(self._keep_calling(client, link) for _ in range(IN_FLIGHT)))
+            await asyncio.gather(*(self._keep_calling(client, link, server) for _ in range(in_flight)))
 
-    async def _keep_calling(self, client, link):
+    async def _keep_calling(self, client, link, server):
         while not self.stopping:
             number = next(self._numbers)
-            tool, arguments = f"mcp__ledger__{'again' if is_repeatable(number) else 'once'}", {"number": number}
+            tool, arguments = f"mcp__{server}__{'again' if is_repeatable(number) else 'once'}", {"number": number}
             self.outcomes[number] = None
             try:
                 if number % 7 == 0:
-                    self.outcomes[number] = await self._through_celery(client, link, tool, arguments)
+                    self.outcomes[number] = await self._through_celery(client, link, server, tool, arguments)
                 else:
                     self.outcomes[number] = await client.call(
                         tool, arguments, key=str(number) if number % 5 == 0 else None
                     )
             except toolq.ToolqError as error:
                 self.outcomes[number] = error
+            if server == "quiet":
+                was_handed_over = await link.command(
+                    "HEXISTS", link.keys.call + self.outcomes[number].call_id, "standby"
+                )
+                self.handed_over += was_handed_over
 
-    async def _through_celery(self, client, link, tool, arguments):
+    async def _through_celery(self, client, link, server, tool, arguments):
         task_id = f"task-{arguments['number']}"
         body = json.dumps([[tool, arguments], {}, {}])
         message = {"body": body, "content-type": "application/json", "headers": {"task": "toolq.call", "id": task_id}}
-        await link.command("LPUSH", link.keys.queue + "ledger", json.dumps(message))
+        await link.command("LPUSH", link.keys.queue + server, json.dumps(message))
         while not await link.command("EXISTS", link.keys.call + task_id):
             await asyncio.sleep(0.1)
         return await client.get(task_id).result()

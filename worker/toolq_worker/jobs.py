@@ -127,6 +127,9 @@ class Jobs:
         terms = pool.launch.settings.terms if (pool := self._pools.get(server)) else QueueTerms()
         return replace(terms, has_sessions=True) if server in self._rules.current.policy.stateful else terms
 
+    def has(self, call_id: str) -> bool:
+        return call_id in self._by_id
+
     def holding(self, lease: str) -> Collection[str]:
         return [job.delivery.id for job in self._open if job.delivery.lease == lease]
 

@@ -55,7 +55,7 @@ def _derive_ids(canvas: dict[str, Any] | list[Any], place: str) -> None:
             _derive_ids(part, f"{place}.{index}")
         return
     kind = canvas.get("subtask_type")
-    if kind in (None, "group"):  # the others go by their last step's
+    if kind != "chain":  # which goes by its last step's
         canvas.setdefault("options", {}).setdefault("task_id", str(uuid.uuid5(_DERIVED_IDS, place)))
     for name in ("tasks", "header", "body") if kind else ():
         _derive_ids(canvas["kwargs"].get(name) or [], f"{place} {name}")

@@ -3,11 +3,17 @@
 -- is under the lease and unclaimed, so if the message is lost it goes back to the queue.
 
 local LARGEST_HANDED_OVER = 16384
+-- The worker may be frozen, and the call has to outlast its recovery.
+local LEAST_PATIENCE_MS = 20000
+
+local function may_be_handed_over(call)
+  return not call.session and call.size <= LARGEST_HANDED_OVER and call.deadline - now >= LEAST_PATIENCE_MS
+    and not is_paused('server', call.server) and not is_paused('agent', call.agent)
+end
 
 -- False if the call has to be queued.
 local function hand_over(call)
-  if call.session or call.size > LARGEST_HANDED_OVER or is_paused('server', call.server)
-    or is_paused('agent', call.agent) then
+  if not may_be_handed_over(call) then
     return false
   end
   local standby = key.standby .. call.server

@@ -3,6 +3,8 @@
 
 local CELERY_STATUS = {completed = 'SUCCESS', failed = 'FAILURE', interrupted = 'FAILURE', cancelled = 'REVOKED'}
 local LARGEST_INLINE_OUTCOME = 16384
+-- Redis keeps up to this much room after a string that it has appended to.
+local APPEND_SLACK_BYTES = 1048576
 local FAILURES_KEPT = 100
 
 local function outcome_head(id, state)
@@ -85,7 +87,8 @@ local function adopt_staged_result(call, ending)
   local name = key.outcome .. call.id
   redis.call('RENAME', ending.staged, name)
   redis.call('PERSIST', name)
-  return nil, RECORD_BYTES + redis.call('SETRANGE', name, 0, outcome_head(call.id, call.state))
+  local length = redis.call('SETRANGE', name, 0, outcome_head(call.id, call.state))
+  return nil, RECORD_BYTES + length + (length > PIECE_BYTES and APPEND_SLACK_BYTES or 0)
 end
 
 -- Celery's waiters read the message itself. toolq's get the size of a large outcome in its place, because a
