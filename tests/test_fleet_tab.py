@@ -5,8 +5,10 @@ import re
 from contextlib import contextmanager
 from urllib.parse import urlsplit
 
+import httpx2
 import pytest
 from playwright.sync_api import expect, sync_playwright
+from tornado.web import create_signed_value
 
 import toolq
 from tests.harness import PATIENCE, Fleet, RedisServer, puppet, until
@@ -263,6 +265,21 @@ def test_it_needs_the_login_and_an_action_needs_its_own_page(running, flower):
     ):
         assert post(flower, mistake) == "400"
     assert flower.page("/fleet/overview?toolsStart=x") == "400"
+
+
+def test_under_oauth_it_needs_flowers_cookie_and_audits_its_user(fleet):
+    """The cookie is the one that Flower sets after its provider's answer. No provider is asked."""
+    oauth = {"AUTH": ".*@example.test", "AUTH_PROVIDER": "flower.views.auth.GithubLoginHandler", "COOKIE_SECRET": "s"}
+    oauth |= {"OAUTH2_KEY": "k", "OAUTH2_SECRET": "s", "OAUTH2_REDIRECT_URI": "http://127.0.0.1/login"}
+    flower = Flower(fleet, **{f"FLOWER_{name}": value for name, value in oauth.items()})
+
+    def as_user(name):
+        return {"Cookie": f"_xsrf=abcd; user={create_signed_value('s', 'user', name).decode()}"}
+
+    for headers in ({}, as_user("eve@other.test")):
+        assert httpx2.get(f"{flower.url}/fleet/overview", headers=headers).headers["Location"].startswith("/login")
+    post(flower, {"action": "pause", "kind": "agent", "name": "loud"}, **as_user("ada@example.test"))
+    assert audited(fleet, "paused")["by"] == "ada@example.test via Flower"
 
 
 def test_a_read_only_flower_under_a_prefix_from_an_empty_fleet_to_a_lost_redis(tmp_path, browser):
