@@ -34,7 +34,7 @@ def fleet(tmp_path, redis_server):
     """A fleet in which nothing runs yet."""
     with Fleet(tmp_path, redis_server.url) as empty:
         yield empty
-        _check_logs(empty)
+        empty.check_logs()
 
 
 @pytest.fixture(scope="module")
@@ -48,7 +48,7 @@ def running(tmp_path_factory, redis_server, servers):
     """A worker and a registry that a module's tests share."""
     with Fleet(tmp_path_factory.mktemp("fleet"), redis_server.url) as shared:
         yield shared.start(servers)
-        _check_logs(shared)
+        shared.check_logs()
 
 
 @pytest.fixture(scope="module")
@@ -56,7 +56,7 @@ def guarded(tmp_path_factory, collect_celerys_sockets):
     """A fleet with an `agents` block and a Celery producer, which a module's tests share."""
     with guarded_fleet(tmp_path_factory.mktemp("guarded")) as shared, producer(shared) as shared.celery:
         yield shared
-        _check_logs(shared)
+        shared.check_logs()
     del shared.celery
 
 
@@ -66,9 +66,3 @@ def collect_celerys_sockets():
     pools.reset()
     with warnings.catch_warnings(action="ignore", category=ResourceWarning):
         gc.collect()
-
-
-def _check_logs(fleet):
-    for process in fleet.processes:
-        print(f"--- {process.log_path.name}\n{process.log}")
-    assert not [process.log for process in fleet.processes if "Traceback" in process.log]

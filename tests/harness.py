@@ -194,6 +194,12 @@ class Fleet(ExitStack):
         gateway.port, gateway.url = port, f"http://127.0.0.1:{port}"
         return gateway
 
+    def check_logs(self):
+        for process in self.processes:
+            print(f"--- {process.log_path.name}\n{process.log}")
+        failed = [process.log for process in self.processes if "Traceback" in process.log]
+        assert not failed, failed
+
     def run(self, *arguments, **options):
         return toolq_command(*arguments, env=self.env, **options)
 

@@ -43,7 +43,7 @@ def running(tmp_path_factory, redis_server):
     }
     with Fleet(folder, redis_server.url) as fleet:
         yield fleet.start(servers, agents=AGENTS | {WATCHED: AGENTS["watched"]}, skills=[{"path": "skills"}])
-        assert not [process.log for process in fleet.processes if "Traceback" in process.log]
+        fleet.check_logs()
 
 
 @pytest.fixture(scope="module")

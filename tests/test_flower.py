@@ -74,7 +74,7 @@ def reconfigure(fleet, **flower):
 def running(tmp_path_factory, redis_server):
     with Fleet(tmp_path_factory.mktemp("fleet"), redis_server.url) as fleet:
         yield fleet.start({"p": puppet(), "narrow": puppet(concurrency=1)}, agents=AGENTS)
-        assert not [process.log for process in fleet.processes if "Traceback" in process.log]
+        fleet.check_logs()
 
 
 @pytest.fixture(scope="module")

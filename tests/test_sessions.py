@@ -33,7 +33,7 @@ def running(tmp_path_factory, redis_server):
     with Fleet(tmp_path_factory.mktemp("sessions"), redis_server.url) as fleet:
         fleet.gateway = fleet.start(servers, workers=2).start_gateway()
         yield fleet
-        assert not [process.log for process in fleet.processes if "Traceback" in process.log]
+        fleet.check_logs()
 
 
 def pid_of(result):

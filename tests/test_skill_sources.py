@@ -24,7 +24,7 @@ def pushable(tmp_path_factory, redis_server):
         start(fleet, limits={"skillFiles": 5, "skillBytes": 10_000})
         fleet.gateway = fleet.start_gateway()
         yield fleet
-        assert not [process.log for process in fleet.processes if "Traceback" in process.log]
+        fleet.check_logs()
 
 
 @pytest.fixture

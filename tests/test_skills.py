@@ -45,7 +45,7 @@ def running(tmp_path_factory, redis_server):
         until(lambda: sum(map(len, fleet.client_of("child").skills.snapshot().shadowed.values())) == 5)
         fleet.gateway = fleet.start_gateway()
         yield fleet
-        assert not [process.log for process in fleet.processes if "Traceback" in process.log]
+        fleet.check_logs()
 
 
 @pytest.mark.parametrize("saved_on", ["unix", "windows"])
