@@ -4,6 +4,7 @@ import asyncio
 import itertools
 import time
 from collections import defaultdict
+from contextlib import suppress
 from statistics import median, quantiles
 
 import psutil
@@ -38,19 +39,23 @@ def p99_ms(latencies):
     return quantiles(latencies, n=100, method="inclusive")[98] * 1000
 
 
-def family(pid):
-    """A process and its children, but for the echo server. With no pid, this process alone."""
+def family_total(pid, read, *, children=True):
+    """Of a process and its children, but for the echo server. With no pid, of this process alone."""
     root = psutil.Process(pid)
-    members = [root, *(root.children(recursive=True) if pid else ())]
-    return [each for each in members if each is root or "echo_server" not in " ".join(each.cmdline())]
+    total = read(root)
+    for child in root.children(recursive=True) if pid and children else ():
+        with suppress(psutil.NoSuchProcess):  # such as Redis's, which rewrites its log and ends
+            total += 0 if "echo_server" in " ".join(child.cmdline()) else read(child)
+    return total
 
 
 def cpu_seconds(pid):
-    return sum(sum(each.cpu_times()[:2]) for each in family(pid))
+    """With that of the children which have ended."""
+    return family_total(pid, lambda process: sum(process.cpu_times()[:4]))
 
 
 def resident_mb(pid, *, children=True):
-    return sum(each.memory_info().rss for each in (family(pid) if children else [psutil.Process(pid)])) / 1e6
+    return family_total(pid, lambda process: process.memory_info().rss, children=children) / 1e6
 
 
 async def throughput_and_latency(call, in_flight, pids, redis=None):
