@@ -59,7 +59,7 @@ async def run(folder):
             queued_bytes = (fleet.redis.client.info("memory")["used_memory"] - empty) / size
             cpu = (sum(fleet.redis.client.info("cpu")[f"used_cpu_{kind}"] for kind in ("user", "sys")) - cpu) / size
             rounds[f"{size:,} queued"] = partial(drain, fleet, client, size)
-        small, large = (own["calls/s"] for own in (await interleaved(rounds, rounds=3)).values())
+        small, large = (own["calls/s"] for own in (await interleaved(rounds)).values())
     return [
         ("calls/s from a million, over those from 100,000", large / small, ">=", 0.9),
         ("bytes of Redis for a queued call", queued_bytes, None, None),

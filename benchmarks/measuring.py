@@ -9,7 +9,7 @@ from statistics import median, quantiles
 
 import psutil
 
-ROUNDS, SECONDS, LONE_CALLS = 5, 3, 400
+ROUNDS, SECONDS, LONE_CALLS = 9, 3, 400
 
 numbers = itertools.count()
 

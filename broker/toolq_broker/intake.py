@@ -52,6 +52,7 @@ class Intake:
         self._timers: dict[str, asyncio.TimerHandle] = {}
         self._reconciled_connects = 0
         self._reconcile_due = False
+        self._is_resting = False
 
     def attach(self, server: str, deliver: Callable[[Delivery], object]) -> None:
         """Safe from any thread, as is `detach`. `deliver` is called on the intake's own loop."""
@@ -67,7 +68,8 @@ class Intake:
             self._wakeup.set()
 
     def slot_freed(self) -> None:
-        self._wakeup.set()
+        if self._maybe_waiting or not self._is_resting:  # a take that is under way may yet report a backlog
+            self._wakeup.set()
 
     def receive(self, message: bytes) -> None:
         """Much may have changed since the worker stood by. A call that it wouldn't take now goes to the queue."""
@@ -87,7 +89,9 @@ class Intake:
 
     async def run(self) -> NoReturn:
         while True:
+            self._is_resting = True
             await self._wakeup.wait()
+            self._is_resting = False
             if self._reconcile_due or self._reconciled_connects != self._link.connects:
                 await self._reconcile()
             self._maybe_waiting &= self._consumers.keys()

@@ -4,7 +4,6 @@ import asyncio
 import logging
 from collections import deque
 from collections.abc import Callable, Collection
-from contextlib import ExitStack
 from functools import partial
 from typing import cast
 
@@ -148,14 +147,15 @@ class Jobs:
 
     async def _work(self, job: Job, run: Run, line: Line) -> None:
         current_call.set(job.delivery.id)
-        with ExitStack() as slot:
-            slot.callback(self._vacate, line)
+        try:
             step = await run.work()
-            # Freed now, the next take shares a round trip with this call's end. But no take waits behind a large
-            # result, so only their slots keep those from piling up.
+        finally:
             if job.result_bytes < BULK_BYTES:
-                slot.close()
-            await self._record(job, step)
+                self._vacate(line)  # now, so that the next take shares a round trip with this call's end
+            elif task := asyncio.current_task():
+                # No take waits behind a large result, so only their slots keep those from piling up.
+                task.add_done_callback(lambda _: self._vacate(line))
+        await self._record(job, step)
 
     def _vacate(self, line: Line) -> None:
         line.vacate()
