@@ -1,5 +1,6 @@
 """The scripts under any order of steps, with stale and repeated ones among them."""
 
+import asyncio
 import secrets
 from contextlib import aclosing
 
@@ -47,6 +48,14 @@ def test_any_order_of_steps_keeps_the_guarantees(redis_server, repeatable, in_se
     for name in redis_server.client.keys("transitions:*"):
         redis_server.client.delete(name)
     anyio.run(play, Address.parse(redis_server.url, "transitions"), repeatable, in_session, steps)
+
+
+async def test_one_calls_steps_keep_their_order_in_a_shared_round_trip(redis_server):
+    tool = Tool("mcp__s__t", "s", "stdio", "read", "guess", False, {"name": "t"})
+    submission = calls.Submission("call", tool, encode_arguments({}, Limits()), QueueTerms())
+    async with aclosing(Link(Address.parse(redis_server.url, "order"))) as link:
+        steps = calls.cancel(link, "another"), calls.submit(link, submission, None), calls.cancel(link, "call")
+        assert await asyncio.gather(*steps) == [None, ("call", True), "cancelled"]
 
 
 async def play(address, repeatable, in_session, steps):

@@ -46,7 +46,7 @@ local function run(request)
     if redis.call('EXISTS', key.call .. request.id) == 1 then
       return {'existing', request.id}
     end
-    -- Its cancellation shared its round trip, and came first.
+    -- Its cancellation came first, as it can while Redis lacks this script.
     return refuse(request, 'cancelled', 'The call was cancelled.')
   end
   local original = request.retry_of and load(request.retry_of)
