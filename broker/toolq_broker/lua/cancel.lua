@@ -12,10 +12,7 @@ local function run(request)
   end
   if not FINAL[call.state] and not (request.spare_running and call.state == 'running') then
     if request.by then
-      audit_action(
-        'call_cancelled', 'by', request.by, 'callId', call.id, 'tool', call.tool, 'server', call.server,
-        'agent', call.agent or ''
-      )
+      audit_action_on_call('call_cancelled', request.by, call.id, call)
     end
     settle(call, {state = 'cancelled', code = 'cancelled', message = 'The call was cancelled.'})
     if call.lease then

@@ -14,9 +14,9 @@ local function run(request)
   end
   call.decided_by = request.by
   store(call, 'decided_by', request.by, 'decision', request.decision)
-  audit_action(
-    request.refusal and 'call_denied' or 'call_approved', 'by', request.by, 'callId', call.id, 'tool', call.tool,
-    'server', call.server, 'agent', call.agent or '', 'heldDigest', call.held_digest, 'message', request.reason or ''
+  audit_action_on_call(
+    request.refusal and 'call_denied' or 'call_approved', request.by, call.id, call,
+    'heldDigest', call.held_digest, 'message', request.reason or ''
   )
   if request.refusal then
     fail(call, 'denied', request.refusal)

@@ -88,10 +88,7 @@ local function run(request)
   if request.retry_of and redis.call('EXISTS', key.call .. request.retry_of) == 1 then
     store({id = request.retry_of}, 'retried_as', request.id)
     redis.call('ZREM', key.interrupted, request.retry_of)
-    audit_action(
-      'call_retried', 'by', request.by, 'callId', request.retry_of, 'tool', request.tool, 'server', request.server,
-      'agent', request.agent or '', 'retriedAs', request.id
-    )
+    audit_action_on_call('call_retried', request.by, request.retry_of, request, 'retriedAs', request.id)
   end
   return {'accepted', request.id}
 end

@@ -21,6 +21,10 @@ local function audit_action(kind, ...)
   emit(kind, ...)
 end
 
+local function audit_action_on_call(kind, by, id, call, ...)
+  audit_action(kind, 'by', by, 'callId', id, 'tool', call.tool, 'server', call.server, 'agent', call.agent or '', ...)
+end
+
 local function disclosed_arguments(call)
   local both = policy('audit_arguments') and redis.call('HMGET', key.call .. call.id, 'bound_arguments', 'arguments')
   return both and (both[1] or both[2] or call.arguments or ''):sub(1, LONGEST_PAYLOAD) or ''
