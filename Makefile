@@ -22,7 +22,7 @@ test: lint
 	$(BIN)/pytest --numprocesses 4
 
 test-all: lint
-	$(BIN)/pytest --numprocesses 4 --redis both
+	$(BIN)/pytest --numprocesses 4 --redis both --exhaustive
 
 lint: .programs/installed
 	$(BIN)/ruff check

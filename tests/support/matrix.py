@@ -25,10 +25,12 @@ def pytest_addoption(parser):
         choices=["plain", "cluster", "both"],
         help="what to run the tests on; by default a plain Redis, and also a Cluster for those marked `cluster_too`",
     )
+    parser.addoption("--exhaustive", action="store_true", help="also run the tests marked `exhaustive`")
 
 
 def pytest_configure(config):
     config.addinivalue_line("markers", "cluster_too: runs on a Cluster in `make test`, and not only in `make test-all`")
+    config.addinivalue_line("markers", "exhaustive: runs only in `make test-all`; `make test` has one of its kind")
     config.addinivalue_line("markers", "on_cluster: starts a Cluster by itself, and so counts as a test on one")
     config.addinivalue_line("markers", "plain_only(reason): is about a plain Redis, and is deselected for a Cluster")
 
@@ -36,6 +38,8 @@ def pytest_configure(config):
 @pytest.hookimpl(trylast=True)
 def pytest_collection_modifyitems(config, items):
     is_wanted = {item: _is_wanted(item, config.getoption("--redis")) for item in items}
+    if not config.getoption("--exhaustive"):
+        is_wanted |= {item: False for item in items if item.get_closest_marker("exhaustive")}
     config.hook.pytest_deselected(items=[item for item in items if not is_wanted[item]])
     items[:] = filter(is_wanted.get, items)
 
