@@ -45,7 +45,7 @@ chaos: .programs/installed
 
 lock: $(BIN)/uv
 	$(BIN)/uv pip compile --quiet --universal --python-version 3.11 --no-header --no-annotate \
-		--group dev --extra otel pyproject.toml --output-file requirements.lock
+		--group dev --all-extras pyproject.toml --output-file requirements.lock
 
 schema: .venv/installed
 	$(BIN)/toolq schema > docs/config.schema.json

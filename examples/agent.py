@@ -1,21 +1,39 @@
-"""A Pydantic AI agent that gets the whole fleet from one URL. It needs `pydantic-ai` and a model's API key.
+"""A Pydantic AI agent with the whole fleet's tools. It needs the extra `pydantic-ai`, and a model's package and API key.
 
 toolq up examples/mcp.json -- python examples/agent.py PROVIDER:MODEL "What time is it in Tokyo?"
+
+If it is killed, run it again with no question. It goes on from its saved messages, and no call has its effect twice.
 """
 
 import asyncio
-import os
 import sys
+from pathlib import Path
 
-from pydantic_ai import Agent
-from pydantic_ai.mcp import MCPToolset
+from pydantic_ai import Agent, ModelMessagesTypeAdapter
+
+import toolq
+
+MESSAGES = Path("agent-messages.json")
 
 
-async def ask(question, model):
-    agent = Agent(model, toolsets=[MCPToolset(os.environ["TOOLQ_GATEWAY_URL"])])
-    async with agent:
-        return (await agent.run(question)).output
+async def save(ctx):
+    draft = MESSAGES.with_suffix(".draft")
+    draft.write_bytes(ModelMessagesTypeAdapter.dump_json(ctx.messages))
+    draft.replace(MESSAGES)
+
+
+async def ask(model, question=None):
+    if question:
+        MESSAGES.unlink(missing_ok=True)
+    elif not MESSAGES.exists():
+        sys.exit("There is no run to resume. Ask a question.")
+    history = None if question else ModelMessagesTypeAdapter.validate_json(MESSAGES.read_bytes())
+    async with toolq.AsyncClient() as fleet:
+        agent = Agent(model, toolsets=[toolq.pydantic_ai.toolset(fleet, save=save)])
+        done = await agent.run(question, message_history=history)
+    MESSAGES.unlink(missing_ok=True)
+    return done.output
 
 
 if __name__ == "__main__":
-    print(asyncio.run(ask(sys.argv[2], model=sys.argv[1])))
+    print(asyncio.run(ask(*sys.argv[1:])))

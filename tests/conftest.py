@@ -1,4 +1,5 @@
 import gc
+import os
 import signal
 import warnings
 
@@ -17,6 +18,15 @@ settings.load_profile("seeded")
 
 # A shell starts a background job with SIGINT ignored, and the processes that the tests interrupt would inherit that.
 signal.signal(signal.SIGINT, signal.default_int_handler)
+
+# No agent framework may send traces, or look for its updates.
+os.environ |= {
+    "LANGSMITH_TRACING": "false",
+    "LANGSMITH_TRACING_V2": "false",
+    "OPENAI_AGENTS_DISABLE_TRACING": "1",
+    "PYDANTIC_AI_NO_BANNER": "1",
+    "PYDANTIC_AI_NO_VERSION_CHECK": "1",
+}
 
 
 @pytest.fixture(scope="session")

@@ -1,5 +1,6 @@
 """Run MCP tool calls as durable jobs. This package is all of toolq's public API."""
 
+from toolq._adapters.keys import ResumeWarning
 from toolq._async_client import AsyncClient, AsyncSession
 from toolq._call import AsyncCall
 from toolq._skills import AsyncSkills
@@ -55,6 +56,7 @@ __all__ = [
     "PluginScope",
     "RateLimited",
     "Result",
+    "ResumeWarning",
     "ServerError",
     "ServerUnavailable",
     "Session",
@@ -82,9 +84,9 @@ __all__ = [
 
 
 def __getattr__(name: str) -> object:
-    """`toolq.celery` loads Celery, so it is imported when it is first used."""
-    if name == "celery":
+    """Each of these modules loads a large library, so it is imported when it is first used."""
+    if name in ("adk", "celery", "langchain", "openai_agents", "pydantic_ai"):
         import importlib
 
-        return importlib.import_module("toolq.celery")
+        return importlib.import_module(f"toolq.{name}")
     raise AttributeError(f"module 'toolq' has no attribute {name!r}")

@@ -188,22 +188,36 @@ def test_installed_outside_the_checkout(stack, source):
     )
 
 
-def test_the_example_agent_uses_the_gateway(stack):
+def test_the_example_agent_resumes_a_failed_run_and_charges_once(stack):
     program = f"""
-import asyncio, runpy
+import asyncio, contextlib, os, runpy, toolq
 from pydantic_ai.messages import ModelResponse, TextPart, ToolCallPart
 from pydantic_ai.models.function import FunctionModel
 
-def scripted(messages, info):
-    if len(messages) == 1:
-        assert "mcp__git__git_status" in [tool.name for tool in info.function_tools]
-        return ModelResponse([ToolCallPart("mcp__time__get_current_time", {{"timezone": "Asia/Tokyo"}})])
-    return ModelResponse([TextPart(f"The tool said {{messages[-1].parts[0].content}}")])
+def pays_and_fails(messages, info):
+    if len(messages) > 1:
+        raise ConnectionError
+    return ModelResponse([ToolCallPart("mcp__shop__charge", dict(order="17", euros=40))])
 
-print(asyncio.run(runpy.run_path({str(ROOT / "examples/agent.py")!r})["ask"]("Time?", FunctionModel(scripted))))
+def answers(messages, info):
+    return ModelResponse([TextPart(messages[-1].parts[0].content)])
+
+os.chdir({str(stack.folder)!r})
+ask = runpy.run_path({str(ROOT / "examples/agent.py")!r})["ask"]
+with contextlib.suppress(ConnectionError):
+    asyncio.run(ask(FunctionModel(pays_and_fails), "Pay for order 17."))
+with toolq.Client() as fleet:
+    print(asyncio.run(ask(FunctionModel(answers))), fleet.call("mcp__shop__count_charges", dict(order="17")).text)
 """
-    stack.arguments[1] = ROOT / "examples/mcp.json"
-    assert "+09:00" in stack.run(*stack.arguments, "--", sys.executable, "-c", program).stdout
+    stack.arguments[1] = ROOT / "examples/shop.yaml"
+    assert stack.run(*stack.arguments, "--", sys.executable, "-c", program).stdout.endswith("Charged 40 euros. 1\n")
+
+
+def test_the_example_of_a_kill_and_a_resume_prints_what_the_manual_says(stack):
+    stack.arguments[1] = ROOT / "examples/shop.yaml"
+    done = stack.run(*stack.arguments, "--", sys.executable, ROOT / "examples/resume.py")
+    shown = re.search(r"python examples/resume.py\n(.*?)```", (ROOT / "docs/frameworks.md").read_text(), re.DOTALL)
+    assert done.stdout.endswith(shown[1])
 
 
 def test_the_demo(stack):

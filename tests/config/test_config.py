@@ -324,7 +324,7 @@ def test_the_exit_status(write, content, status):
 def test_the_shipped_schema_is_current_and_accepts_the_examples():
     schema = json.loads((ROOT / "docs/config.schema.json").read_text())
     assert schema == json.loads(toolq_command("schema").stdout), "run `make schema`"
-    for example in ("mcp.json", "extras.yaml"):
+    for example in ("mcp.json", "extras.yaml", "shop.yaml"):
         jsonschema_rs.validate(schema, yaml.safe_load((ROOT / "examples" / example).read_text()))
     assert not jsonschema_rs.is_valid(schema, {"mcpServers": {"s": {"reconnect": {"maxAttempts": 0}}}})
 

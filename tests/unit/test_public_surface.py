@@ -2,6 +2,7 @@ import inspect
 import subprocess
 import sys
 from functools import cached_property
+from importlib.metadata import metadata
 from types import FunctionType
 
 import pytest
@@ -49,6 +50,7 @@ def test_the_public_names():
         *("Overloaded", "RateLimited", "ServerError", "ServerUnavailable", "Timeout", "TooLarge", "ToolqError"),
         *("UnknownCall", "UnknownSkill", "UnknownTool"),
         *("AsyncSession", "Session", "SessionLost", "SessionRequired"),
+        "ResumeWarning",
     }
 
 
@@ -77,6 +79,23 @@ def test_each_option_of_a_call_is_a_named_parameter(method):
     assert CallOptions.among(defaults) == CallOptions()
 
 
-def test_importing_toolq_loads_neither_celery_nor_the_sdk():
-    program = "import sys, toolq; print(*{'celery', 'kombu', 'mcp', 'pydantic'} & sys.modules.keys())"
+def test_importing_toolq_loads_neither_celery_nor_the_sdk_nor_a_framework():
+    heavy = {"celery", "kombu", "mcp", "pydantic", "agents", "google.adk", "langchain_core", "langgraph", "pydantic_ai"}
+    program = f"import sys, toolq; print(*{heavy} & sys.modules.keys())"
     assert subprocess.check_output([sys.executable, "-c", program], text=True) == "\n"
+
+
+@pytest.mark.parametrize(
+    ("module", "package", "extra"),
+    [
+        ("langchain", "langchain_core", "langchain"),
+        ("pydantic_ai", "pydantic_ai", "pydantic-ai"),
+        ("openai_agents", "agents", "openai-agents"),
+        ("adk", "google", "adk"),
+    ],
+)
+def test_an_adapter_without_its_framework_names_its_extra(module, package, extra):
+    program = f"import sys, toolq; sys.modules[{package!r}] = None; toolq.{module}"
+    error = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True).stderr.splitlines()[-1]
+    assert error.startswith(f"ModuleNotFoundError: This adapter needs toolq's extra `{extra}`.")
+    assert extra in metadata("toolq").get_all("Provides-Extra")

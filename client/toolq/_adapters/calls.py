@@ -1,0 +1,98 @@
+"""Offers a fleet's tools to a model, and makes its calls, through the public methods of either client."""
+
+from collections.abc import Awaitable, Callable
+from contextlib import nullcontext, suppress
+from functools import lru_cache, partial
+from typing import Any, NamedTuple, TypeVar
+
+import anyio.to_thread
+
+from toolq._adapters.keys import Place, digest
+from toolq._adapters.replies import Reply, from_error, from_result
+from toolq._async_client import Arguments, AsyncClient
+from toolq._sync_client import Client
+from toolq_core.errors import BrokerUnavailable, SessionLost, ToolqError
+from toolq_core.names import LONGEST_NAME
+from toolq_core.results import Result
+from toolq_core.schemas.vendors import anthropic_schema
+from toolq_core.tools import Catalog, Tool
+
+T = TypeVar("T")
+Fleet = AsyncClient | Client
+
+
+class Offer(NamedTuple):
+    tool: Tool
+    schema: dict[str, Any]
+
+
+@lru_cache(maxsize=8)
+def offers(catalog: Catalog) -> list[Offer]:
+    """A framework serves any vendor's model, so each schema is rewritten for both of the strict ones."""
+    return [
+        Offer(catalog[each["name"]], anthropic_schema(each["parameters"])) for each in catalog.for_openai("responses")
+    ]
+
+
+def is_repeatable_in(catalog: Catalog, name: str | None) -> bool:
+    return name is not None and name in catalog and catalog[name].repeatable
+
+
+async def catalog_of(fleet: Fleet) -> Catalog:
+    return await fleet.tools() if isinstance(fleet, AsyncClient) else await on_thread(fleet.tools)
+
+
+async def call(
+    fleet: Fleet,
+    tool: Tool,
+    arguments: Arguments,
+    conversation: str | None,
+    locate: Callable[[], Awaitable[Place | None]],
+) -> Reply:
+    """Makes a model's call. `locate` is asked only if the call needs a key, and gives None if nothing is saved.
+
+    Raises:
+        BrokerUnavailable: The fleet can't be reached, and the call has a key. A resumed run will find the call by that
+            key, whereas a model that was told of the error would try again under a new one.
+    """
+    session = _session_name(conversation, tool.server)
+    is_repeatable, place = tool.repeatable, None
+    try:
+        if is_repeatable:  # it was when the tools were listed, which may be long ago
+            is_repeatable = is_repeatable_in(await catalog_of(fleet), tool.name)
+        place = None if is_repeatable else await locate()
+        with place.run.next_key([conversation, place.identity]) if place else nullcontext() as key:
+            return from_result(await _call(fleet, tool.name, arguments, key=key, session=session), tool)
+    except ToolqError as error:
+        if place and isinstance(error, BrokerUnavailable):
+            raise
+        if session and isinstance(error, SessionLost):
+            with suppress(ToolqError):  # then the next call is told again
+                await _close(fleet, session)
+        return from_error(error, is_repeatable=is_repeatable)
+
+
+def _session_name(conversation: str | None, server: str) -> str | None:
+    """Each server has its own, so that closing a lost one doesn't silently end the conversation's others."""
+    if conversation is None:
+        return None
+    name = f"{conversation}/{server}"
+    return name if len(name) <= LONGEST_NAME and name.isprintable() else digest(name)
+
+
+async def _call(fleet: Fleet, name: str, arguments: Arguments, **options: Any) -> Result:
+    if isinstance(fleet, AsyncClient):
+        return await fleet.call(name, arguments, **options)
+    return await on_thread(partial(fleet.call, name, arguments, **options))
+
+
+async def _close(fleet: Fleet, session: str) -> None:
+    if isinstance(fleet, AsyncClient):
+        await fleet.session(session).aclose()
+    else:
+        await on_thread(fleet.session(session).close)
+
+
+async def on_thread(work: Callable[[], T]) -> T:
+    """It has a limiter of its own, or calls that wait for approval would use up the program's shared threads."""
+    return await anyio.to_thread.run_sync(work, abandon_on_cancel=True, limiter=anyio.CapacityLimiter(1))

@@ -1,0 +1,126 @@
+"""The fleet's tools for the OpenAI Agents SDK."""
+
+import json
+import re
+from collections.abc import Callable, Coroutine
+from contextlib import suppress
+from functools import partial
+from typing import Any, overload
+from weakref import WeakKeyDictionary
+
+from toolq._adapters.calls import Fleet, call, is_repeatable_in, offers
+from toolq._adapters.extras import needs_extra
+from toolq._adapters.keys import Place, run_of, warn_unsaved
+from toolq._async_client import AsyncClient
+from toolq._sync_client import Client
+from toolq_core.tools import Catalog, Tool
+
+with needs_extra("openai-agents"):
+    import agents
+    from agents.tool_context import ToolContext
+
+__all__ = ["tools"]
+
+_SessionOf = agents.Session | Callable[[ToolContext[Any]], agents.Session] | None
+_EVERY_ITEM = 2**31 - 1
+_HANDOFF = re.compile(r'\{"assistant": ".*"\}')  # the output that the SDK gives one
+
+# The SDK asks for a call's custom data after the tool has returned.
+_custom_data: WeakKeyDictionary[ToolContext[Any], dict[str, Any]] = WeakKeyDictionary()
+
+
+@overload
+def tools(fleet: AsyncClient, *, session: _SessionOf = None) -> Coroutine[Any, Any, list[agents.Tool]]: ...
+@overload
+def tools(fleet: Client, *, session: _SessionOf = None) -> list[agents.Tool]: ...
+def tools(fleet: Fleet, *, session: _SessionOf = None) -> Coroutine[Any, Any, list[agents.Tool]] | list[agents.Tool]:
+    """Returns the tools that the fleet now offers, as `FunctionTool`s.
+
+    Example:
+        agent = Agent(name="support", tools=await toolq.openai_agents.tools(fleet, session=session))
+        await Runner.run(agent, "Refund order 17.", session=session)
+
+    Args:
+        fleet: With an `AsyncClient`, await this. With a `Client`, don't.
+        session: The `Session` that the `Runner` gets, which the SDK doesn't show to tools. For an agent that serves
+            many conversations, give a function that finds it from the tool's context.
+    """
+
+    def convert(catalog: Catalog) -> list[agents.Tool]:
+        return [
+            agents.FunctionTool(
+                tool.name,
+                tool.description,
+                schema,
+                partial(_invoke, fleet, catalog, tool, session),
+                strict_json_schema=False,  # few servers' schemas meet the rules of strict mode
+                custom_data_extractor=lambda done: _custom_data.pop(done.tool_context, None),
+            )
+            for tool, schema in offers(catalog)
+        ]
+
+    async def fetch(client: AsyncClient) -> list[agents.Tool]:
+        return convert(await client.tools())
+
+    return fetch(fleet) if isinstance(fleet, AsyncClient) else convert(fleet.tools())
+
+
+async def _invoke(
+    fleet: Fleet, catalog: Catalog, tool: Tool, session_of: _SessionOf, ctx: ToolContext[Any], arguments: str
+) -> object:
+    session = session_of(ctx) if callable(session_of) else session_of
+    if session is not None:
+        conversation = session.session_id
+    else:
+        conversation = (ctx.run_config and ctx.run_config.group_id) or run_of(ctx.usage).name
+    asked: object = arguments
+    with suppress(ValueError, RecursionError):
+        asked = json.loads(arguments or "{}")
+    locate = partial(_locate, session, ctx, catalog, [tool.name, asked])
+    reply = await call(fleet, tool, arguments, conversation, locate)
+    if reply.structured is not None:
+        _custom_data[ctx] = {"structured_content": reply.structured}
+    if not reply.images:
+        return reply.text
+    urls = [f"data:{image.media_type};base64,{image.base64}" for image in reply.images]
+    text = [agents.ToolOutputText(text=reply.text)] if reply.text else []
+    return [*text, *(agents.ToolOutputImage(image_url=url) for url in urls)]
+
+
+async def _locate(
+    session: agents.Session | None, ctx: ToolContext[Any], catalog: Catalog, asked: object
+) -> Place | None:
+    """The SDK saves a run's input at its start, and a reply once its tools have answered. Items have no ids."""
+    if session is None:
+        warn_unsaved("The tools weren't given the run's Session", "Pass it to toolq.openai_agents.tools as `session`.")
+        return None
+    is_limited = getattr(getattr(session, "session_settings", None), "limit", None) is not None
+    items = list(await session.get_items(_EVERY_ITEM if is_limited else None))
+    if not items:
+        warn_unsaved("The tools' Session is empty", "Give the same one to the Runner.")
+        return None
+    if isinstance(session, agents.SQLiteSession) and str(session.db_path) == ":memory:":
+        warn_unsaved("This SQLiteSession ends with its process", "Give it a db_path.")
+    # An agent that is used as a tool shares its parent's usage, so its calls count as part of the parent's step.
+    return Place([_settled(items, catalog), asked], run_of(ctx.usage))
+
+
+def _settled(items: list[Any], catalog: Catalog) -> list[Any]:
+    """Leaves out the last items, if a resumed run could add them anew: prompts, handoffs and repeatable calls."""
+    names: dict[str, str] = {}
+    end = last_message = 0
+    for count, item in enumerate(items, 1):
+        match item:
+            case {"role": "assistant"}:
+                last_message = count
+            case {"role": _}:
+                end = max(end, last_message)
+            case {"type": "function_call", "call_id": call_id, "name": name}:
+                names[call_id], last_message = name, 0  # a message before a call doesn't end the turn
+            case {"type": "function_call_output", "call_id": call_id}:
+                name = names.get(call_id, "")
+                is_handoff = name not in catalog and _HANDOFF.fullmatch(str(item.get("output")))
+                end = end if is_handoff or is_repeatable_in(catalog, name) else count
+            case _ if item.get("type") != "reasoning":
+                end = count
+    return items[: max(end, last_message)]
