@@ -14,6 +14,9 @@ from toolq_core.names import checked_name
 
 Configs = Annotated[list[Path], Argument(metavar="CONFIG...", help="Config files; later ones win, key by key.")]
 RedisUrl = Annotated[str | None, Option(metavar="URL", help="Or TOOLQ_REDIS_URL. By default, the local stack's.")]
+GatewayUrl = Annotated[
+    str | None, Option("--url", metavar="URL", help="Or TOOLQ_URL. A gateway to use, with the token in TOOLQ_TOKEN.")
+]
 Namespace = Annotated[str | None, Option(metavar="NAME", help="Or TOOLQ_NAMESPACE. Lets fleets share a Redis.")]
 DataDir = Annotated[str | None, Option(metavar="DIR", help="Or TOOLQ_DATA_DIR. Where the local stack keeps its data.")]
 DryRun = Annotated[bool, Option("--dry-run", help="Show what it applies to, and change nothing.")]

@@ -7,11 +7,14 @@ from dataclasses import dataclass
 from functools import cached_property, wraps
 from typing import Any
 
+from toolq import AsyncClient
 from toolq_broker.backend.redis_backend import RedisBackend
 from toolq_broker.redis.address import Address
 from toolq_broker.redis.discovery import locate
 from toolq_broker.redis.link import Link
 from toolq_cli import options
+from toolq_core.errors import UsageError
+from toolq_core.network import gateway_url
 
 OUTAGE_SECONDS = 30
 
@@ -40,17 +43,48 @@ class Target:
         try:
             await work
         finally:
-            if "backend" in vars(self):
-                await self.backend.aclose()
+            await self.aclose()
+
+    async def aclose(self) -> None:
+        if "backend" in vars(self):
+            await self.backend.aclose()
+
+
+@dataclass
+class AgentTarget(Target):
+    """The target of a command that an agent may run too, through the gateway and with only its token."""
+
+    url: options.GatewayUrl = None
+
+    @cached_property
+    def gateway(self) -> str | None:
+        is_redis_meant = (self.redis, self.namespace, self.data_dir) != (None, None, None)
+        if self.url is not None and (is_redis_meant or not gateway_url(self.url, is_redis_meant=True)):
+            raise UsageError("--url takes a gateway's http:// or https:// URL, in place of --redis and its options.")
+        return gateway_url(self.url, is_redis_meant=is_redis_meant)
+
+    def client(self, agent: str | None = None) -> AsyncClient:
+        """A command has one agent, and so one client."""
+        if "_client" not in vars(self):
+            url, namespace, data_dir = self.gateway or self.redis, self.namespace, self.data_dir
+            self._client = AsyncClient(url, agent=agent, namespace=namespace, data_dir=data_dir)
+        return self._client
+
+    async def aclose(self) -> None:
+        if "_client" in vars(self):
+            await self._client.aclose()
+        await super().aclose()
 
 
 def with_target(command: Callable[..., Awaitable[None] | None]) -> Callable[..., None]:
-    """Gives a command the options of `Target`, and passes it one as its first argument. The command may be async."""
-    own, common = inspect.signature(command).parameters, inspect.signature(Target).parameters
+    """Gives a command the options of its first argument's class, a `Target`, and passes it one. It may be async."""
+    own = inspect.signature(command).parameters
+    kind = next(iter(own.values())).annotation
+    common = inspect.signature(kind).parameters
 
     @wraps(command)
     def run(**given: Any) -> None:
-        target = Target(**{name: given.pop(name) for name in common})
+        target = kind(**{name: given.pop(name) for name in common})
         if inspect.iscoroutine(work := command(target, **given)):
             asyncio.run(target.run(work))
 

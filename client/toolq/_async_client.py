@@ -8,6 +8,7 @@ import msgspec
 from toolq._call import AsyncCall
 from toolq._connect import open_backend
 from toolq._skills import AsyncSkills
+from toolq_core.backend import Token
 from toolq_core.calls import CallContext, CallFilter, CallInfo, CallOptions, CallRequest, State, new_id
 from toolq_core.errors import SessionLost
 from toolq_core.events import Event
@@ -34,15 +35,21 @@ class AsyncClient:
         async with AsyncClient(agent="triage") as fleet:
             result = await fleet.call("mcp__time__get_current_time", {"timezone": "UTC"})
 
-    Every method that reaches the fleet raises `BrokerUnavailable` if Redis can't be reached or used.
+    Every method that reaches the fleet raises `BrokerUnavailable` if Redis or the gateway can't be reached or used.
+    Through a gateway, a client sees only its own agent's calls and events, and can't approve calls or push skills.
 
     Args:
-        redis_url: The fleet's Redis. By default it is TOOLQ_REDIS_URL, or else that of the stack that `toolq up` runs.
-        agent: The name to act under. It selects permissions and skills, and scopes keys and sessions.
+        url: The fleet's gateway, such as `https://tools.example.com`, or its Redis. By default it is TOOLQ_URL, or
+            else TOOLQ_REDIS_URL, or else the Redis of the stack that `toolq up` runs.
+        token: The agent's token, for a gateway. By default it is TOOLQ_TOKEN. It may be a function, plain or async,
+            which is called for the first request and whenever the gateway refuses the last token that it gave.
+        agent: The name to act under. It selects permissions and skills, and scopes keys and sessions. A gateway takes
+            it from the token, and refuses any other.
         namespace: Which fleet, if several share the Redis. By default it is TOOLQ_NAMESPACE.
         data_dir: The data folder of the local stack. By default it is TOOLQ_DATA_DIR, or else the user's own.
-        outage_timeout: For how many seconds to wait for Redis to come back. A client that has never reached Redis
-            fails at once.
+        outage_timeout: For how many seconds to wait for Redis or the gateway to come back. A client that has never
+            reached it fails at once.
+        redis_url: Another name for `url`.
 
     Attributes:
         agent: The name that it acts under.
@@ -51,20 +58,22 @@ class AsyncClient:
     Raises:
         BrokerUnavailable: No Redis is named, and no local stack is running.
         InvalidArguments: The agent's name is empty, too long or unprintable.
-        ValueError: The URL or the namespace is malformed.
+        ValueError: The URL, the token or the namespace is malformed.
     """
 
     def __init__(
         self,
-        redis_url: str | None = None,
+        url: str | None = None,
         *,
+        token: Token = None,
         agent: str | None = None,
         namespace: str | None = None,
         data_dir: str | None = None,
         outage_timeout: float = 30,
+        redis_url: str | None = None,
     ) -> None:
         self.agent = None if agent is None else checked_name("agent", agent)
-        self._backend = open_backend(redis_url, namespace, data_dir, outage_timeout)
+        self._backend = open_backend(url or redis_url, token, self.agent, namespace, data_dir, outage_timeout)
         self.skills = AsyncSkills(self._backend, self.agent)
 
     async def __aenter__(self) -> Self:
@@ -271,7 +280,9 @@ class AsyncClient:
         since: float | None = None,
         limit: int | None = 100,
     ) -> list[CallInfo]:
-        """Finds stored calls of any agent, the newest first. It reads every record, so it is meant for operators.
+        """Finds stored calls, the newest first: any agent's on Redis, and this agent's through a gateway.
+
+        It may read every record, so it isn't meant to be called often.
 
         Args:
             state: Only calls in this state.
@@ -287,7 +298,7 @@ class AsyncClient:
         return await self._backend.find(wanted, limit)
 
     def events(self, after: str | None = None) -> AsyncGenerator[Event, None]:
-        """Yields the whole fleet's events as they happen, without end.
+        """Yields the fleet's events as they happen, without end. A gateway leaves out those of other agents.
 
         Args:
             after: The id of the event to resume after, or `"0"` for the oldest that is kept. By default it starts now.

@@ -17,7 +17,7 @@ from toolq_core.results import Result
 class AsyncCall:
     """A handle on one call, from the client's `submit` or `get`. The call goes on whether or not anyone holds one.
 
-    Every method raises `BrokerUnavailable` if Redis can't be reached or used.
+    Every method raises `BrokerUnavailable` if Redis or the gateway can't be reached or used.
 
     Attributes:
         id: The call's id, by which any process can `get` it.

@@ -12,7 +12,7 @@ from toolq_core.skills import Skill
 class AsyncSkills:
     """The skills that a client's agent sees, as its `skills`. They come from the fleet, and need no files here.
 
-    Every method raises `BrokerUnavailable` if Redis can't be reached or used.
+    Every method raises `BrokerUnavailable` if Redis or the gateway can't be reached or used.
     """
 
     def __init__(self, backend: Backend, agent: str | None) -> None:

@@ -12,6 +12,7 @@ from toolq._async_client import Arguments, AsyncClient, AsyncSession
 from toolq._call import AsyncCall
 from toolq._portal import Portal
 from toolq._skills import AsyncSkills
+from toolq_core.backend import Token
 from toolq_core.calls import CallInfo, CallOptions, State
 from toolq_core.events import Event
 from toolq_core.results import Result
@@ -27,15 +28,21 @@ class Client:
         with Client(agent="triage") as fleet:
             result = fleet.call("mcp__time__get_current_time", {"timezone": "UTC"})
 
-    Every method that reaches the fleet raises `BrokerUnavailable` if Redis can't be reached or used.
+    Every method that reaches the fleet raises `BrokerUnavailable` if Redis or the gateway can't be reached or used.
+    Through a gateway, a client sees only its own agent's calls and events, and can't approve calls or push skills.
 
     Args:
-        redis_url: The fleet's Redis. By default it is TOOLQ_REDIS_URL, or else that of the stack that `toolq up` runs.
-        agent: The name to act under. It selects permissions and skills, and scopes keys and sessions.
+        url: The fleet's gateway, such as `https://tools.example.com`, or its Redis. By default it is TOOLQ_URL, or
+            else TOOLQ_REDIS_URL, or else the Redis of the stack that `toolq up` runs.
+        token: The agent's token, for a gateway. By default it is TOOLQ_TOKEN. It may be a function, plain or async,
+            which is called for the first request and whenever the gateway refuses the last token that it gave.
+        agent: The name to act under. It selects permissions and skills, and scopes keys and sessions. A gateway takes
+            it from the token, and refuses any other.
         namespace: Which fleet, if several share the Redis. By default it is TOOLQ_NAMESPACE.
         data_dir: The data folder of the local stack. By default it is TOOLQ_DATA_DIR, or else the user's own.
-        outage_timeout: For how many seconds to wait for Redis to come back. A client that has never reached Redis
-            fails at once.
+        outage_timeout: For how many seconds to wait for Redis or the gateway to come back. A client that has never
+            reached it fails at once.
+        redis_url: Another name for `url`.
 
     Attributes:
         agent: The name that it acts under.
@@ -44,20 +51,27 @@ class Client:
     Raises:
         BrokerUnavailable: No Redis is named, and no local stack is running.
         InvalidArguments: The agent's name is empty, too long or unprintable.
-        ValueError: The URL or the namespace is malformed.
+        ValueError: The URL, the token or the namespace is malformed.
     """
 
     def __init__(
         self,
-        redis_url: str | None = None,
+        url: str | None = None,
         *,
+        token: Token = None,
         agent: str | None = None,
         namespace: str | None = None,
         data_dir: str | None = None,
         outage_timeout: float = 30,
+        redis_url: str | None = None,
     ) -> None:
         self._client = AsyncClient(
-            redis_url, agent=agent, namespace=namespace, data_dir=data_dir, outage_timeout=outage_timeout
+            url or redis_url,
+            token=token,
+            agent=agent,
+            namespace=namespace,
+            data_dir=data_dir,
+            outage_timeout=outage_timeout,
         )
         self._portal = Portal()
         self.agent = agent
@@ -263,7 +277,9 @@ class Client:
         since: float | None = None,
         limit: int | None = 100,
     ) -> list[CallInfo]:
-        """Finds stored calls of any agent, the newest first. It reads every record, so it is meant for operators.
+        """Finds stored calls, the newest first: any agent's on Redis, and this agent's through a gateway.
+
+        It may read every record, so it isn't meant to be called often.
 
         Args:
             state: Only calls in this state.
@@ -278,7 +294,7 @@ class Client:
         return self._portal.run(self._client.calls(state=state, server=server, agent=agent, since=since, limit=limit))
 
     def events(self, after: str | None = None) -> Iterator[Event]:
-        """Yields the whole fleet's events as they happen, without end.
+        """Yields the fleet's events as they happen, without end. A gateway leaves out those of other agents.
 
         Args:
             after: The id of the event to resume after, or `"0"` for the oldest that is kept. By default it starts now.
@@ -346,7 +362,7 @@ class Session:
 class Skills:
     """The skills that a client's agent sees, as its `skills`. They come from the fleet, and need no files here.
 
-    Every method raises `BrokerUnavailable` if Redis can't be reached or used.
+    Every method raises `BrokerUnavailable` if Redis or the gateway can't be reached or used.
     """
 
     def __init__(self, skills: AsyncSkills, portal: Portal) -> None:
@@ -425,7 +441,7 @@ class Skills:
 class Call:
     """A handle on one call, from the client's `submit` or `get`. The call goes on whether or not anyone holds one.
 
-    Every method raises `BrokerUnavailable` if Redis can't be reached or used.
+    Every method raises `BrokerUnavailable` if Redis or the gateway can't be reached or used.
 
     Attributes:
         id: The call's id, by which any process can `get` it.

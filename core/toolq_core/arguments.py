@@ -50,18 +50,26 @@ def read_object(given: object, limits: Limits, schema: Schema | None = None) -> 
 
 def encode_value(value: object, limits: Limits) -> Arguments:
     """Encodes any JSON value as it is."""
+    document = as_json(value, limits)
+    try:
+        canonical = _sorted_json(msgspec.json.decode(document))
+    except ValueError as error:
+        raise InvalidArguments(_not_json(error)) from None
+    return Arguments(document, hashlib.sha256(canonical).hexdigest())
+
+
+def as_json(value: object, limits: Limits) -> bytes:
     try:
         document = _json(value)
         limits.check_arguments(document)
         if b"null" in document:
             # msgspec writes NaN and infinity as null, silently changing the call. `json` raises instead.
             json.dumps(value, allow_nan=False, default=_builtins, skipkeys=True)
-        canonical = _sorted_json(msgspec.json.decode(document))
     except RecursionError:
         raise limits.too_deep("arguments") from None
     except (TypeError, ValueError) as error:
         raise InvalidArguments(_not_json(error)) from None
-    return Arguments(document, hashlib.sha256(canonical).hexdigest())
+    return document
 
 
 def _as_object(given: object, limits: Limits) -> dict[str, Any]:

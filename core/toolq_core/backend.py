@@ -5,7 +5,7 @@ agent of its own, so that a gateway can serve many agents with one. The operatio
 it is: whoever serves them to others must.
 """
 
-from collections.abc import AsyncGenerator, Callable, Collection, Iterable, Mapping
+from collections.abc import AsyncGenerator, Awaitable, Callable, Collection, Iterable, Mapping
 from pathlib import Path
 from typing import Any, Protocol
 
@@ -17,7 +17,10 @@ from toolq_core.skills import Skill
 from toolq_core.tools import Catalog
 
 Json = dict[str, Any]
+# A bearer token, or a function that gives a fresh one.
+Token = str | Callable[[], str | Awaitable[str]] | None
 # Gets a call's id and an update, whose `type` is `accepted`, `held`, `progress`, `log`, `question` or `withdrawn`.
+# Over HTTP, only `accepted` and `question` come.
 OnUpdate = Callable[[str, Json], object]
 
 
@@ -48,8 +51,8 @@ class Backend(Protocol):
         call's id.
         """
 
-    async def submit(self, request: CallRequest) -> tuple[str, ToolSummary]:
-        """Returns the accepted call's id, and a summary of its tool, which saves `wait` a round trip."""
+    async def submit(self, request: CallRequest) -> tuple[str, ToolSummary | None]:
+        """Returns the accepted call's id, and its tool's summary if that saves `wait` a round trip."""
 
     async def wait(self, call_id: str, on_update: OnUpdate | None = None, tool: ToolSummary | None = None) -> Result:
         """If a question is open already, `on_update` gets `question` at once, so that none is missed."""

@@ -1,5 +1,6 @@
 """A call: what its caller asks for, the states that it goes through, and what is on record about it."""
 
+import math
 import os
 from collections.abc import Mapping
 from contextvars import ContextVar
@@ -8,9 +9,11 @@ from typing import Any, NamedTuple, Self
 
 import msgspec
 
-from toolq_core.errors import ToolqError, UnknownCall, error_class
+from toolq_core.errors import InvalidArguments, ToolqError, UnknownCall, error_class
 
 TOOLS_CALL = "tools/call"
+
+_LONGEST_SECONDS = 366 * 86_400
 
 # Log lines carry the id of the call that the current task works on.
 current_call: ContextVar[str | None] = ContextVar("current_call", default=None)
@@ -18,8 +21,11 @@ current_call: ContextVar[str | None] = ContextVar("current_call", default=None)
 
 def new_id() -> str:
     """A random id in the shape of a UUID, as Celery's are. It is several times quicker to make than with `uuid4`."""
-    digits = os.urandom(16).hex()
-    return f"{digits[:8]}-{digits[8:12]}-4{digits[13:16]}-a{digits[17:20]}-{digits[20:]}"
+    return as_uuid(os.urandom(16).hex())
+
+
+def as_uuid(digits: str) -> str:
+    return f"{digits[:8]}-{digits[8:12]}-4{digits[13:16]}-a{digits[17:20]}-{digits[20:32]}"
 
 
 class State(StrEnum):
@@ -93,6 +99,29 @@ class CallOptions(NamedTuple):
         """Picks the options out of the `locals()` of a function whose parameters have the same names."""
         return cls._make(map(parameters.get, cls._fields, cls._field_defaults.values()))
 
+    def check(self) -> None:
+        """Raises `InvalidArguments`, naming the option that is wrong."""
+        if self.priority not in range(10):
+            raise InvalidArguments("`priority` must be a whole number from 0, the first, to 9.")
+        if self.key is not None:
+            checked_key(self.key)
+        milliseconds("timeout", self.timeout)
+        milliseconds("queue_timeout", self.queue_timeout)
+
+
+def checked_key(key: object) -> str:
+    if not isinstance(key, str) or not key:
+        raise InvalidArguments("An idempotency key must be a string, and not an empty one.")
+    return key
+
+
+def milliseconds(name: str, seconds: object) -> int | None:
+    if seconds is None:
+        return None
+    if isinstance(seconds, bool) or not isinstance(seconds, int | float) or not 0 < seconds <= _LONGEST_SECONDS:
+        raise InvalidArguments(f"`{name}` must be a number of seconds above 0, and at most a year.")
+    return math.ceil(seconds * 1000)
+
 
 class CallRequest(msgspec.Struct):
     """A call as its caller asks for it. Nothing in it has been checked yet.
@@ -108,6 +137,7 @@ class CallRequest(msgspec.Struct):
     context: CallContext | None = None
     owner: str | None = None  # the MCP session that alone may answer the call's questions
     id: str = msgspec.field(default_factory=new_id)
+    resent_after_ms: int | None = None  # the age of an earlier sending of this request, which may have got through
 
     @property
     def method(self) -> str:
@@ -115,7 +145,7 @@ class CallRequest(msgspec.Struct):
 
 
 class CallFilter(NamedTuple):
-    """Which stored calls to find. `since` is in seconds since the epoch."""
+    """Which stored calls to find. `since` is in seconds since the epoch. An empty `agent` is callers with no name."""
 
     state: State | None = None
     server: str | None = None

@@ -211,10 +211,10 @@ class UnknownSkill(ToolqError):
 
 
 class BrokerUnavailable(ToolqError):
-    """Redis can't be reached, or can't be used as it is set up.
+    """Redis or the gateway can't be reached, or can't be used as it is set up.
 
-    If `may_have_run` is true, the call may have been accepted and may still be running. When Redis is back, ask for
-    it with `fleet.get(error.call_id)` before you send it again. Otherwise no call was submitted.
+    If `may_have_run` is true, the call may have been accepted and may still be running. When it is back, ask for
+    the call with `fleet.get(error.call_id)` before you send it again. Otherwise no call was submitted.
     """
 
     code = "broker_unavailable"

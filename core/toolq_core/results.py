@@ -29,12 +29,13 @@ class Result:
         raw: The whole MCP result as the server sent it, after any hooks. One that came without a `content` array has
             been given one text block.
         call_id: The id of the call. None for the `skill` tool, which answers without making a call.
+        summary: The tool's summary.
     """
 
     def __init__(self, raw: dict[str, Any], facts: ToolSummary, call_id: str | None = None) -> None:
         self.raw = raw
         self.call_id = call_id
-        self._summary = facts
+        self.summary = facts
 
     @property
     def content(self) -> list[Any]:
@@ -62,8 +63,8 @@ class Result:
         text = "\n".join(filter(None, map(render_block, self.content)))
         if not text and self.structured is not None:
             text = msgspec.json.encode(self.structured).decode()
-        text = text or f"({self._summary.remote_tool_name} returned no text content)"
-        return cut(text, self._summary.max_output_bytes)
+        text = text or f"({self.summary.remote_tool_name} returned no text content)"
+        return cut(text, self.summary.max_output_bytes)
 
     def __repr__(self) -> str:
         return f"<Result {'error ' if self.is_error else ''}{self.text[:60]!r}>"

@@ -127,12 +127,14 @@ class SkillSnapshot:
         problems: What went wrong with the skills' sources.
 
     Attributes:
+        layers: The agents whose layers are visible, the nearest first.
         problems: Why skills are stale or missing, by source, or by source and skill.
         shadowed: The skills that lost to another with the same name, by that name.
     """
 
     def __init__(self, published: Iterable[SkillInfo], layers: Sequence[str], problems: dict[str, str]) -> None:
         self.problems = problems
+        self.layers = tuple(layers)
         self.shadowed: dict[str, list[SkillInfo]] = {}
         self._skills: dict[str, SkillInfo] = {}
         distance = {scope: place for place, scope in enumerate([*layers, None])}

@@ -24,7 +24,10 @@ METADATA_PATH = "/.well-known/oauth-protected-resource"
 
 _METRICS = ""  # the metrics token is filed under this name, which no agent can have
 _VARY = (b"vary", b"Origin")
-_EXPOSED = (b"access-control-expose-headers", b"Mcp-Session-Id, MCP-Protocol-Version, WWW-Authenticate")
+_EXPOSED = (
+    b"access-control-expose-headers",
+    b"Mcp-Session-Id, MCP-Protocol-Version, WWW-Authenticate, ETag, Retry-After, Toolq-After",
+)
 
 
 class Access:

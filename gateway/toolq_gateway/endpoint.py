@@ -28,7 +28,7 @@ class Endpoint:
         self.fleet = fleet
         self.sessions = McpSessions(fleet.link)
         self.changes = Changes(fleet, self.sessions)
-        self.event_streams: Counter[str | None] = Counter()  # by agent
+        self.event_streams: Counter[tuple[str | None, str]] = Counter()  # by agent and kind
         self._methods = Methods(fleet, self.sessions, self.changes)
 
     def modern(self, message: Json, caller: Caller, send: Send, headers: Mapping[str, str] | None) -> Exchange:

@@ -1,6 +1,7 @@
 """Streams the fleet's events as server-sent events. Each agent gets only those that it may see."""
 
 from collections import Counter
+from collections.abc import Awaitable, Callable
 from contextlib import aclosing, suppress
 
 import anyio
@@ -8,6 +9,7 @@ import msgspec
 from mcp_types import INVALID_REQUEST
 
 from toolq_broker.backend.events import cursor
+from toolq_core.api import EVENT_CURSOR_HEADER
 from toolq_core.errors import BrokerUnavailable, UsageError, root_cause
 from toolq_core.events import Event
 from toolq_core.policy import Policy
@@ -16,26 +18,42 @@ from toolq_gateway.endpoint import Endpoint
 from toolq_gateway.exchange import Caller, RpcError
 from toolq_gateway.reply import Reply
 
-_MOST_STREAMS = 16  # per agent, since each stream holds a connection to Redis
+# For each agent, since every stream holds a connection to Redis.
+_MOST_STREAMS = {"the fleet's events": 16, "calls' events": 128}
 
 
 async def stream_events(endpoint: Endpoint, reply: Reply, agent: str | None, after: str, *, own_only: bool) -> None:
     fleet = endpoint.fleet
     try:
         after = await cursor(fleet.link, after)
-    except UsageError:
-        raise RpcError(INVALID_REQUEST, "That isn't an event's id.", status=400) from None
+    except UsageError as error:
+        raise RpcError(INVALID_REQUEST, str(error), status=400) from None
 
     async def forward() -> None:
-        # Each write waits for the client, so a slow client costs at most one page of events in memory.
         async with aclosing(fleet.events(after)) as events:
             async for event in events:
                 await fleet.catalog.fresh()
                 policy = fleet.manifest.policy
                 if (not own_only and policy.agents is None) or _may_see(agent, event, policy):
-                    fields = (event.id.encode(), event.type.encode(), msgspec.json.encode(event))
-                    await reply.write(b"id: %b\nevent: %b\ndata: %b\n\n" % fields)
+                    await _write(reply, event)
 
+    reply.headers.append((EVENT_CURSOR_HEADER.encode(), after.encode()))
+    await _stream(endpoint, reply, agent, "the fleet's events", forward)
+
+
+async def stream_call_events(endpoint: Endpoint, reply: Reply, agent: str | None, call_id: str) -> None:
+    async def forward() -> None:
+        async with aclosing(endpoint.fleet.call_events(call_id)) as events:
+            async for event in events:
+                await _write(reply, event)
+        await reply.write(b"event: end\ndata: {}\n\n")
+
+    await _stream(endpoint, reply, agent, "calls' events", forward)
+
+
+async def _stream(
+    endpoint: Endpoint, reply: Reply, agent: str | None, kind: str, forward: Callable[[], Awaitable[None]]
+) -> None:
     async def until_closing() -> None:
         async def listen() -> None:
             await endpoint.changes.serve(ChangeStream(Caller(agent, None), (), reply.post))
@@ -47,10 +65,11 @@ async def stream_events(endpoint: Endpoint, reply: Reply, agent: str | None, aft
                 await forward()
             tasks.cancel_scope.cancel()
 
-    if endpoint.event_streams[agent] >= _MOST_STREAMS:
-        raise RpcError(INVALID_REQUEST, f"An agent may have {_MOST_STREAMS} event streams on one gateway.", status=429)
-    endpoint.event_streams += (own := Counter([agent]))
+    if endpoint.event_streams[agent, kind] >= (most := _MOST_STREAMS[kind]):
+        raise RpcError(INVALID_REQUEST, f"An agent may have {most} streams of {kind} on one gateway.", status=429)
+    endpoint.event_streams += (own := Counter([(agent, kind)]))
     try:
+        reply.may_stream = True
         await reply.write(b": listening\n\n")
         await reply.during(until_closing())
     except ExceptionGroup as errors:  # for example, the caller's token has expired
@@ -58,6 +77,12 @@ async def stream_events(endpoint: Endpoint, reply: Reply, agent: str | None, aft
     finally:
         endpoint.event_streams -= own
     await reply.finish(200)
+
+
+async def _write(reply: Reply, event: Event) -> None:
+    """Waits for the client, so a slow client costs at most one page of events in memory."""
+    fields = (event.id.encode(), event.type.encode(), msgspec.json.encode(event))
+    await reply.write(b"id: %b\nevent: %b\ndata: %b\n\n" % fields)
 
 
 def _may_see(agent: str | None, event: Event, policy: Policy) -> bool:

@@ -4,6 +4,7 @@ It is a bare ASGI app and not the SDK's server, which costs more per request and
 """
 
 import asyncio
+from collections.abc import Mapping
 from contextlib import suppress
 from functools import partial
 from urllib.parse import parse_qs
@@ -18,6 +19,8 @@ from toolq_broker.operate import metrics
 from toolq_core.errors import BrokerUnavailable, InvalidArguments
 from toolq_gateway import results
 from toolq_gateway.access import METADATA_PATH, Access, unidentified
+from toolq_gateway.api.app import Api
+from toolq_gateway.api.waits import Waits
 from toolq_gateway.batches import is_batch, start_batch
 from toolq_gateway.endpoint import Endpoint, agreed_revision
 from toolq_gateway.events import stream_events
@@ -33,10 +36,11 @@ Headers = dict[str, str]
 
 
 class HttpApp:
-    def __init__(self, endpoint: Endpoint, access: Access) -> None:
+    def __init__(self, endpoint: Endpoint, access: Access, waits: Waits) -> None:
         self._endpoint = endpoint
         self._fleet = endpoint.fleet
         self._access = access
+        self._api = Api(endpoint, access, waits, self._identify)
 
     async def __call__(self, scope: Message, receive: AsgiReceive, send: AsgiSend) -> None:
         reply = Reply(receive, send)
@@ -62,6 +66,8 @@ class HttpApp:
             return await reply.finish(200, {"status": "ok"})
         if path == "/readyz":
             return await self._report_readiness(reply)
+        if path == "/v1" or path.startswith("/v1/"):
+            return await self._api.serve(scope, reply, headers)
         self._access.check_site(headers)
         if path.startswith(METADATA_PATH):
             return await reply.finish(200, self._access.metadata(headers, path.removeprefix(METADATA_PATH)))
@@ -82,7 +88,9 @@ class HttpApp:
             reply.before_each_write = partial(self._recheck_token, headers, agent)
             return await stream_events(self._endpoint, reply, agent, after, own_only=self._access.tells_agents_apart)
         if path != "/mcp" and not path.startswith("/mcp/"):
-            raise RpcError(INVALID_REQUEST, "The fleet is at /mcp, and each server at /mcp/SERVER.", status=404)
+            raise RpcError(
+                INVALID_REQUEST, "The fleet is at /mcp, each server at /mcp/SERVER, and JSON at /v1.", status=404
+            )
         caller = Caller(agent, await self._server_named(path[5:].removesuffix("/"), agent))
         reply.may_stream = accepts_streams(headers.get("accept", ""))
         if method == "POST":
@@ -102,7 +110,7 @@ class HttpApp:
             await reply.during(self._endpoint.stream_changes(caller, session.id, reply.post))
         return await reply.finish(200)
 
-    async def _identify(self, headers: Headers) -> str | None:
+    async def _identify(self, headers: Mapping[str, str]) -> str | None:
         agent = await self._access.agent_for(headers)
         if not self._fleet.manifest.policy.admits(agent):
             await self._fleet.catalog.fresh(recheck=True)

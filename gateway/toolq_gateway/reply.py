@@ -21,7 +21,6 @@ _KEEP_ALIVE_SECONDS = 15.0
 _START_HELPERS_SECONDS = 0.05
 _MOST_UNSENT = 256
 _STREAM_HEADERS = [
-    (b"content-type", b"text/event-stream"),
     (b"cache-control", b"no-store"),
     (b"x-accel-buffering", b"no"),  # or nginx holds events back
 ]
@@ -39,9 +38,10 @@ class Reply:
         self.before_each_write: Callable[[], Awaitable[None]] | None = None  # may end a stream by raising
         self.body: bytes | None = None  # the request's, once it has been read
         self.may_stream = True  # false if the client accepts only JSON
+        self.is_stream = False  # whether a stream has begun
         self._receive = receive
         self._send = send
-        self._is_stream = False
+        self._stream_type = b"text/event-stream"
         self._unsent: deque[Json] = deque()
         self._wakeup: Wakeup | None = None
         self._working: asyncio.Task[Any] | None = None
@@ -96,26 +96,37 @@ class Reply:
             await self.write(_event(self._unsent.popleft()))
         return result
 
+    def stream_as(self, content_type: str) -> None:
+        """Makes `write` start a stream of this type, and not an event stream."""
+        self._stream_type = content_type.encode()
+
     async def write(self, chunk: bytes) -> None:
         """Writes to the event stream, and starts it if need be. It blocks while the client isn't reading."""
         if self.before_each_write:
             await self.before_each_write()
-        if not self._is_stream:
-            await self._send({"type": "http.response.start", "status": 200, "headers": self.headers + _STREAM_HEADERS})
-            self._is_stream = True
+        if not self.is_stream:
+            headers = [*self.headers, (b"content-type", self._stream_type), *_STREAM_HEADERS]
+            await self._send({"type": "http.response.start", "status": 200, "headers": headers})
+            self.is_stream = True
         await self._send({"type": "http.response.body", "body": chunk, "more_body": True})
+
+    async def finish_stream(self, last: bytes = b"") -> None:
+        if self.is_stream:
+            await self._send({"type": "http.response.body", "body": last})
+        else:
+            await self.finish_with(self._stream_type.decode(), last)
 
     async def finish(self, status: int, message: object = None) -> None:
         """Ends the response. On a stream, each of a batch's responses is an event, since clients read no list there."""
-        if self._is_stream:
+        if self.is_stream:
             messages = message if isinstance(message, list) else [] if message is None else [message]
-            await self._send({"type": "http.response.body", "body": b"".join(map(_event, messages))})
+            await self.finish_stream(b"".join(map(_event, messages)))
         else:
             await self.finish_with("application/json", b"" if message is None else _encode(message), status)
 
     async def finish_with(self, content_type: str, body: bytes, status: int = 200) -> None:
         described = [(b"content-type", content_type.encode()), (b"content-length", b"%d" % len(body))]
-        headers = self.headers + ([] if status == 204 else described[0 if body else 1 :])
+        headers = self.headers + ([] if status in (204, 304) else described[0 if body else 1 :])
         await self._send({"type": "http.response.start", "status": status, "headers": headers})
         await self._send({"type": "http.response.body", "body": body})
 

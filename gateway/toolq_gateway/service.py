@@ -17,6 +17,7 @@ from toolq_config.watching import ConfigWatcher
 from toolq_core.errors import UsageError
 from toolq_core.loops import keep_running
 from toolq_gateway.access import Access
+from toolq_gateway.api.waits import Waits
 from toolq_gateway.connections import HttpConnection
 from toolq_gateway.endpoint import open_endpoint
 from toolq_gateway.exchange import Caller
@@ -54,6 +55,7 @@ async def serve_http(
     def stop() -> None:
         server.force_exit, server.should_exit = server.should_exit, True
         endpoint.changes.close()
+        waits.close()
 
     access.configure(config)
     async with open_endpoint(fleet) as endpoint, anyio.create_task_group() as tasks:
@@ -61,8 +63,9 @@ async def serve_http(
             listener = socket.create_server((host, port), family=socket.AF_INET6 if ":" in host else socket.AF_INET)
         except OSError as error:
             raise UsageError(f"Can't listen on {host}:{port}: {error.strerror}. Choose another --port.") from None
+        tasks.start_soon((waits := Waits(fleet)).run)
         settings = uvicorn.Config(
-            HttpApp(endpoint, access),
+            HttpApp(endpoint, access, waits),
             interface="asgi3",
             lifespan="off",
             http=HttpConnection,

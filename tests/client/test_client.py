@@ -10,6 +10,7 @@ import toolq
 from tests.support.harness import puppet
 from tests.support.stored import redis_of
 from tests.support.waiting import until
+from toolq_broker.calls.records import require_record
 
 pytestmark = pytest.mark.cluster_too
 
@@ -44,11 +45,11 @@ def test_the_catalog_comes_in_both_vendors_formats(running):
 def test_another_process_gets_the_result_later(running):
     call = running.client.submit("mcp__p__echo", {"n": 1})
     program = f"import toolq\nwith toolq.Client() as fleet: print(fleet.get({call.id!r}).result().text)"
-    assert subprocess.check_output([sys.executable, "-c", program], env=running.env, text=True) == '{"n": 1}\n'
+    assert subprocess.check_output([sys.executable, "-c", program], env=running.client_env, text=True) == '{"n": 1}\n'
     assert call.state() == "completed"
 
 
-async def test_thousands_of_waiting_calls_share_two_connections(running):
+async def test_thousands_of_waiting_calls_share_a_few_connections_to_redis(running):
     async with running.async_client() as fleet:
         before = redis_of(running, "p").info()["total_connections_received"]
         results = await asyncio.gather(*(fleet.call("mcp__p__echo", {"n": n}) for n in range(3000)))
@@ -191,7 +192,7 @@ def test_an_unknown_id(running):
 
 
 def test_each_final_state_has_one_audit_entry_without_the_arguments(running):
-    with toolq.Client(running.url, namespace=running.namespace, agent="auditor") as fleet:
+    with running.new_client(agent="auditor") as fleet:
         [entry] = running.audit(fleet.call("mcp__p__echo", {"secret": "hunter2"}).call_id)
     expected = {"agent": "auditor", "tool": "mcp__p__echo", "mcpServer": "p", "remoteToolName": "echo"}
     expected |= {"transport": "stdio", "risk": "read", "attempt": 1, "state": "completed"}
@@ -223,12 +224,16 @@ def test_a_fleet_with_no_registry_says_so(fleet):
         fleet.client.call("mcp__p__echo")
 
 
+def read_record_of(fleet, call):
+    return fleet.on_link(require_record, call.id)
+
+
 def test_closing_a_client_ends_its_waits_but_not_its_calls(running):
     call = running.hold("outlives")
-    client = toolq.Client(running.url, namespace=running.namespace)
+    client = running.new_client()
     with ThreadPoolExecutor(1) as thread:
         waiting = thread.submit(client.get(call.id).result)
-        until(lambda: client._client._backend.listener.subscriptions)
+        until(lambda: read_record_of(running, call).waiters)
         client.tools()
         client.close()
         assert isinstance(waiting.exception(), toolq.BrokerUnavailable)

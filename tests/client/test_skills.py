@@ -2,6 +2,7 @@
 
 import base64
 import hashlib
+from contextlib import ExitStack
 
 import pytest
 
@@ -49,6 +50,16 @@ def running(tmp_path_factory, redis_server):
         fleet.check_logs()
 
 
+@pytest.fixture
+def client_of(running, backend):
+    """A client for an agent, on each backend."""
+    if backend == "redis":
+        yield running.client_of
+        return
+    with ExitStack() as clients:
+        yield lambda agent: clients.enter_context(toolq.Client(running.gateway.url, token=f"token-of-{agent}"))
+
+
 @pytest.mark.parametrize("saved_on", ["unix", "windows"])
 @pytest.mark.parametrize(("text", "name", "description", "warnings"), QUIRKS, ids=range(len(QUIRKS)))
 def test_a_skill_that_bends_the_rules_loads(tmp_path, saved_on, text, name, description, warnings):
@@ -58,8 +69,8 @@ def test_a_skill_that_bends_the_rules_loads(tmp_path, saved_on, text, name, desc
     assert skill.body.endswith("Body\n")
 
 
-def test_bodies_and_files_load_on_demand(running):
-    skills = running.client.skills
+def test_bodies_and_files_load_on_demand(client_of):
+    skills = client_of("other").skills
     assert (skills.get("notes").body, skills.get("notes").files) == ("Write notes.", {})
     assert skills.get("notes", files=True).files == {"logo.png": LOGO, "refs/my style.md": b"Be brief."}
     assert skills.read_file("notes", "./logo.png") == LOGO
@@ -71,11 +82,10 @@ def test_bodies_and_files_load_on_demand(running):
 
 
 @pytest.mark.parametrize(
-    ("agent", "layered", "private"),
-    [(None, "project", None), ("other", "project", None), ("base", "base", "Body"), ("child", "base", "child")],
+    ("agent", "layered", "private"), [("other", "project", None), ("base", "base", "Body"), ("child", "base", "child")]
 )
-def test_the_nearest_layer_wins_and_within_it_the_lowest_rank(running, agent, layered, private):
-    client = running.client_of(agent)
+def test_the_nearest_layer_wins_and_within_it_the_lowest_rank(client_of, agent, layered, private):
+    client = client_of(agent)
     bodies = {name: client.skills.get(name).body for name in names(client)}
     assert (bodies["layered"], bodies.get("private"), bodies["ranked"]) == (layered, private, "first")
 
@@ -89,8 +99,18 @@ def test_the_list_says_where_a_skill_came_from_and_what_it_shadows(running):
     assert ["private", "child", "250", "pushed", "base"] in [row.split()[:5] for row in rows]
 
 
-def test_the_skill_tool(running):
-    client = running.client_of("other")
+def test_a_caller_with_no_name_has_the_global_layer(running):
+    assert (running.client.skills.get("layered").body, "private" in names(running.client)) == ("project", False)
+
+
+def test_a_snapshot_is_the_same_on_every_backend(running, client_of):
+    expected, snapshot = running.client_of("child").skills.snapshot(), next(client_of("child").skills.watch())
+    assert (list(snapshot), snapshot.shadowed, snapshot.complete) == (list(expected), expected.shadowed, True)
+    assert client_of("child").skills.get("notes", files=True) == running.client.skills.get("notes", files=True)
+
+
+def test_the_skill_tool(client_of):
+    client = client_of("other")
     tool = client.tools()["skill"]
     assert "- background: About background." in tool.description
     assert "manual" not in tool.description

@@ -270,17 +270,6 @@ def test_a_cancellation_that_overtakes_its_request_still_holds(gateway):
         assert wire.call("mcp__p__act", {"then": "never"})["_meta"]["toolq/error"]["code"] == "cancelled"
 
 
-@pytest.mark.parametrize("server", ["single", "new"])
-def test_the_python_client_answers_questions_and_their_time_is_not_the_tools(running, server):
-    sampling = {"question": {"method": "sampling/createMessage", "params": {"messages": [], "maxTokens": 1}}}
-    call = running.client.submit(f"mcp__{server}__act", sampling, answers=["sampling"], timeout=1)
-    [(name, question)] = call.questions().items()
-    assert (question["method"], call.state()) == ("sampling/createMessage", "input_required")
-    running.client.call("mcp__p__act", {"sleep": 1.2})
-    assert [call.answer(name, {"model": "m"}), call.answer(name, {"model": "other"})] == [True, False]
-    assert (call.result().text, call.questions()) == ('{"model": "m"}', {})
-
-
 def test_a_2026_server_is_told_only_what_the_caller_declared(running, wire):
     wire.call("mcp__new__echo", _meta={"traceparent": "00-1-2-01", "private": "x"})
     meta = running.journal("tools/call")[-1]["params"]["_meta"]
@@ -298,26 +287,6 @@ def test_resources_prompts_and_completions_of_the_whole_fleet(running, wire):
         "completion/complete", ref={"type": "ref/prompt", "name": prompt}, argument={"name": "a", "value": "b"}
     )
     assert completion["completion"]["values"] == ["new b"]
-
-
-def test_the_same_in_the_python_client(running):
-    fleet = running.client
-    assert [each["_meta"]["toolq/server"] for each in fleet.resources()] == ["new", "p"]
-    assert fleet.resource_templates("p") == [{"name": "page", "uriTemplate": "p://pages/{number}"}]
-    assert fleet.read_resource("new://notes")["contents"][0]["text"] == "from new"
-    assert fleet.get_prompt(fleet.prompts()[1]["name"])["messages"][0]["content"]["text"] == "p greet.me"
-    assert fleet.complete({"type": "ref/resource", "uri": "p://pages/{number}"}, "number", "4")["completion"][
-        "values"
-    ] == ["p 4"]
-    assert {info.tool for info in fleet.calls(server="p", limit=3)} <= {
-        "completion/complete",
-        "prompts/get",
-        "prompts/list",
-        "resources/list",
-        "resources/templates/list",
-    }
-    with pytest.raises(toolq.InvalidArguments, match="No prompt"):
-        fleet.get_prompt("mcp__p__absent")
 
 
 @pytest.mark.parametrize("server", ["p", "new"])

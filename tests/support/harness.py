@@ -166,7 +166,14 @@ class Fleet(ExitStack):
         self.env |= {"TOOLQ_CELERY_URL": celery_url} if celery_url else {}
         self.processes = []
         self._clients = {}
-        self.client = self.enter_context(toolq.Client(url, namespace=self.namespace))
+        self.client_url, self._tokens = url, {}
+        self.client = self.operator = self.enter_context(toolq.Client(url, namespace=self.namespace))
+
+    def through(self, gateway, tokens=()):
+        """From now on, its clients and commands use this gateway, each agent with its token. `operator` doesn't."""
+        self.gateway, self.client_url, self._tokens, self._clients = gateway, gateway.url, dict(tokens), {}
+        self.client = self.client_of(None)
+        return self
 
     def configure(self, servers, path=None, **settings):
         path = path or self.config
@@ -211,18 +218,26 @@ class Fleet(ExitStack):
         assert not failed, failed
 
     def run(self, *arguments, **options):
-        return toolq_command(*arguments, env=self.env, **options)
+        return toolq_command(*arguments, env=self.client_env, **options)
+
+    @property
+    def client_env(self):
+        return self.env if self.client_url == self.url else clean_environment(TOOLQ_URL=self.client_url)
 
     def json(self, *arguments):
         return json.loads(self.run(*arguments, "--json").stdout)
 
     def client_of(self, agent):
         if agent not in self._clients:
-            self._clients[agent] = self.enter_context(toolq.Client(self.url, namespace=self.namespace, agent=agent))
+            self._clients[agent] = self.enter_context(self.new_client(agent=agent))
         return self._clients[agent]
 
+    def new_client(self, kind=toolq.Client, **options):
+        token = self._tokens.get(options.get("agent"))
+        return kind(self.client_url, **{"namespace": self.namespace, "token": token} | options)
+
     def async_client(self, **options):
-        return toolq.AsyncClient(self.url, namespace=self.namespace, **options)
+        return self.new_client(toolq.AsyncClient, **options)
 
     def server(self, name):
         """The server's entry in `toolq status --json`, read without starting a process."""
@@ -232,7 +247,7 @@ class Fleet(ExitStack):
         return json.loads(msgspec.json.encode(self.on_link(read_status)))
 
     def on_link(self, read, *arguments):
-        return self.client._portal.run(read(self.client._client._backend.link, *arguments))
+        return self.operator._portal.run(read(self.operator._client._backend.link, *arguments))
 
     def set_paused(self, kind, name, paused):
         """`toolq pause` or `toolq resume` of a server or an agent, without starting a process."""

@@ -52,7 +52,13 @@ def _is_wanted(item, chosen):
         return chosen != "cluster"
     if plain_only or not item.nodeid.startswith(ON_A_CLUSTER):
         return False
-    return chosen != "plain" if chosen else bool(item.get_closest_marker("cluster_too"))
+    if chosen:
+        return chosen != "plain"
+    return bool(item.get_closest_marker("cluster_too")) and _backend_of(item) != "http"
+
+
+def _backend_of(item):
+    return item.callspec.params["backend"] if "backend" in item.fixturenames else None
 
 
 @pytest.fixture(scope="module", params=KINDS)

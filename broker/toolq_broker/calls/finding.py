@@ -35,7 +35,7 @@ class _Newest:
 
     def _matches(self, info: CallInfo) -> bool:
         state, server, agent, _ = self._wanted
-        pairs = (state, info.state), (server, info.server), (agent, info.agent)
+        pairs = (state, info.state), (server, info.server), (agent, info.agent or "")
         return info.created >= self.since_ms and all(wanted in (None, found) for wanted, found in pairs)
 
 

@@ -1,7 +1,7 @@
 -- Accepts or refuses a client's call.
 -- Given: id, call (the caller's fields of its record), arguments, context?, max_queued, fingerprint? (with a key or a
---   retry), is_prepaid? (don't charge the agent's rate), by? (who retries), resent_after_ms?. With code, the client has
---   refused the call and only reports that.
+--   retry), is_prepaid? (don't charge the agent's rate), by? (who retries), resent_after_ms?, earlier_ms? (how much
+--   earlier it was sent to another gateway). With code, the client has refused the call and only reports that.
 -- Changes: writes the record, queues the call or hands it over, and marks `retry_of` as retried. Audits a refusal.
 -- Replies: 'accepted'; {'existing', the earlier call with this id, key or retry_of}; {'unknown', id} if an earlier
 --   sending may have run and been forgotten; {'full', id}; or {error code, id, message, seconds until a retry or nil}.
@@ -27,7 +27,8 @@ end
 
 -- If the first sending got through, its call may by now have run and been forgotten.
 local function may_be_forgotten(request)
-  return request.resent_after_ms and now - request.resent_after_ms <= usage().forgotten_until
+  local age_ms = (request.resent_after_ms or 0) + (request.earlier_ms or 0)
+  return age_ms > 0 and now - age_ms <= usage().forgotten_until
 end
 
 -- The caller may have lost the MCP session that made the call, so its present one gets the call's questions.

@@ -1,29 +1,27 @@
 """Submitting a call. Once Redis has accepted it, it will reach a final state."""
 
 import hashlib
-import math
 from base64 import b64encode
 from contextlib import suppress
 from typing import NamedTuple
 
 import msgspec
 
-from toolq_broker.calls.record import Record, encode_summary
+from toolq_broker.calls.record import Record, encode_summary, read_record
 from toolq_broker.partitions import placement, quotas
 from toolq_broker.redis import large_values
 from toolq_broker.redis.large_values import Parts
 from toolq_broker.redis.link import Link, Unanswered
 from toolq_broker.storage.usage import tidy
 from toolq_core.arguments import Arguments
-from toolq_core.calls import CallRequest, new_id
-from toolq_core.errors import BrokerUnavailable, Expired, InvalidArguments, Overloaded, ToolqError, error_class
+from toolq_core.calls import CallRequest, checked_key, milliseconds, new_id
+from toolq_core.errors import BrokerUnavailable, Expired, KeyConflict, Overloaded, ToolqError, error_class
 from toolq_core.limits import QueueLimits
 from toolq_core.names import LONGEST_NAME, checked_name
 from toolq_core.policy import AgentPolicy
 from toolq_core.text import one_line
 from toolq_core.tools import Tool
 
-_LONGEST_SECONDS = 366 * 86_400
 _LONGEST_AUDITED = 8192
 
 
@@ -48,8 +46,7 @@ async def submit(link: Link, call: Submission, notify: str | None) -> tuple[str,
     channel `notify`.
     """
     request, options = call.request, call.request.options
-    if options.priority not in range(10):
-        raise InvalidArguments("`priority` must be a whole number from 0, the first, to 9.")
+    options.check()
     record = Record(
         server=call.tool.server,
         tool=call.tool.name,
@@ -83,6 +80,7 @@ async def submit(link: Link, call: Submission, notify: str | None) -> tuple[str,
             fingerprint=fingerprint(record) if record.key or record.retry_of else None,
             max_queued=call.queue_limits.max_queued,
             by=call.retried_by,
+            earlier_ms=request.resent_after_ms or None,
             **charged,
         )
     except Unanswered as error:
@@ -91,6 +89,9 @@ async def submit(link: Link, call: Submission, notify: str | None) -> tuple[str,
         return request.id, True
     verdict, call_id, *refusal = reply
     placement.note_call(link, call_id.decode())
+    if (verdict, call_id.decode()) == (b"existing", request.id):
+        await _require_same_call(link, request.id, record)
+        return request.id, False
     await quotas.refund(link, request.id, request.agent, charged)
     if verdict == b"existing":
         return call_id.decode(), False
@@ -124,6 +125,14 @@ async def audit_refusal(
     await link.run("calls/submit", id=error.call_id, call=record.as_given(), arguments=start, code=error.code)
 
 
+async def _require_same_call(link: Link, call_id: str, given: Record) -> None:
+    """A caller of /v1 names its own requests, and may have given one name to two."""
+    if not (stored := await read_record(link, call_id)):
+        raise _maybe_accepted(call_id, "The call's record is gone.")
+    if (stored.agent, stored.digest) != (given.agent, given.digest):
+        raise KeyConflict("The `requestId` was used before, for another call. Give each call a random one.")
+
+
 def _maybe_accepted(call_id: str, cause: str) -> BrokerUnavailable:
     message = f"{cause} Call {call_id} may have been accepted; ask for it before you send it again."
     return BrokerUnavailable(message, call_id=call_id, may_have_run=True)
@@ -132,10 +141,9 @@ def _maybe_accepted(call_id: str, cause: str) -> BrokerUnavailable:
 def key_digest(agent: str | None, key: object) -> str | None:
     if key is None:
         return None
-    if not isinstance(key, str) or not key:
-        raise InvalidArguments("An idempotency key must be a string, and not an empty one.")
+    named = f"{agent or ''}\0{checked_key(key)}"
     # A key is kept for a day, so every byte counts. Among a hundred million, 84 bits collide once in a billion days.
-    return b64encode(hashlib.sha256(f"{agent or ''}\0{key}".encode(errors="backslashreplace")).digest())[:14].decode()
+    return b64encode(hashlib.sha256(named.encode(errors="backslashreplace")).digest())[:14].decode()
 
 
 def fingerprint(record: Record) -> str:
@@ -148,11 +156,3 @@ def session_digest(agent: str | None, name: object, server: str) -> str:
     """Names one agent's session on one server. A session has a connection to each stateful server that it calls."""
     named = f"{agent or ''}\0{checked_name('session', name)}\0{server}"
     return hashlib.sha256(named.encode()).hexdigest()[:40]
-
-
-def milliseconds(name: str, seconds: object) -> int | None:
-    if seconds is None:
-        return None
-    if isinstance(seconds, bool) or not isinstance(seconds, int | float) or not 0 < seconds <= _LONGEST_SECONDS:
-        raise InvalidArguments(f"`{name}` must be a number of seconds above 0, and at most a year.")
-    return math.ceil(seconds * 1000)

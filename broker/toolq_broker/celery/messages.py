@@ -9,11 +9,11 @@ import msgspec
 
 from toolq_broker import tracing
 from toolq_broker.calls.record import Record
-from toolq_broker.calls.submit import fingerprint, key_digest, milliseconds, session_digest
+from toolq_broker.calls.submit import fingerprint, key_digest, session_digest
 from toolq_broker.redis.large_values import Parts
 from toolq_core.arguments import NotAnObject, encode_arguments, encode_value
 from toolq_core.backend import Json
-from toolq_core.calls import DEFAULT_CONTEXT
+from toolq_core.calls import DEFAULT_CONTEXT, milliseconds
 from toolq_core.errors import InvalidArguments, TooLarge, ToolqError
 from toolq_core.limits import Limits, QueueLimits
 from toolq_core.names import checked_name

@@ -10,16 +10,17 @@ import typer
 from toolq import AsyncCall, CallInfo, Result, State, ToolqError
 from toolq_broker import tracing
 from toolq_broker.catalog import reports
+from toolq_broker.catalog.manifests import read_manifest
 from toolq_broker.redis.link import Link
 from toolq_cli import options
 from toolq_cli.assignments import read_arguments
 from toolq_cli.output import clock, complain, print_json, print_table, print_text, say
 from toolq_cli.progress_bar import with_progress_bar
-from toolq_cli.target import Target, with_target
-from toolq_core.calls import CallFilter, CallOptions, CallRequest
+from toolq_cli.target import AgentTarget, with_target
+from toolq_core.calls import CallOptions
 from toolq_core.errors import UsageError
 from toolq_core.fleet import ServerState
-from toolq_core.names import checked_name, operator_name
+from toolq_core.names import operator_name
 from toolq_core.skill_catalog import SKILL_TOOL
 
 app = typer.Typer()
@@ -33,7 +34,7 @@ _BATCH = 500
 @app.command()
 @with_target
 async def call(
-    target: Target,
+    target: AgentTarget,
     tool: str,
     assignments: Annotated[list[str] | None, typer.Argument(metavar="[NAME=VALUE]...")] = None,
     args: Annotated[str | None, typer.Option(metavar="JSON", help="The arguments, or @FILE, or - for stdin.")] = None,
@@ -50,20 +51,25 @@ async def call(
 
     --timeout is the seconds that it may run, and --queue-timeout the seconds that it may wait.
     """
-    request = CallRequest(agent, tool, None, CallOptions.among(locals()))
+    given = CallOptions.among(locals())._asdict()
 
     async def submit() -> AsyncCall:
         if tool == SKILL_TOOL:
             raise UsageError("The skill tool is for models. Use `toolq skills show NAME`.")
-        backend = target.backend
-        tools = await backend.tools(options.checked_agent(agent))
-        request.arguments = read_arguments(args, assignments or [], tools[tool].input_schema if tool in tools else {})
-        if tool in tools and not await _has_worker(backend.link, tools[tool].server):
-            say(f"toolq: no worker serves {tools[tool].server!r}, so the call waits. Start `toolq worker CONFIG`.")
+        tools = await target.client(agent).tools()
+        known = next((each for each in tools if each.name == tool), None)
+        arguments = read_arguments(args, assignments or [], known.input_schema if known else {})
+        # Only Redis can tell whether a worker runs, and what the policy is.
+        if known and not target.gateway and not await _has_worker(target.link, known.server):
+            say(f"toolq: no worker serves {known.server!r}, so the call waits. Start `toolq worker CONFIG`.")
             if not no_wait:
-                request.options = request.options._replace(queue_timeout=queue_timeout or _WAIT_FOR_A_WORKER)
-        accepted = AsyncCall(backend, agent, *await backend.submit(request))
-        if tool in tools and backend.catalog.current.explain(agent, tools[tool]).needs_approval:
+                given["queue_timeout"] = queue_timeout or _WAIT_FOR_A_WORKER
+        accepted = await target.client(agent).submit(tool, arguments, **given)
+        if (
+            known
+            and not target.gateway
+            and (await read_manifest(target.link)).policy.decide(agent, known).needs_approval
+        ):
             say(f"toolq: the call needs approval: `toolq approve {accepted.id}`")
         return accepted
 
@@ -74,7 +80,7 @@ async def call(
 @app.command()
 @with_target
 async def result(
-    target: Target,
+    target: AgentTarget,
     call_id: options.CallId,
     no_wait: Annotated[bool, typer.Option("--no-wait", help="If it hasn't ended, print its state.")] = False,
     as_json: options.Json = False,
@@ -82,7 +88,7 @@ async def result(
     """Wait for a call, and print its result."""
 
     async def get() -> AsyncCall:
-        return _handle(target, call_id)
+        return target.client().get(call_id)
 
     await _follow(get, wait=not no_wait, as_json=as_json, is_own=None)
 
@@ -90,7 +96,7 @@ async def result(
 @app.command()
 @with_target
 async def calls(
-    target: Target,
+    target: AgentTarget,
     state: options.InState = None,
     server: options.Server = None,
     agent: options.Agent = None,
@@ -99,7 +105,10 @@ async def calls(
     as_json: options.Json = False,
 ) -> None:
     """List stored calls, the newest first."""
-    _print_calls(await target.backend.find(CallFilter(state, server, agent, options.moment(since)), limit), as_json)
+    found = await target.client().calls(
+        state=state, server=server, agent=agent, since=options.moment(since), limit=limit
+    )
+    _print_calls(found, as_json)
 
 
 def _bulk_command(
@@ -111,7 +120,7 @@ def _bulk_command(
 
     @with_target
     async def command(
-        target: Target,
+        target: AgentTarget,
         call_id: Annotated[str | None, typer.Argument(metavar="[ID]")] = None,
         state: options.InState = None,
         server: options.Server = None,
@@ -124,14 +133,16 @@ def _bulk_command(
             raise UsageError("Give either a call's id, or filters: --state, --server, --agent, --since.")
 
         async def handle(one: str) -> CallInfo:
-            call = _handle(target, one)
+            call = target.client().get(one)
             return await (call if dry_run else await act(call)).info()
 
         outcomes: list[CallInfo | BaseException] = []
         if call_id:
             outcomes.append(await handle(call_id))
         else:
-            found = await target.backend.find(CallFilter(state, server, agent, options.moment(since)), None)
+            found = await target.client().calls(
+                state=state, server=server, agent=agent, since=options.moment(since), limit=None
+            )
             found.reverse()
             chosen = [each.id for each in sorted(found, key=order) if applies(each) and (state or _by_default(each))]
             for start in range(0, len(chosen), _BATCH):
@@ -177,14 +188,11 @@ app.command("retry", help="Run an interrupted or failed call again as a new one,
 
 @app.command("close-session")
 @with_target
-async def close_session(target: Target, name: str, agent: options.Agent = None) -> None:
+async def close_session(target: AgentTarget, name: str, agent: options.Agent = None) -> None:
     """End a session's processes once its calls have run. Its name may then be used afresh."""
-    if not await target.backend.close_session(options.checked_agent(agent), checked_name("session", name)):
-        raise ToolqError(f"{agent or 'A caller with no name'} has no session named {name!r}.")
-
-
-def _handle(target: Target, call_id: str) -> AsyncCall:
-    return AsyncCall(target.backend, None, checked_name("call's id", call_id))
+    if not await target.client(agent).session(name).aclose():
+        who = agent or ("The agent" if target.gateway else "A caller with no name")
+        raise ToolqError(f"{who} has no session named {name!r}.")
 
 
 async def _follow(find: Callable[[], Awaitable[AsyncCall]], *, wait: bool, as_json: bool, is_own: bool | None) -> None:

@@ -8,7 +8,7 @@ import typer
 
 from toolq_cli import options
 from toolq_cli.output import print_json, print_table, print_text, say
-from toolq_cli.target import Target, with_target
+from toolq_cli.target import AgentTarget, Target, with_target
 
 app = typer.Typer(
     name="skills", help="List, show, push and remove skills.", no_args_is_help=True, rich_markup_mode=None
@@ -19,9 +19,9 @@ Layer = Annotated[str | None, typer.Option("--agent", metavar="NAME", help="That
 
 @app.command("list")
 @with_target
-async def list_skills(target: Target, agent: options.Agent = None, as_json: options.Json = False) -> None:
+async def list_skills(target: AgentTarget, agent: options.Agent = None, as_json: options.Json = False) -> None:
     """List the skills that an agent sees, where each came from, and what it shadows."""
-    snapshot = await target.backend.skills.snapshot(options.checked_agent(agent))
+    snapshot = await target.client(agent).skills.snapshot()
     if as_json:
         listed = [msgspec.to_builtins(info) | {"shadows": snapshot.shadowed.get(info.name, [])} for info in snapshot]
         summary = {"digest": snapshot.digest, "complete": snapshot.complete, "problems": snapshot.problems}
@@ -41,9 +41,9 @@ async def list_skills(target: Target, agent: options.Agent = None, as_json: opti
 
 @app.command()
 @with_target
-async def show(target: Target, name: str, agent: options.Agent = None, as_json: options.Json = False) -> None:
+async def show(target: AgentTarget, name: str, agent: options.Agent = None, as_json: options.Json = False) -> None:
     """Print a skill's body."""
-    skill = await target.backend.skills.get(options.checked_agent(agent), name, files=as_json)
+    skill = await target.client(agent).skills.get(name, files=as_json)
     if as_json:
         files = list(skill.files)
         print_json({"name": skill.name, "description": skill.description, "body": skill.body, "files": files})

@@ -11,7 +11,7 @@ from toolq_broker.operate import logs as stderr
 from toolq_broker.operate.status import read_status, require_server
 from toolq_cli import options
 from toolq_cli.output import print_json, print_lines, print_text
-from toolq_cli.target import Target, with_target
+from toolq_cli.target import AgentTarget, Target, with_target
 
 app = typer.Typer()
 
@@ -72,7 +72,7 @@ async def logs(
 @app.command()
 @with_target
 async def events(
-    target: Target,
+    target: AgentTarget,
     after: Annotated[
         str | None, typer.Option(metavar="ID", help="Resume after this event; 0 is the oldest kept.")
     ] = None,
@@ -81,6 +81,6 @@ async def events(
     """Print the fleet's events as they happen. --json gives JSON Lines."""
     from toolq_cli.views import event_line
 
-    async with aclosing(target.backend.events(after)) as events:
+    async with aclosing(target.client().events(after)) as events:
         async for event in events:
             print_json(event) if as_json else print_lines([event_line(event)])

@@ -1,12 +1,15 @@
 """`toolq tools`"""
 
+from collections.abc import Mapping
 from typing import Annotated
 
 import typer
 
 from toolq_cli import options
 from toolq_cli.output import print_json, print_table, say
-from toolq_cli.target import Target, with_target
+from toolq_cli.target import AgentTarget, with_target
+from toolq_core.errors import UsageError
+from toolq_core.fleet import Listing
 from toolq_core.fleet_catalog import FleetCatalog
 from toolq_core.tools import Catalog
 
@@ -16,13 +19,17 @@ app = typer.Typer()
 @app.command()
 @with_target
 async def tools(
-    target: Target,
+    target: AgentTarget,
     query: Annotated[str, typer.Argument(help="Words to rank the tools by.")] = "",
     agent: Annotated[str | None, typer.Option(metavar="NAME", help="Only those that this agent may use.")] = None,
     explain: Annotated[bool, typer.Option("--explain", help="Every tool, with why it is in or out.")] = False,
     as_json: options.Json = False,
 ) -> None:
     """List the tools of the current generation."""
+    if target.gateway and explain:
+        raise UsageError("--explain shows the whole policy, so it needs the Redis URL, and not a gateway.")
+    if target.gateway:
+        return _print(await target.client(agent).tools(), query, {}, as_json)
     await target.backend.catalog.refresh()
     current, skills = target.backend.catalog.current, await target.backend.skills.snapshot(agent)
     if explain:
@@ -30,6 +37,10 @@ async def tools(
     if agent is not None:
         current.manifest.policy.require_agent(agent)
     catalog = (current.whole if agent is None else current.for_agent(agent)).with_tool(skills.tool)
+    return _print(catalog, query, current.manifest.listed, as_json)
+
+
+def _print(catalog: Catalog, query: str, listings: Mapping[str, Listing], as_json: bool) -> None:
     found = catalog.search(query, limit=None) if query else list(catalog)
     if as_json:
         listed = [tool.to_json() for tool in found]
@@ -38,7 +49,7 @@ async def tools(
     print_table(("TOOL", "RISK", "DESCRIPTION"), rows)
     for server, reason in catalog.unavailable.items():
         say(f"{server} is unavailable: {reason}")
-    for server, listing in current.manifest.listed.items():
+    for server, listing in listings.items():
         if listing.withheld:
             say(f"{server} has tools that are new or have changed, and wait for `toolq accept {server}`.")
     if not catalog.generation and not catalog.unavailable:

@@ -99,6 +99,7 @@ class _Stack:
         note.redis_url = target.redis or os.environ.get("TOOLQ_REDIS_URL") or await self._start_redis(note)
         address = Address.parse(note.redis_url, note.namespace)
         environment = os.environ | {"TOOLQ_REDIS_URL": note.redis_url, "TOOLQ_NAMESPACE": note.namespace}
+        environment.pop("TOOLQ_URL", None)  # or a client would prefer that fleet to this one
         environment["TOOLQ_GATEWAY_URL"] = gateway_url
 
         async with aclosing(Link(address)) as link, anyio.create_task_group() as tasks:

@@ -1,0 +1,152 @@
+"""Each operation of `toolq_core.backend.Backend`, on the gateway. The token decides the agent, so `agent` is unused."""
+
+import sys
+from collections.abc import AsyncGenerator, Collection, Mapping
+from contextlib import aclosing
+
+import msgspec
+
+from toolq._http import events
+from toolq._http.batches import Batches
+from toolq._http.gateway import Gateway, segment
+from toolq._http.published import PublishedCopy
+from toolq._http.skills import HttpSkills
+from toolq_core import api
+from toolq_core.api import CallStatus, NewCall
+from toolq_core.arguments import WIDEST_LIMITS, NotAnObject, as_json, read_object
+from toolq_core.backend import Json, OnUpdate
+from toolq_core.calls import CallFilter, CallInfo, CallRequest, State, ToolSummary, new_id
+from toolq_core.errors import Denied, TooLarge, UnknownCall
+from toolq_core.events import Event
+from toolq_core.names import checked_name
+from toolq_core.results import Result
+from toolq_core.tools import Catalog, Tool
+
+# A request for a resource waits in a queue and then runs, as a call does. If it takes longer, it is sent again.
+_ITEM_SECONDS = 600
+
+
+class HttpBackend:
+    def __init__(self, gateway: Gateway) -> None:
+        self.skills = HttpSkills(gateway)
+        self._gateway = gateway
+        self._batches = Batches(gateway)
+        self._catalog = PublishedCopy(gateway, "/v1/tools", api.ToolList, _as_catalog)
+
+    async def tools(self, agent: str | None) -> Catalog:
+        return await self._catalog.read()
+
+    def watch_tools(self, agent: str | None) -> AsyncGenerator[Catalog, None]:
+        return self._catalog.watch()
+
+    async def list_items(self, agent: str | None, method: str, server: str | None) -> list[Json]:
+        path, params = f"/v1/{api.LIST_PATHS[method]}", {"server": server or None}
+        return (await self._gateway.ask("GET", path, api.ItemList, params=params, takes=_ITEM_SECONDS)).items
+
+    async def read_item(self, agent: str | None, method: str, params: Json, server: str | None) -> Json:
+        body = {"params": msgspec.Raw(as_json(params, WIDEST_LIMITS)), "server": server or None}
+        return await self._gateway.ask("POST", f"/v1/{api.READ_PATHS[method]}", Json, body=body, takes=_ITEM_SECONDS)
+
+    async def call(self, request: CallRequest, on_update: OnUpdate | None = None, *, owns: bool = False) -> Result:
+        return await self._batches.call(await self._as_new_call(request), on_update, owns=owns)
+
+    async def submit(self, request: CallRequest) -> tuple[str, ToolSummary | None]:
+        return await self._batches.submit(await self._as_new_call(request)), None
+
+    async def wait(self, call_id: str, on_update: OnUpdate | None = None, tool: ToolSummary | None = None) -> Result:
+        return await self._batches.wait(call_id, on_update)
+
+    async def close_session(self, agent: str | None, name: str, servers: Collection[str] = ()) -> bool:
+        return (await self._gateway.ask("DELETE", f"/v1/sessions/{segment(name)}", api.Applied)).applied
+
+    async def info(self, call_id: str) -> CallInfo:
+        info = (await self._status("GET", call_id, "info")).info
+        assert info
+        return info
+
+    async def find(self, wanted: CallFilter, limit: int | None) -> list[CallInfo]:
+        most = api.MOST_FOUND_CALLS
+        params = wanted._asdict() | {"limit": most if limit is None else min(max(limit, 1), most), "agent": None}
+        found = (await self._gateway.ask("GET", "/v1/calls", api.FoundCalls, params=params, takes=60)).calls
+        if len(found) == most and (limit is None or limit > most):
+            raise TooLarge(f"A gateway finds at most {most:,} calls at a time. Give a `limit`, or narrow the filters.")
+        return [info for info in found if wanted.agent in (None, info.agent)][:limit]
+
+    async def arguments(self, call_id: str) -> bytes | None:
+        try:
+            stored = await self._gateway.ask("GET", f"/v1/calls/{segment(call_id)}/arguments", api.StoredArguments)
+        except UnknownCall:
+            return None
+        return msgspec.json.encode(stored.arguments)
+
+    async def questions(self, call_id: str) -> dict[str, Json]:
+        return (await self._status("GET", call_id, "info")).questions or {}
+
+    async def late_result(self, call_id: str) -> Result | None:
+        try:
+            status = await self._status("GET", call_id, "late-result")
+        except UnknownCall:
+            return None
+        return None if status.result is None else Result(status.result, status.summary or ToolSummary(), call_id)
+
+    def events(self, after: str | None) -> AsyncGenerator[Event, None]:
+        return events.of_fleet(self._gateway, after)
+
+    def call_events(self, call_id: str) -> AsyncGenerator[Event, None]:
+        return events.of_call(self._gateway, call_id)
+
+    async def answer(
+        self, call_id: str, answers: Mapping[str, Json], agent: str | None, owner: str | None = None
+    ) -> bool:
+        body = {"answers": {name: answer["result"] for name, answer in answers.items()}}
+        try:
+            path = f"/v1/calls/{segment(call_id)}/answers"
+            return (await self._gateway.ask("POST", path, api.Applied, body=body)).applied
+        except UnknownCall:
+            return False
+
+    async def cancel(self, call_id: str, by: str | None = None) -> State | None:
+        try:
+            return (await self._status("POST", call_id, "cancel", audit=by and True)).state
+        except UnknownCall:
+            return None
+
+    async def decide(self, call_id: str, *, approve: bool, by: str, reason: str | None) -> bool | None:
+        raise Denied("An agent's token can't approve or deny calls. An operator does that, with the Redis URL.")
+
+    async def retry(self, call_id: str, by: str) -> str:
+        return str((await self._status("POST", call_id, "retry")).id)
+
+    async def aclose(self) -> None:
+        async with aclosing(self._gateway):
+            await self._batches.aclose()
+
+    async def _status(self, method: str, call_id: str, part: str, **params: object) -> CallStatus:
+        return await self._gateway.ask(method, f"/v1/calls/{segment(call_id)}/{part}", CallStatus, params=params)
+
+    async def _as_new_call(self, request: CallRequest) -> NewCall:
+        name, options = str(request.name), request.options
+        options.check()
+        try:
+            arguments = read_object(request.arguments, WIDEST_LIMITS)
+        except NotAnObject:  # that is fine for a tool without parameters
+            arguments = read_object(request.arguments, WIDEST_LIMITS, (await self._catalog.read())[name].input_schema)
+        new = NewCall(name, msgspec.Raw(as_json(arguments, WIDEST_LIMITS)), *options, request_id=new_id())
+        new.priority = int(options.priority)
+        if options.session is not None:
+            checked_name("session", options.session)
+        if not (name + (options.key or "")).isascii():
+            as_json([name, options.key], WIDEST_LIMITS)  # refuses half a surrogate pair now, and not in a batch
+        if request.context:
+            new.answers = tuple(request.context.capabilities)  # type: ignore[arg-type]  # the gateway checks them
+        if "opentelemetry.trace" in sys.modules:
+            from opentelemetry.propagate import inject
+
+            inject(trace := dict[str, str]())
+            new.trace = trace
+        return new
+
+
+def _as_catalog(listed: api.ToolList) -> Catalog:
+    tools = (Tool(*(getattr(tool, name) for name in Tool.__struct_fields__)) for tool in listed.tools)
+    return Catalog(listed.generation, tools, listed.unavailable)

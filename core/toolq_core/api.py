@@ -1,0 +1,233 @@
+"""The JSON of the gateway's /v1 routes. The gateway, its OpenAPI description and the HTTP client all use these types.
+
+The docstrings become the description's, so they are written for whoever calls the routes.
+"""
+
+import hashlib
+from typing import Annotated, Any, Literal, Self
+
+import msgspec
+from msgspec import Meta, Raw
+
+from toolq_core.calls import CallInfo, State, ToolSummary, as_uuid
+from toolq_core.errors import ToolqError, error_class
+from toolq_core.names import LONGEST_NAME
+from toolq_core.risk import Risk, RiskSource
+from toolq_core.skill_catalog import SkillInfo
+
+AGENT_HEADER = "toolq-agent"
+# Where a stream of events starts, so that a client can resume one that broke before its first event.
+EVENT_CURSOR_HEADER = "toolq-after"
+JSON_LINES = "application/jsonl"
+MOST_WAIT_SECONDS = 300
+MOST_NEW_CALLS = 1000  # in one batch
+MOST_IDS = 100_000  # in one batch
+MOST_FOUND_CALLS = 10_000
+
+Json = dict[str, Any]
+Name = Annotated[str, Meta(min_length=1, max_length=LONGEST_NAME)]
+Seconds = Annotated[float, Meta(gt=0)]
+
+
+def call_id_for(request_id: str, tool: str) -> str:
+    """The id of the call that a request makes. It is a hash, so that no caller can choose the id of another's call."""
+    return as_uuid(hashlib.sha256(f"{request_id}\0{tool}".encode()).hexdigest())
+
+
+class _Request(msgspec.Struct, rename="camel", omit_defaults=True, forbid_unknown_fields=True):
+    """An unknown field is refused, because a misspelt `key` would otherwise let a call run twice."""
+
+
+class _Response(msgspec.Struct, rename="camel", omit_defaults=True):
+    pass
+
+
+class NewCall(_Request):
+    """A call to make."""
+
+    tool: Annotated[str, Meta(description="The tool's public name.")]
+    arguments: Annotated[Raw, Meta(description="A JSON object, or the text of one.")] = Raw()
+    key: Annotated[str, Meta(description="An idempotency key: the agent's calls with one key are one call.")] | None = (
+        None
+    )
+    timeout: Annotated[Seconds, Meta(description="For how many seconds the tool may run.")] | None = None
+    queue_timeout: Annotated[Seconds, Meta(description="For how many seconds it may wait for a worker.")] | None = None
+    priority: Annotated[int, Meta(ge=0, le=9, description="0 runs first.")] = 0
+    session: Annotated[Name, Meta(description="The session to run in, on a server that keeps state.")] | None = None
+    answers: Annotated[
+        tuple[Literal["elicitation", "sampling", "roots"], ...],
+        Meta(description="The kinds of question that the caller will answer."),
+    ] = ()
+    request_id: (
+        Annotated[
+            str,
+            Meta(
+                min_length=32,
+                max_length=LONGEST_NAME,
+                description="A random UUID. A request that is sent again with the same one makes no second call.",
+            ),
+        ]
+        | None
+    ) = None
+    resent_after_ms: (
+        Annotated[int, Meta(ge=0, le=2**40, description="In a request that is sent again, the age of the first.")]
+        | None
+    ) = None
+    trace: Annotated[dict[str, str], Meta(description="W3C trace context, in place of the headers.")] = {}
+
+
+class Error(_Response):
+    """Why a request was refused, or why a call has no result. If `mayHaveRun` is false, it is safe to call again."""
+
+    code: str
+    message: str
+    may_have_run: bool
+    call_id: str | None = None
+    retry_after: Annotated[float, Meta(description="The seconds after which to try again.")] | None = None
+    upstream: Annotated[Json, Meta(description="The server's own JSON-RPC error.")] | None = None
+
+    @classmethod
+    def of(cls, error: ToolqError) -> Self:
+        return cls(error.code, error.message, error.may_have_run, error.call_id, error.retry_after, error.upstream)
+
+    def as_exception(self) -> ToolqError:
+        error = error_class(self.code)(
+            self.message, call_id=self.call_id, may_have_run=self.may_have_run, retry_after=self.retry_after
+        )
+        error.upstream = self.upstream
+        return error
+
+
+class Refusal(_Response):
+    """The body of every response whose status is 400 or above."""
+
+    error: Error
+
+
+class CallStatus(_Response):
+    """A call. It has a `result` or an `error` once it has ended, and `questions` while its server waits for answers.
+
+    The `skill` tool answers without making a call, and then there is no `id` and no `info`.
+    """
+
+    id: str | None
+    state: State
+    result: Annotated[Json, Meta(description="The MCP result, as the server sent it.")] | None = None
+    error: Error | None = None
+    questions: Annotated[dict[str, Json], Meta(description="MCP requests, by name.")] | None = None
+    summary: ToolSummary | None = None
+    info: CallInfo | None = None
+
+
+class Batch(_Request):
+    """Any number of calls to make, wait for or cancel, in one request."""
+
+    call: Annotated[list[Raw], Meta(max_length=MOST_NEW_CALLS, description="NewCalls to make and wait for.")] = []
+    submit: Annotated[list[Raw], Meta(max_length=MOST_NEW_CALLS, description="NewCalls to make only.")] = []
+    wait: Annotated[list[Name], Meta(max_length=MOST_IDS, description="The ids of calls to wait for.")] = []
+    cancel: Annotated[list[Name], Meta(max_length=MOST_IDS, description="The ids of calls to cancel first.")] = []
+
+
+class BatchLine(_Response):
+    """News of one entry of a batch.
+
+    `accepted`: the new call has the id `id`. `question`: its server has asked something. `result` and `error` are an
+    entry's last line. An entry that has no last line is still open, and can be waited for in another batch.
+    """
+
+    type: Literal["accepted", "question", "result", "error"]
+    entry: Annotated[int, Meta(description="The entry's place, counting from 0 through `call`, `submit` and `wait`.")]
+    id: str | None = None
+    result: Json | None = None
+    summary: ToolSummary | None = None
+    error: Error | None = None
+
+
+class FoundCalls(_Response):
+    """The agent's calls, the newest first."""
+
+    calls: list[CallInfo]
+
+
+class Answers(_Request):
+    """The MCP result, such as {"action": "decline"}, for each question by its name."""
+
+    answers: dict[Name, Json]
+
+
+class Applied(_Response):
+    """Whether the request changed anything."""
+
+    applied: bool
+
+
+class StoredArguments(_Response):
+    """The arguments that would run. They are null once the call has completed."""
+
+    arguments: Any
+
+
+class ListedTool(_Response):
+    """A tool. `name`, `description` and `inputSchema` are for a model; `definition` is as its server listed it."""
+
+    name: str
+    description: str
+    input_schema: Json
+    server: str
+    transport: str
+    risk: Risk
+    risk_source: RiskSource
+    repeatable: Annotated[bool, Meta(description="Whether running a call twice is harmless.")]
+    definition: Json
+    max_output_bytes: int | None = None
+
+
+class ToolList(_Response):
+    """The tools that the agent may use. `unavailable` says, by server, why one has no tools here."""
+
+    generation: int
+    tools: list[ListedTool]
+    unavailable: dict[str, str]
+
+
+class SkillList(_Response):
+    """The skills that the agent sees, and those that lost to one with the same name. `layers` has the nearest first."""
+
+    skills: list[SkillInfo]
+    shadowed: list[SkillInfo]
+    layers: list[str]
+    problems: dict[str, str]
+
+
+class LoadedSkill(_Response):
+    """A skill with its instructions. Its bundled files are in Base64, by path."""
+
+    name: str
+    description: str
+    body: str
+    files: dict[str, bytes]
+    model_invocable: bool
+    user_invocable: bool
+    front_matter: Json
+
+
+class ItemList(_Response):
+    """Resources, resource templates or prompts, as MCP describes them."""
+
+    items: list[Json]
+
+
+class ItemRequest(_Request):
+    """The params of an MCP request. By default it goes to the server that has the resource or the prompt."""
+
+    params: Json
+    server: Name | None = None
+
+
+# The path under /v1 of each MCP method for resources and prompts.
+LIST_PATHS = {
+    "resources/list": "resources",
+    "resources/templates/list": "resource-templates",
+    "prompts/list": "prompts",
+}
+READ_PATHS = {"resources/read": "resources/read", "prompts/get": "prompts/get", "completion/complete": "completions"}

@@ -1,0 +1,157 @@
+"""Takes a request under /v1 to its route, and an error to its HTTP status."""
+
+import math
+import re
+from collections.abc import Awaitable, Callable, Mapping
+from functools import cache, partial
+from typing import Any
+from urllib.parse import parse_qsl, unquote
+
+import msgspec
+from mcp_types import INVALID_REQUEST
+
+from toolq_core import errors
+from toolq_core.api import AGENT_HEADER, Batch, Error, Refusal
+from toolq_core.backend import Json
+from toolq_core.errors import Denied, InvalidArguments, TooLarge, ToolqError
+from toolq_core.limits import MIB
+from toolq_core.names import checked_name
+from toolq_gateway.access import Access
+from toolq_gateway.api import batch, calls, catalog, events
+from toolq_gateway.api.openapi import describe_routes
+from toolq_gateway.api.routes import JSON, ApiRequest, Route
+from toolq_gateway.api.waits import Waits
+from toolq_gateway.endpoint import Endpoint
+from toolq_gateway.exchange import RpcError
+from toolq_gateway.messages import ENVELOPE_BYTES
+from toolq_gateway.reply import Message, Reply
+
+ROUTES = [*calls.routes, *batch.routes, *catalog.routes, *events.routes]
+
+_PATTERNS = [(re.compile(re.sub(r"{(\w+)}", r"(?P<\1>[^/]+)", route.path)), route) for route in ROUTES]
+_BATCH_BYTES = 8 * MIB  # beyond the limit on arguments
+_STATUS: dict[type[ToolqError], int] = {
+    errors.InvalidArguments: 400,
+    errors.SessionRequired: 400,
+    errors.Denied: 403,
+    errors.UnknownCall: 404,
+    errors.UnknownSkill: 404,
+    errors.UnknownTool: 404,
+    errors.Cancelled: 409,
+    errors.KeyConflict: 409,
+    errors.Expired: 410,
+    errors.SessionLost: 410,
+    errors.TooLarge: 413,
+    errors.RateLimited: 429,
+    errors.BrokerUnavailable: 503,
+    errors.Overloaded: 503,
+    errors.ServerUnavailable: 503,
+    errors.Timeout: 504,
+}
+# For the refusals that /v1 shares with the MCP endpoint, such as that of a bad token.
+_ERROR_OF_STATUS = {401: Denied, 403: Denied, 421: Denied, 429: errors.RateLimited, 503: errors.BrokerUnavailable}
+
+Identify = Callable[[Mapping[str, str]], Awaitable[str | None]]
+
+
+class Api:
+    def __init__(self, endpoint: Endpoint, access: Access, waits: Waits, identify: Identify) -> None:
+        self._endpoint = endpoint
+        self._access = access
+        self._waits = waits
+        self._identify = identify
+
+    async def serve(self, scope: Message, reply: Reply, headers: Mapping[str, str]) -> None:
+        reply.may_stream = False  # or a slow reply would turn into an event stream
+        reply.headers.append((b"cache-control", b"private, no-cache"))
+        try:
+            await self._serve(scope, reply, headers)
+        except RpcError as refusal:
+            if refusal.status == 401:
+                reply.headers.append((b"www-authenticate", self._access.challenge(headers, "").encode()))
+            error = _ERROR_OF_STATUS.get(refusal.status, InvalidArguments)(str(refusal).removeprefix("denied: "))
+            await _refuse(reply, refusal.status, error)
+        except ToolqError as error:
+            await _refuse(reply, _STATUS.get(type(error), 502), error)
+
+    async def _serve(self, scope: Message, reply: Reply, headers: Mapping[str, str]) -> None:
+        self._access.check_site(headers)
+        if (scope["method"], scope["path"]) == ("GET", "/v1/openapi.json"):
+            return await reply.finish(200, _description())
+        agent = await self._agent(headers)
+        route, named = _find_route(scope["method"], scope["raw_path"].decode("latin-1"), reply)
+        # A browser lets any page send a form, but asks the gateway before it lets one send JSON.
+        if route.method == "POST" and "origin" in headers and not headers.get("content-type", "").startswith(JSON):
+            raise RpcError(INVALID_REQUEST, "The Content-Type must be application/json.", status=415)
+        given: list[Any] = [_read_query(route, scope["query_string"], named)]
+        if route.body:
+            given.append(await self._read_body(route.body, reply, headers))
+        reply.before_each_write = partial(self._recheck, headers, agent)
+        request = ApiRequest(agent, headers, reply, self._endpoint, self._waits, self._trusts_everyone)
+        if (response := await route.handle(request, *given)) is not None:
+            await reply.finish(200, response)
+        return None
+
+    @property
+    def _trusts_everyone(self) -> bool:
+        return not self._access.tells_agents_apart and self._endpoint.fleet.manifest.policy.agents is None
+
+    async def _agent(self, headers: Mapping[str, str]) -> str | None:
+        """The token decides. A caller that names an agent is refused if it would get to act as another."""
+        agent = await self._identify(headers)
+        if AGENT_HEADER not in headers or (named := unquote(headers[AGENT_HEADER])) == agent:
+            return agent
+        if self._trusts_everyone:
+            return checked_name("agent", named)
+        if agent is None:
+            raise Denied(f"To act as the agent {named[:200]!r}, give its token.")
+        raise Denied(f"The token is that of the agent {agent!r}, and not of {named[:200]!r}.")
+
+    async def _recheck(self, headers: Mapping[str, str], agent: str | None) -> None:
+        if await self._agent(headers) != agent:
+            raise Denied("The token is now another agent's.")
+
+    async def _read_body(self, kind: type[msgspec.Struct], reply: Reply, headers: Mapping[str, str]) -> msgspec.Struct:
+        limits = self._endpoint.fleet.manifest.limits
+        most = limits.arguments_bytes + (_BATCH_BYTES if kind is Batch else ENVELOPE_BYTES)
+        if int(headers.get("content-length", 0)) > most or (body := await reply.read_body(most)) is None:
+            raise TooLarge(f"The request is over {most:,} bytes. Send less, or raise limits.argumentsBytes.")
+        reply.body = None  # or a long wait would keep it in memory
+        try:
+            return msgspec.json.decode(body.removeprefix(b"\xef\xbb\xbf"), type=kind)
+        except RecursionError:
+            raise limits.too_deep("request") from None
+        except ValueError as error:
+            raise InvalidArguments(f"The request's body can't be read: {error}.") from None
+
+
+@cache
+def _description() -> Json:
+    return describe_routes(ROUTES)
+
+
+def _find_route(method: str, raw_path: str, reply: Reply) -> tuple[Route, dict[str, str]]:
+    found = {route.method: (route, match) for pattern, route in _PATTERNS if (match := pattern.fullmatch(raw_path))}
+    if method in found:
+        route, match = found[method]
+        return route, {name: unquote(value) for name, value in match.groupdict().items()}
+    if not found:
+        raise RpcError(INVALID_REQUEST, "There is no such route. /v1/openapi.json describes them all.", status=404)
+    reply.headers.append((b"allow", ", ".join(found).encode()))
+    raise RpcError(INVALID_REQUEST, f"This route takes {' or '.join(found)}.", status=405)
+
+
+def _read_query(route: Route, query_string: bytes, in_path: dict[str, str]) -> object:
+    try:
+        given = dict(parse_qsl(query_string.decode("latin-1"), keep_blank_values=True))
+        return msgspec.convert(given | in_path, route.query, strict=False)
+    except ValueError as error:
+        raise InvalidArguments(f"A parameter in the URL is wrong: {error}.") from None
+
+
+async def _refuse(reply: Reply, status: int, error: ToolqError) -> None:
+    if reply.is_stream:  # the caller asks again, and is refused then
+        return await reply.finish_stream()
+    if error.retry_after:
+        reply.headers.append((b"retry-after", b"%d" % math.ceil(error.retry_after)))
+    return await reply.finish(status, Refusal(Error.of(error)))

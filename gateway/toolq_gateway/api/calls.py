@@ -1,0 +1,217 @@
+"""The routes for one call at a time."""
+
+from collections.abc import Mapping
+from contextlib import closing, suppress
+from typing import Annotated
+
+import msgspec
+
+from toolq_broker import tracing
+from toolq_core import api
+from toolq_core.api import CallStatus, Error, NewCall
+from toolq_core.calls import CallContext, CallFilter, CallOptions, CallRequest, State, unknown_call
+from toolq_core.errors import BrokerUnavailable, InvalidArguments, ToolqError, UnknownCall
+from toolq_core.names import checked_name
+from toolq_core.results import Result
+from toolq_core.wakeup import Wakeup
+from toolq_gateway.api.ownership import cancel_own, own_call
+from toolq_gateway.api.routes import ApiRequest, Query, Routes, Wait, WaitQuery
+from toolq_gateway.exchange import TOOL_SESSION_HEADER
+
+routes = Routes()
+
+
+class CallQuery(Query):
+    id: api.Name
+
+
+class CallWaitQuery(CallQuery):
+    wait: Wait = 0
+
+
+class CancelQuery(CallQuery):
+    audit: Annotated[bool, msgspec.Meta(description="Whether the audit trail gets an entry of its own for it.")] = False
+
+
+class FindQuery(Query):
+    state: State | None = None
+    server: str | None = None
+    since: Annotated[float, msgspec.Meta(ge=0, le=2**40, description="In seconds since the epoch.")] | None = None
+    limit: Annotated[int, msgspec.Meta(ge=1, le=api.MOST_FOUND_CALLS)] = 100
+
+
+class SessionQuery(Query):
+    name: api.Name
+
+
+def as_call_request(call: NewCall, agent: str | None, trace: Mapping[str, object]) -> CallRequest:
+    options = CallOptions(call.key, call.timeout, call.queue_timeout, call.priority, call.session)
+    request = CallRequest(agent, call.tool, bytes(call.arguments), options, resent_after_ms=call.resent_after_ms)
+    if call.request_id:
+        request.id = api.call_id_for(call.request_id, call.tool)
+    if (meta := tracing.context_in(call.trace or trace)) or call.answers:
+        request.context = CallContext({kind: {} for kind in call.answers}, log_level="info", meta=meta)
+    return request
+
+
+class _OneCall:
+    """Watches a call until it ends or asks a question."""
+
+    def __init__(self, call_id: str | None = None) -> None:
+        self.is_open = True
+        self.call_id = call_id
+        self.outcome: Result | ToolqError | None = None
+        self._has_asked = False
+        self._news = Wakeup()
+
+    def on_accepted(self, entry: int, call_id: str) -> None:
+        self.call_id = call_id
+        self._news.set()
+
+    def on_question(self, entry: int) -> None:
+        self._has_asked = True
+        self._news.set()
+
+    def on_end(self, entry: int, outcome: Result | ToolqError) -> None:
+        self.outcome = outcome
+        self._news.set()
+
+    def close(self) -> None:
+        self.is_open = False
+
+    async def watch(self, request: ApiRequest, seconds: float) -> None:
+        while not self.call_id and not self.outcome:
+            await self._news.wait()
+        with request.waits.at_most(seconds):
+            while not self.outcome and not self._has_asked:
+                await self._news.wait()
+
+
+@routes.add("POST /v1/calls", CallStatus, query=WaitQuery, body=NewCall)
+async def make_call(request: ApiRequest, query: WaitQuery, call: NewCall) -> CallStatus:
+    """Makes a call, and waits until it ends or asks a question. The call goes on whatever becomes of the request.
+
+    A status of 200 means that the call was accepted. The headers Idempotency-Key and Toolq-Session may stand in for
+    `key` and `session`.
+    """
+    call.key = _one_of("key", call.key, request.headers.get("idempotency-key"))
+    call.session = _one_of("session", call.session, request.headers.get(TOOL_SESSION_HEADER))
+    if call.request_id and call.resent_after_ms is None:
+        call.resent_after_ms = 0  # it may be a second sending, from a caller that doesn't say so
+    with closing(_OneCall()) as watcher:
+        request.waits.call(as_call_request(call, request.agent, request.headers), watcher, 0, waits=True)
+        await request.reply.during(watcher.watch(request, query.wait))
+    if watcher.call_id:
+        try:
+            return await _status(request, watcher.call_id, watcher.outcome)
+        except BrokerUnavailable as error:
+            error.call_id, error.may_have_run = watcher.call_id, True
+            raise
+    if isinstance(watcher.outcome, Result):
+        return CallStatus(None, State.COMPLETED, watcher.outcome.raw, summary=watcher.outcome.summary)
+    assert watcher.outcome
+    raise watcher.outcome
+
+
+@routes.add("GET /v1/calls", api.FoundCalls, query=FindQuery)
+async def find_calls(request: ApiRequest, query: FindQuery) -> api.FoundCalls:
+    """Finds the agent's stored calls."""
+    wanted = CallFilter(query.state, query.server, request.agent or "", query.since)
+    return api.FoundCalls(await request.reply.during(request.fleet.find(wanted, query.limit)))
+
+
+@routes.add("GET /v1/calls/{id}", CallStatus, query=CallWaitQuery)
+async def get_call(request: ApiRequest, query: CallWaitQuery) -> CallStatus:
+    """Gives a call, after waiting until it ends or has a question open."""
+    with closing(_OneCall(query.id)) as watcher:
+        if query.wait:
+            if not request.waits.join(request.agent, query.id, watcher, 0):
+                request.waits.follow(await own_call(request.fleet, request.agent, query.id), watcher, 0)
+            await request.reply.during(watcher.watch(request, query.wait))
+    return await _status(request, query.id, watcher.outcome)
+
+
+@routes.add("GET /v1/calls/{id}/info", CallStatus, query=CallQuery)
+async def get_call_info(request: ApiRequest, query: CallQuery) -> CallStatus:
+    """Gives a call without its result, which may be large."""
+    return await _status(request, query.id, None, with_result=False)
+
+
+@routes.add("GET /v1/calls/{id}/arguments", api.StoredArguments, query=CallQuery)
+async def get_arguments(request: ApiRequest, query: CallQuery) -> api.StoredArguments:
+    """Gives the arguments that would run. For a held call, they are what hooks made of the caller's."""
+    await own_call(request.fleet, request.agent, query.id)
+    return api.StoredArguments(msgspec.Raw(await request.fleet.arguments(query.id) or b"null"))
+
+
+@routes.add("GET /v1/calls/{id}/late-result", CallStatus, query=CallQuery)
+async def get_late_result(request: ApiRequest, query: CallQuery) -> CallStatus:
+    """Gives an interrupted call with a `result`, if its worker came back with what the server answered."""
+    status = await _status(request, query.id, None, with_result=False)
+    if late := await request.fleet.late_result(query.id):
+        status.result, status.summary = late.raw, late.summary
+    return status
+
+
+@routes.add("POST /v1/calls/{id}/cancel", CallStatus, query=CancelQuery)
+async def cancel_call(request: ApiRequest, query: CancelQuery) -> CallStatus:
+    """Cancels a call, and gives it without its result. One that has ended in another way stays as it is."""
+    if not await cancel_own(request.fleet, request.agent, query.id, _actor(request) if query.audit else None):
+        raise unknown_call(query.id)
+    return await _status(request, query.id, None, with_result=False)
+
+
+@routes.add("POST /v1/calls/{id}/retry", CallStatus, query=CallQuery)
+async def retry_call(request: ApiRequest, query: CallQuery) -> CallStatus:
+    """Makes a call that ended without a result again, and gives the new call. Asking again gives the same one."""
+    await own_call(request.fleet, request.agent, query.id)
+    return await _status(request, await request.fleet.retry(query.id, _actor(request)), None, with_result=False)
+
+
+@routes.add("POST /v1/calls/{id}/answers", api.Applied, query=CallQuery, body=api.Answers)
+async def answer_questions(request: ApiRequest, query: CallQuery, body: api.Answers) -> api.Applied:
+    """Answers the server's questions. `applied` is false if one of them isn't open."""
+    await own_call(request.fleet, request.agent, query.id)
+    answers = {name: {"result": result} for name, result in body.answers.items()}
+    return api.Applied(await request.fleet.answer(query.id, answers, request.agent))
+
+
+@routes.add("DELETE /v1/sessions/{name}", api.Applied, query=SessionQuery)
+async def close_session(request: ApiRequest, query: SessionQuery) -> api.Applied:
+    """Ends a session once its accepted calls have run. `applied` is false if no server had it."""
+    return api.Applied(await request.fleet.close_session(request.agent, checked_name("session", query.name)))
+
+
+async def _status(
+    request: ApiRequest, call_id: str, outcome: Result | ToolqError | None, *, with_result: bool = True
+) -> CallStatus:
+    fleet = request.fleet
+    if isinstance(outcome, Result):
+        status = CallStatus(call_id, State.COMPLETED, outcome.raw, summary=outcome.summary)
+        with suppress(UnknownCall):  # with a short retention, the record may be gone already
+            status.info = await own_call(fleet, request.agent, call_id)
+        return status
+    info = await own_call(fleet, request.agent, call_id)
+    status = CallStatus(call_id, info.state, error=Error.of(info.error) if info.error else None, info=info)
+    if info.state is State.INPUT_REQUIRED:
+        status.questions = await fleet.questions(call_id)
+    elif info.state is State.COMPLETED and with_result:
+        try:
+            result = await fleet.wait(call_id)
+            status.result, status.summary = result.raw, result.summary
+        except BrokerUnavailable:
+            raise
+        except ToolqError as error:  # the result is no longer kept, or can't be read
+            status.error = Error.of(error)
+    return status
+
+
+def _one_of(name: str, in_body: str | None, in_header: str | None) -> str | None:
+    if None not in (in_body, in_header) and in_body != in_header:
+        raise InvalidArguments(f"The body and the header give different values for `{name}`.")
+    return in_header if in_body is None else in_body
+
+
+def _actor(request: ApiRequest) -> str:
+    """The name for the audit trail. It is the token's agent, since a name that the caller gave would prove nothing."""
+    return f"agent {request.agent}" if request.agent else "a caller with no name"
