@@ -72,11 +72,14 @@ class _FleetTool(BaseTool):
 
 async def _locate(context: ToolContext, catalog: Catalog) -> Place | None:
     """ADK saves each event before it goes on. A resumed run may leave an unanswered reply, and ask the model again."""
-    if isinstance(context.get_invocation_context().session_service, InMemorySessionService):
+    invocation = context.get_invocation_context()
+    if isinstance(invocation.session_service, InMemorySessionService):
         warn_unsaved(
             "The session is in memory, as an AgentTool's always is",
             "Use a session service that has a database, and sub_agents in place of an AgentTool.",
         )
+    elif context.branch and not invocation.is_resumable:
+        warn_unsaved("An agent on a branch of its own starts over", "Give the App a ResumabilityConfig.")
     events = context.session.events
     settled, found = 0, None
     for index, event in enumerate(events):

@@ -5,8 +5,9 @@ import sys
 
 import pytest
 
+import toolq
 from tests.adapters.agents import Turn, load
-from tests.support.harness import ROOT, Fleet, Process, puppet
+from tests.support.harness import ROOT, Fleet, Process, clean_environment, puppet
 from tests.support.waiting import until
 
 # Its schema breaks a rule of each vendor, and its arguments have names that the frameworks use themselves.
@@ -21,13 +22,15 @@ SERVERS = {
     "browser": puppet(sessions=True),
     "shell": puppet(sessions=True),
 }
-AGENTS = {"clerk": {"allow": ["*"], "requireApproval": ["mcp__p__typed"], "token": "token-of-clerk"}}
+TOKEN = "token-of-clerk"
+AGENTS = {"clerk": {"allow": ["*"], "requireApproval": ["mcp__p__typed"], "token": TOKEN}}
 
 
 @pytest.fixture(scope="module")
 def running(tmp_path_factory, redis_server):
     with Fleet(tmp_path_factory.mktemp("fleet"), redis_server) as shared:
-        yield shared.start(SERVERS, agents=AGENTS)
+        shared.gateway = shared.start(SERVERS, agents=AGENTS).start_gateway()
+        yield shared
         shared.check_logs()
 
 
@@ -39,7 +42,8 @@ def tag():
 
 @pytest.fixture
 async def agent(running, framework, tmp_path, tag):
-    async with running.async_client(agent="clerk") as client:
+    """It has only the gateway's URL and a token. The fleet's own clients speak to Redis."""
+    async with toolq.AsyncClient(running.gateway.url, token=TOKEN) as client:
         yield Agent(running, framework, client, tmp_path, tag)
 
 
@@ -59,6 +63,7 @@ class Agent:
         """Runs the turn in a process of its own, and kills that with SIGKILL."""
         given = json.dumps(self.defaults | options | {"replies": replies}, default=str)
         command = [sys.executable, "-m", "tests.adapters.agents", self.framework, given]
-        with Process(command, self.defaults["folder"] / "agent.log", env=self.fleet.env, cwd=ROOT) as process:
+        env = clean_environment(TOOLQ_URL=self.fleet.gateway.url, TOOLQ_TOKEN=TOKEN)
+        with Process(command, self.defaults["folder"] / "agent.log", env=env, cwd=ROOT) as process:
             until(lambda: condition() or process.poll() is not None)
             assert process.stop(signal.SIGKILL) == -signal.SIGKILL, process.log

@@ -115,6 +115,16 @@ async def test_a_kill_in_a_later_turn_and_step_repeats_neither_of_two_equal_call
 
 
 @pytest.mark.exhaustive
+@pytest.mark.parametrize("framework", ["langchain", "adk"])
+async def test_parallel_branches_each_resume_their_own_call(agent, running, tag):
+    agent.kill_when(lambda: running.runs(tag) == 2, [slow_charge(tag)], variant="branches")
+    running.release(tag)
+    resumed = await agent.turn([slow_charge(tag)], prompt=None, unless_seen=tag, variant="branches")
+    assert running.runs(tag) == 2
+    assert resumed.texts == [f"released {tag}"] * 2
+
+
+@pytest.mark.exhaustive
 @each_framework
 async def test_a_resumed_conversation_keeps_its_session(agent, running, tag):
     agent.kill_when(lambda: running.runs(tag), [("mcp__browser__wait", {"tag": tag})])
@@ -252,6 +262,7 @@ async def test_a_repeatable_tool_takes_no_key_and_so_is_read_afresh_after_a_resu
         ("openai_agents", {"variant": "session not run"}, "Session is empty"),
         ("adk", {"variant": "in memory"}, "in memory"),
         ("adk", {"is_trimmed": True}, "too few events"),
+        ("adk", {"variant": "subagent that starts over"}, "ResumabilityConfig"),
         ("adk", {"variant": "agent tool"}, "AgentTool"),
     ],
 )

@@ -190,7 +190,7 @@ def test_installed_outside_the_checkout(stack, source):
 
 def test_the_example_agent_resumes_a_failed_run_and_charges_once(stack):
     program = f"""
-import asyncio, contextlib, os, runpy, toolq
+import contextlib, os, runpy, toolq
 from pydantic_ai.messages import ModelResponse, TextPart, ToolCallPart
 from pydantic_ai.models.function import FunctionModel
 
@@ -205,9 +205,9 @@ def answers(messages, info):
 os.chdir({str(stack.folder)!r})
 ask = runpy.run_path({str(ROOT / "examples/agent.py")!r})["ask"]
 with contextlib.suppress(ConnectionError):
-    asyncio.run(ask(FunctionModel(pays_and_fails), "Pay for order 17."))
+    ask(FunctionModel(pays_and_fails), "Pay for order 17.")
 with toolq.Client() as fleet:
-    print(asyncio.run(ask(FunctionModel(answers))), fleet.call("mcp__shop__count_charges", dict(order="17")).text)
+    print(ask(FunctionModel(answers)), fleet.call("mcp__shop__count_charges", dict(order="17")).text)
 """
     stack.arguments[1] = ROOT / "examples/shop.yaml"
     assert stack.run(*stack.arguments, "--", sys.executable, "-c", program).stdout.endswith("Charged 40 euros. 1\n")

@@ -10,7 +10,7 @@ from tests.adapters.agents import Turn, load
 
 
 async def main(framework, given):
-    async with toolq.AsyncClient(agent="clerk") as fleet:
+    async with toolq.AsyncClient() as fleet:
         await load(framework).converse(fleet, Turn(**given | {"folder": Path(given["folder"])}))
 
 

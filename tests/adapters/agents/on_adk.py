@@ -1,6 +1,8 @@
 import json
 import secrets
 import warnings
+from dataclasses import replace
+from itertools import takewhile
 from typing import Any
 
 from google.adk.agents import LlmAgent, RunConfig
@@ -23,7 +25,8 @@ class Scripted(BaseLlm):
     turn: Any
 
     async def generate_content_async(self, llm_request, stream=False):
-        results = [part.function_response for part in llm_request.contents[-1].parts if part.function_response]
+        news = list(takewhile(lambda content: content.role != "model", reversed(llm_request.contents)))[::-1]
+        results = [part.function_response for content in news for part in content.parts if part.function_response]
         self.turn.structured += [value for each in results if isinstance(value := each.response.get("result"), dict)]
         declared = [each for tool in llm_request.config.tools or () for each in tool.function_declarations]
         schemas = {each.name: each.parameters_json_schema for each in declared}
@@ -48,13 +51,13 @@ def agent_for(fleet, turn):
     match turn.variant:
         case "agent tool":
             return LlmAgent(name="lead", model=lead, tools=[AgentTool(clerk("clerk", turn))])
-        case "subagent":
+        case "subagent" | "subagent that starts over":
             return LlmAgent(name="lead", model=lead, sub_agents=[clerk("clerk", turn, mode="single_turn")])
         case "handoff":
             triage = Turn(None, None, [[("transfer_to_agent", {"agent_name": "clerk"})]])
             return LlmAgent(name="triage", model=Scripted(turn=triage), sub_agents=[clerk("clerk", turn)])
         case "branches":
-            both = tuple(clerk(name, Turn(None, None, turn.replies, reuses_ids=True)) for name in ("left", "right"))
+            both = tuple(clerk(name, replace(turn, reuses_ids=True)) for name in ("left", "right"))
             return Workflow(name="both", edges=[("START", both, clerk("last", turn=Turn(None, None, [])))])
     return clerk("clerk", turn)
 
@@ -65,7 +68,8 @@ async def converse(fleet, turn):
     is_stored = turn.conversation and turn.variant != "in memory"
     path = str(turn.folder / f"{turn.conversation}.db")
     service = SqliteSessionService(path) if is_stored else InMemorySessionService()
-    resumability = ResumabilityConfig(is_resumable=True) if turn.variant in ("resumable", "subagent") else None
+    is_resumable = turn.variant in ("resumable", "subagent", "branches")
+    resumability = ResumabilityConfig(is_resumable=True) if is_resumable else None
     app = App(name="shop", root_agent=agent_for(fleet, turn), resumability_config=resumability)
     run = {"user_id": "ann", "session_id": turn.conversation or secrets.token_hex()}
     if turn.prompt:

@@ -3,6 +3,7 @@ import base64
 import inspect
 import sqlite3
 from contextlib import asynccontextmanager, closing
+from dataclasses import replace
 from itertools import takewhile
 from typing import Any
 
@@ -124,7 +125,7 @@ def with_branches(model, tools, saver):
     """Two agents get the same messages, and each makes the turn's calls with the same call ids."""
     graph = StateGraph(MessagesState)
     for name in ("left", "right"):
-        own = Turn(None, None, model.turn.replies, reuses_ids=True)
+        own = replace(model.turn, reuses_ids=True)
         graph.add_node(name, create_agent(Scripted(turn=own), tools)).add_edge(START, name)
     return graph.compile(saver)
 
