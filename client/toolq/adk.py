@@ -72,33 +72,52 @@ class _FleetTool(BaseTool):
 
 async def _locate(context: ToolContext, catalog: Catalog) -> Place | None:
     """ADK saves each event before it goes on. A resumed run may leave an unanswered reply, and ask the model again."""
-    invocation = context.get_invocation_context()
+    events = context.session.events
+    # The order of other agents' events isn't the same after a resume.
+    own = [at for at, each in enumerate(events) if (each.author, each.branch) == (context.agent_name, context.branch)]
+    replies = [at for at in own if context.function_call_id in [each.id for each in events[at].get_function_calls()]]
+    if not replies:
+        warn_unsaved("The call isn't among the session's events", "Let the model call this tool itself.")
+        return None
+    reply, earlier = events[replies[-1]], [at for at in own if at < replies[-1]]
+    asked = next(each for each in reply.get_function_calls() if each.id == context.function_call_id)
+    rank = [each.id for each in _equal_calls(reply, asked)].index(asked.id)
+
+    # A resume gives a single-turn agent its input again, and its model starts over. So calls count from there.
+    inputs = [at for at, each in enumerate(events) if each.author == "user" and _is_same_node(each, reply)]
+    if inputs:
+        earlier = [at for at in earlier if _is_same_node(events[at], reply)]
+        earlier = [at for at in earlier if events[at].invocation_id == reply.invocation_id]
+        start = max((at for at in earlier if events[at].node_info.output_for), default=0)  # where its last job ended
+        attempt = max([start, *(at for at in inputs if at < replies[-1])])
+        rank += sum(len(_equal_calls(events[at], asked)) for at in earlier if at >= attempt)
+        point = [reply.invocation_id, reply.node_info.path, events[start].id]
+    else:
+        start = max((at for at in earlier if _is_settled(events[at], catalog)), default=0)
+        point = [events[start].id]
+    _warn_if_unsaved(context, is_subagent=bool(context.branch or inputs), needed_events=len(events) - start)
+    return Place([context.agent_name, context.branch, point, asked.name, asked.args, rank], run_of(reply))
+
+
+def _warn_if_unsaved(context: ToolContext, *, is_subagent: bool, needed_events: int) -> None:
+    invocation, window = context.get_invocation_context(), context.run_config and context.run_config.get_session_config
     if isinstance(invocation.session_service, InMemorySessionService):
         warn_unsaved(
             "The session is in memory, as an AgentTool's always is",
             "Use a session service that has a database, and sub_agents in place of an AgentTool.",
         )
-    elif context.branch and not invocation.is_resumable:
-        warn_unsaved("An agent on a branch of its own starts over", "Give the App a ResumabilityConfig.")
-    events = context.session.events
-    settled, found = 0, None
-    for index, event in enumerate(events):
-        if (event.author, event.branch) != (context.agent_name, context.branch):
-            continue  # the order of other agents' events isn't the same after a resume
-        calls = event.get_function_calls()
-        if own := next((each for each in calls if each.id == context.function_call_id), None):
-            equal = [each.id for each in calls if (each.name, each.args) == (own.name, own.args)]
-            found = settled, event, [own.name, own.args, equal.index(own.id)]
-        elif _is_settled(event, catalog):
-            settled = index
-    if not found:
-        warn_unsaved("The call isn't among the session's events", "Let the model call this tool itself.")
-        return None
-    settled, reply, asked = found
-    window = context.run_config and context.run_config.get_session_config
-    if window and window.num_recent_events is not None and window.num_recent_events < len(events) - settled:
+    elif is_subagent and not invocation.is_resumable:
+        warn_unsaved("A resumed run would start this subagent anew", "Give the App a ResumabilityConfig.")
+    elif window and window.num_recent_events is not None and window.num_recent_events < needed_events:
         warn_unsaved("A resumed run would load too few events to find this call", "Raise num_recent_events.")
-    return Place([context.agent_name, context.branch, events[settled].id, asked], run_of(reply))
+
+
+def _is_same_node(one: Event, other: Event) -> bool:
+    return bool(one.node_info.path) and (one.node_info.path, one.branch) == (other.node_info.path, other.branch)
+
+
+def _equal_calls(event: Event, asked: types.FunctionCall) -> list[types.FunctionCall]:
+    return [each for each in event.get_function_calls() if (each.name, each.args) == (asked.name, asked.args)]
 
 
 def _is_settled(event: Event, catalog: Catalog) -> bool:

@@ -125,6 +125,28 @@ async def test_parallel_branches_each_resume_their_own_call(agent, running, tag)
 
 
 @pytest.mark.exhaustive
+@pytest.mark.parametrize("framework", ["openai_agents", "adk"])
+async def test_a_subagent_that_starts_over_repeats_none_of_its_calls(agent, running, tag):
+    replies = [charge(f"{tag}-earlier")], [charge(f"{tag}-earlier")], [slow_charge(tag)]
+    agent.kill_when(lambda: running.runs(tag), *replies, variant="subagent")
+    running.release(tag)
+    resumed = await agent.turn(*replies, prompt=None, variant="subagent")
+    assert (running.runs(f"{tag}-earlier"), running.runs(tag)) == (2, 1)
+    assert resumed.texts[-1] == f"released {tag}"
+
+
+@pytest.mark.exhaustive
+@pytest.mark.parametrize("framework", ["adk"])
+async def test_a_subagent_that_is_killed_in_its_second_job_resumes_that_one(agent, running, tag):
+    second_job = [charge(f"{tag}-earlier")], [slow_charge(tag)]
+    agent.kill_when(lambda: running.runs(tag), second_job[0], [], *second_job, variant="subagent twice")
+    running.release(tag)
+    resumed = await agent.turn(*second_job, prompt=None, variant="subagent twice")
+    assert (running.runs(f"{tag}-earlier"), running.runs(tag)) == (2, 1)
+    assert resumed.texts[-1] == f"released {tag}"
+
+
+@pytest.mark.exhaustive
 @each_framework
 async def test_a_resumed_conversation_keeps_its_session(agent, running, tag):
     agent.kill_when(lambda: running.runs(tag), [("mcp__browser__wait", {"tag": tag})])
@@ -214,6 +236,12 @@ async def test_a_call_that_is_repeated_in_the_next_step_runs_again(agent, runnin
 async def test_equal_calls_in_one_reply_all_run(agent, running, tag, variant):
     await agent.turn([charge(tag)] * 3, variant=variant)
     assert running.runs(tag) == 3
+
+
+@pytest.mark.parametrize("framework", ["adk"])
+async def test_a_subagent_that_gets_the_same_job_under_the_same_call_id_runs_again(agent, running, tag):
+    await agent.turn([charge(tag)], [], [charge(tag)], variant="subagent twice")
+    assert running.runs(tag) == 2
 
 
 @pytest.mark.parametrize("framework", ["langchain", "adk"])

@@ -53,6 +53,11 @@ def agent_for(fleet, turn):
             return LlmAgent(name="lead", model=lead, tools=[AgentTool(clerk("clerk", turn))])
         case "subagent" | "subagent that starts over":
             return LlmAgent(name="lead", model=lead, sub_agents=[clerk("clerk", turn, mode="single_turn")])
+        case "subagent twice":
+            lead.turn = Turn(None, None, [[("clerk", {"request": "Pay."})]] * 2, reuses_ids=True)
+            if not turn.prompt:
+                lead.turn.replies = []
+            return LlmAgent(name="lead", model=lead, sub_agents=[clerk("clerk", turn, mode="single_turn")])
         case "handoff":
             triage = Turn(None, None, [[("transfer_to_agent", {"agent_name": "clerk"})]])
             return LlmAgent(name="triage", model=Scripted(turn=triage), sub_agents=[clerk("clerk", turn)])
@@ -68,7 +73,7 @@ async def converse(fleet, turn):
     is_stored = turn.conversation and turn.variant != "in memory"
     path = str(turn.folder / f"{turn.conversation}.db")
     service = SqliteSessionService(path) if is_stored else InMemorySessionService()
-    is_resumable = turn.variant in ("resumable", "subagent", "branches")
+    is_resumable = turn.variant in ("resumable", "subagent", "subagent twice", "branches")
     resumability = ResumabilityConfig(is_resumable=True) if is_resumable else None
     app = App(name="shop", root_agent=agent_for(fleet, turn), resumability_config=resumability)
     run = {"user_id": "ann", "session_id": turn.conversation or secrets.token_hex()}
