@@ -45,15 +45,19 @@ def durable_fleet(folder):
 
 
 @asynccontextmanager
-async def with_toolq(folder, **settings):
+async def with_toolq(folder, token=None, **settings):
+    """With a token, its client goes through a gateway."""
     with durable_fleet(folder) as fleet:
         fleet.start({"echo": echo_entry(concurrency=IN_FLIGHT)}, **settings)
+        pids = {"worker": fleet.workers[0].pid, "Redis": fleet.redis.process.pid}
+        if token:
+            pids["gateway"] = fleet.through(fleet.start_gateway(), {"bench": token}).gateway.pid
         async with fleet.async_client(agent="bench") as client:
 
             async def call(text):
                 return (await client.call("mcp__echo__echo", {"text": text})).text
 
-            yield call, {"worker": fleet.workers[0].pid, "Redis": fleet.redis.process.pid}, fleet.redis
+            yield call, pids, fleet.redis
 
 
 @asynccontextmanager

@@ -43,37 +43,29 @@ class _Response(msgspec.Struct, rename="camel", omit_defaults=True):
 
 
 class NewCall(_Request):
-    """A call to make."""
+    """A call to make.
 
-    tool: Annotated[str, Meta(description="The tool's public name.")]
-    arguments: Annotated[Raw, Meta(description="A JSON object, or the text of one.")] = Raw()
-    key: Annotated[str, Meta(description="An idempotency key: the agent's calls with one key are one call.")] | None = (
-        None
-    )
-    timeout: Annotated[Seconds, Meta(description="For how many seconds the tool may run.")] | None = None
-    queue_timeout: Annotated[Seconds, Meta(description="For how many seconds it may wait for a worker.")] | None = None
-    priority: Annotated[int, Meta(ge=0, le=9, description="0 runs first.")] = 0
-    session: Annotated[Name, Meta(description="The session to run in, on a server that keeps state.")] | None = None
-    answers: Annotated[
-        tuple[Literal["elicitation", "sampling", "roots"], ...],
-        Meta(description="The kinds of question that the caller will answer."),
-    ] = ()
-    request_id: (
-        Annotated[
-            str,
-            Meta(
-                min_length=32,
-                max_length=LONGEST_NAME,
-                description="A random UUID. A request that is sent again with the same one makes no second call.",
-            ),
-        ]
-        | None
-    ) = None
-    resent_after_ms: (
-        Annotated[int, Meta(ge=0, le=2**40, description="In a request that is sent again, the age of the first.")]
-        | None
-    ) = None
-    trace: Annotated[dict[str, str], Meta(description="W3C trace context, in place of the headers.")] = {}
+    - `tool` is a public name, and `arguments` a JSON object or the text of one.
+    - `key` is an idempotency key: the agent's calls with one key are one call.
+    - `timeout` is the seconds that it may run, and `queueTimeout` those that it may wait. `priority` 0 runs first.
+    - `session` names the session to run in, on a server that keeps state.
+    - `answers` has the kinds of question that the caller will answer: `elicitation`, `sampling` and `roots`.
+    - `requestId` is a random UUID. A request that is sent again with the same one makes no second call.
+    - `resentAfterMs`, in such a request, is the age of its first sending.
+    - `trace` is W3C trace context, in place of the headers.
+    """
+
+    tool: str
+    arguments: Raw = msgspec.field(default_factory=Raw)
+    key: str | None = None
+    timeout: Seconds | None = None
+    queue_timeout: Seconds | None = None
+    priority: Annotated[int, Meta(ge=0, le=9)] = 0
+    session: Name | None = None
+    answers: tuple[str, ...] = ()
+    request_id: Annotated[str, Meta(min_length=32, max_length=LONGEST_NAME)] | None = None
+    resent_after_ms: Annotated[int, Meta(ge=0, le=2**40)] | None = None
+    trace: dict[str, str] = {}
 
 
 class Error(_Response):

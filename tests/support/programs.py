@@ -21,6 +21,7 @@ PACKAGES = {
     "valkey": ["valkey-server"],
 }
 DEBIAN = {
+    "curl": "curl",
     "ip": "iproute2",
     "nft": "nftables",
     "luacheck": "lua-check",

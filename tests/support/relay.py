@@ -1,4 +1,4 @@
-"""A proxy in front of Redis, through which a test acts at an exact point of a conversation."""
+"""A proxy in front of Redis or a gateway, through which a test acts at an exact point of a conversation."""
 
 import asyncio
 from contextlib import AsyncExitStack, asynccontextmanager
@@ -24,15 +24,15 @@ async def relay(redis_server, *, on_request=None, on_reply=None):
         finally:
             sink.close()
 
-    async def serve(port, reader, writer):
+    async def serve(node, reader, writer):
         connections.append(asyncio.current_task())
-        from_redis, to_redis = await asyncio.open_connection("127.0.0.1", port)
+        from_redis, to_redis = await asyncio.open_connection("127.0.0.1", node.port)
         ways = copy(reader, to_redis, on_request), copy(from_redis, writer, on_reply)
         await asyncio.gather(*ways, return_exceptions=True)
 
     async with AsyncExitStack() as stack:
         for node in redis_server.nodes:
-            proxy = await stack.enter_async_context(await asyncio.start_server(partial(serve, node.port), "127.0.0.1"))
+            proxy = await stack.enter_async_context(await asyncio.start_server(partial(serve, node), "127.0.0.1"))
             ports[node.port] = proxy.sockets[0].getsockname()[1]
         yield f"redis://127.0.0.1:{ports[node.port]}"
         await asyncio.wait(connections)

@@ -138,7 +138,7 @@ class HttpBackend:
         if not (name + (options.key or "")).isascii():
             as_json([name, options.key], WIDEST_LIMITS)  # refuses half a surrogate pair now, and not in a batch
         if request.context:
-            new.answers = tuple(request.context.capabilities)  # type: ignore[arg-type]  # the gateway checks them
+            new.answers = tuple(request.context.capabilities)
         if "opentelemetry.trace" in sys.modules:
             from opentelemetry.propagate import inject
 

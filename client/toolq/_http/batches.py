@@ -61,11 +61,12 @@ class _Entry:
     def fail(self, error: Exception) -> None:
         """Ends with an error that is about the request. If the call exists or may exist, the error says so."""
         if isinstance(error, ToolqError):
-            fate = (
-                "goes on, and can be asked for later" if not self.new else _MAYBE_ACCEPTED if self.may_have_run else ""
-            )
-            message = f"{error.message} Call {self.call_id} {fate}." if fate else error.message
-            error = error_class(error.code)(message, call_id=self.call_id if fate else None, may_have_run=bool(fate))
+            kind, message = error_class(error.code), error.message
+            if not self.new or self.may_have_run or error.may_have_run:
+                fate = _MAYBE_ACCEPTED if self.new else "goes on, and can be asked for later"
+                error = kind(f"{message} Call {self.call_id} {fate}.", call_id=self.call_id, may_have_run=True)
+            else:
+                error = kind(message, retry_after=error.retry_after)
         self.finish(error)
 
     def encode(self, new: NewCall) -> msgspec.Raw:
@@ -193,6 +194,9 @@ class Batches:
         except BrokerUnavailable as error:
             for entry in list(connection.entries):
                 self._try_again(entry, error)
+        except msgspec.DecodeError:
+            for entry in list(connection.entries):
+                self._try_again(entry, BrokerUnavailable("The gateway's answer was garbled."))
         except Exception as error:
             for entry in list(connection.entries):
                 entry.fail(error)

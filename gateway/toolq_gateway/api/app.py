@@ -1,5 +1,6 @@
 """Takes a request under /v1 to its route, and an error to its HTTP status."""
 
+import logging
 import math
 import re
 from collections.abc import Awaitable, Callable, Mapping
@@ -10,10 +11,9 @@ from urllib.parse import parse_qsl, unquote
 import msgspec
 from mcp_types import INVALID_REQUEST
 
-from toolq_core import errors
 from toolq_core.api import AGENT_HEADER, Batch, Error, Refusal
 from toolq_core.backend import Json
-from toolq_core.errors import Denied, InvalidArguments, TooLarge, ToolqError
+from toolq_core.errors import BrokerUnavailable, Denied, InvalidArguments, RateLimited, TooLarge, ToolqError
 from toolq_core.limits import MIB
 from toolq_core.names import checked_name
 from toolq_gateway.access import Access
@@ -24,32 +24,34 @@ from toolq_gateway.api.waits import Waits
 from toolq_gateway.endpoint import Endpoint
 from toolq_gateway.exchange import RpcError
 from toolq_gateway.messages import ENVELOPE_BYTES
-from toolq_gateway.reply import Message, Reply
+from toolq_gateway.reply import Disconnected, Message, Reply
+
+log = logging.getLogger("toolq.gateway")
 
 ROUTES = [*calls.routes, *batch.routes, *catalog.routes, *events.routes]
 
 _PATTERNS = [(re.compile(re.sub(r"{(\w+)}", r"(?P<\1>[^/]+)", route.path)), route) for route in ROUTES]
 _BATCH_BYTES = 8 * MIB  # beyond the limit on arguments
-_STATUS: dict[type[ToolqError], int] = {
-    errors.InvalidArguments: 400,
-    errors.SessionRequired: 400,
-    errors.Denied: 403,
-    errors.UnknownCall: 404,
-    errors.UnknownSkill: 404,
-    errors.UnknownTool: 404,
-    errors.Cancelled: 409,
-    errors.KeyConflict: 409,
-    errors.Expired: 410,
-    errors.SessionLost: 410,
-    errors.TooLarge: 413,
-    errors.RateLimited: 429,
-    errors.BrokerUnavailable: 503,
-    errors.Overloaded: 503,
-    errors.ServerUnavailable: 503,
-    errors.Timeout: 504,
+_STATUS_OF_CODE = {
+    "invalid_arguments": 400,
+    "session_required": 400,
+    "denied": 403,
+    "unknown_call": 404,
+    "unknown_skill": 404,
+    "unknown_tool": 404,
+    "cancelled": 409,
+    "key_conflict": 409,
+    "expired": 410,
+    "session_lost": 410,
+    "too_large": 413,
+    "rate_limited": 429,
+    "broker_unavailable": 503,
+    "overloaded": 503,
+    "server_unavailable": 503,
+    "timeout": 504,
 }
 # For the refusals that /v1 shares with the MCP endpoint, such as that of a bad token.
-_ERROR_OF_STATUS = {401: Denied, 403: Denied, 421: Denied, 429: errors.RateLimited, 503: errors.BrokerUnavailable}
+_ERROR_OF_STATUS = {401: Denied, 403: Denied, 421: Denied, 429: RateLimited, 503: BrokerUnavailable}
 
 Identify = Callable[[Mapping[str, str]], Awaitable[str | None]]
 
@@ -72,7 +74,12 @@ class Api:
             error = _ERROR_OF_STATUS.get(refusal.status, InvalidArguments)(str(refusal).removeprefix("denied: "))
             await _refuse(reply, refusal.status, error)
         except ToolqError as error:
-            await _refuse(reply, _STATUS.get(type(error), 502), error)
+            await _refuse(reply, _STATUS_OF_CODE.get(error.code, 502), error)
+        except Disconnected:
+            raise
+        except Exception:
+            log.exception("A request under /v1 met an unexpected error")
+            await _refuse(reply, 500, ToolqError("The gateway met an unexpected error.", may_have_run=True))
 
     async def _serve(self, scope: Message, reply: Reply, headers: Mapping[str, str]) -> None:
         self._access.check_site(headers)
