@@ -22,13 +22,18 @@ def examples(language):
 @pytest.fixture(scope="module")
 def running(tmp_path_factory, redis_server):
     with Fleet(tmp_path_factory.mktemp("docs"), redis_server.url.replace("/0", "/1"), namespace="") as fleet:
-        yield fleet.start({"time": {"command": "mcp-server-time"}})
+        fleet.gateway = fleet.start({"time": {"command": "mcp-server-time"}}).start_gateway()
+        yield fleet
 
 
 @pytest.mark.parametrize("program", examples("python"))
 @pytest.mark.plain_only("the examples use no namespace, so they get a database of their own")
 def test_python_examples_run(running, program):
-    output = subprocess.check_output([sys.executable, "-c", program], env=running.env, text=True, timeout=PATIENCE)
+    program, env = (
+        program.replace("https://tools.example.com", running.gateway.url),
+        running.env | {"TRIAGE_TOKEN": "t"},
+    )
+    output = subprocess.check_output([sys.executable, "-c", program], env=env, text=True, timeout=PATIENCE)
     assert ("datetime" in output) == ("print(" in program)
 
 

@@ -131,7 +131,7 @@ class HttpBackend:
             arguments = read_object(request.arguments, WIDEST_LIMITS)
         except NotAnObject:  # that is fine for a tool without parameters
             arguments = read_object(request.arguments, WIDEST_LIMITS, (await self._catalog.read())[name].input_schema)
-        new = NewCall(name, msgspec.Raw(as_json(arguments, WIDEST_LIMITS)), *options, request_id=new_id())
+        new = NewCall(name, msgspec.Raw(as_json(arguments, WIDEST_LIMITS)), request_id=new_id(), **options._asdict())
         new.priority = int(options.priority)
         if options.session is not None:
             checked_name("session", options.session)

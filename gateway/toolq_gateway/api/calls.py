@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 from contextlib import closing, suppress
+from operator import attrgetter
 from typing import Annotated
 
 import msgspec
@@ -19,6 +20,8 @@ from toolq_gateway.api.routes import ApiRequest, Query, Routes, Wait, WaitQuery
 from toolq_gateway.exchange import TOOL_SESSION_HEADER
 
 routes = Routes()
+
+_options_of = attrgetter(*CallOptions._fields)
 
 
 class CallQuery(Query):
@@ -45,7 +48,7 @@ class SessionQuery(Query):
 
 
 def as_call_request(call: NewCall, agent: str | None, trace: Mapping[str, object]) -> CallRequest:
-    options = CallOptions(call.key, call.timeout, call.queue_timeout, call.priority, call.session)
+    options = CallOptions._make(_options_of(call))
     request = CallRequest(agent, call.tool, bytes(call.arguments), options, resent_after_ms=call.resent_after_ms)
     if call.request_id:
         request.id = api.call_id_for(call.request_id, call.tool)
