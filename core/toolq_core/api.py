@@ -90,7 +90,7 @@ class Error(_Response):
         return error
 
 
-class Refusal(_Response):
+class RefusedRequest(_Response):
     """The body of every response whose status is 400 or above."""
 
     error: Error
@@ -174,7 +174,7 @@ class ListedTool(_Response):
     max_output_bytes: int | None = None
 
 
-class ToolList(_Response):
+class ListedTools(_Response):
     """The tools that the agent may use. `unavailable` says, by server, why one has no tools here."""
 
     generation: int
@@ -182,7 +182,7 @@ class ToolList(_Response):
     unavailable: dict[str, str]
 
 
-class SkillList(_Response):
+class ListedSkills(_Response):
     """The skills that the agent sees, and those that lost to one with the same name. `layers` has the nearest first."""
 
     skills: list[SkillInfo]
@@ -203,7 +203,7 @@ class LoadedSkill(_Response):
     front_matter: Json
 
 
-class ItemList(_Response):
+class ListedItems(_Response):
     """Resources, resource templates or prompts, as MCP describes them."""
 
     items: list[Json]

@@ -31,7 +31,7 @@ class HttpBackend:
         self.skills = HttpSkills(gateway)
         self._gateway = gateway
         self._batches = Batches(gateway)
-        self._catalog = PublishedCopy(gateway, "/v1/tools", api.ToolList, _as_catalog)
+        self._catalog = PublishedCopy(gateway, "/v1/tools", api.ListedTools, _as_catalog)
 
     async def tools(self, agent: str | None) -> Catalog:
         return await self._catalog.read()
@@ -41,7 +41,7 @@ class HttpBackend:
 
     async def list_items(self, agent: str | None, method: str, server: str | None) -> list[Json]:
         path, params = f"/v1/{api.LIST_PATHS[method]}", {"server": server or None}
-        return (await self._gateway.ask("GET", path, api.ItemList, params=params, takes=_ITEM_SECONDS)).items
+        return (await self._gateway.ask("GET", path, api.ListedItems, params=params, takes=_ITEM_SECONDS)).items
 
     async def read_item(self, agent: str | None, method: str, params: Json, server: str | None) -> Json:
         body = {"params": msgspec.Raw(as_json(params, WIDEST_LIMITS)), "server": server or None}
@@ -147,6 +147,6 @@ class HttpBackend:
         return new
 
 
-def _as_catalog(listed: api.ToolList) -> Catalog:
+def _as_catalog(listed: api.ListedTools) -> Catalog:
     tools = (Tool(*(getattr(tool, name) for name in Tool.__struct_fields__)) for tool in listed.tools)
     return Catalog(listed.generation, tools, listed.unavailable)

@@ -13,7 +13,7 @@ from itertools import islice
 import anyio
 import msgspec
 
-from toolq._http.gateway import Gateway, Outage, Unsent
+from toolq._http.gateway import Gateway, Outage, Undelivered
 from toolq_core.api import JSON_LINES, MOST_IDS, MOST_NEW_CALLS, Batch, BatchLine, NewCall, call_id_for
 from toolq_core.backend import OnUpdate
 from toolq_core.calls import ToolSummary
@@ -244,7 +244,7 @@ class Batches:
             entry.on_update(entry.call_id, {"type": line.type})
 
     def _try_again(self, entry: _Entry, error: BrokerUnavailable, *, may_have_run: bool = True) -> None:
-        entry.may_have_run |= may_have_run and not isinstance(error, Unsent)
+        entry.may_have_run |= may_have_run and not isinstance(error, Undelivered)
         entry.outage = entry.outage or Outage(self._gateway)
         if entry.outage.should_give_up(error):
             entry.fail(error)

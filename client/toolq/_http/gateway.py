@@ -14,7 +14,7 @@ import anyio
 import httpx2
 import msgspec
 
-from toolq_core.api import AGENT_HEADER, Refusal
+from toolq_core.api import AGENT_HEADER, RefusedRequest
 from toolq_core.backend import Token
 from toolq_core.errors import BrokerUnavailable, Denied, TooLarge, ToolqError, UsageError, describe
 from toolq_core.proxies import ProxyTransport
@@ -28,11 +28,11 @@ _QUICK_REQUESTS_AT_ONCE = 8
 _LONGEST_REFUSAL = 1024 * 1024
 
 
-class Unsent(BrokerUnavailable):
+class Undelivered(BrokerUnavailable):
     """The request didn't get to a gateway."""
 
 
-class Unusable(Unsent):
+class Unusable(Undelivered):
     """Something answers at the URL, but not as a gateway does. Trying again wouldn't help."""
 
 
@@ -157,7 +157,7 @@ class Gateway:
             is_unsent = isinstance(error, httpx2.ConnectError | httpx2.ConnectTimeout | httpx2.ProxyError)
             self.was_reached |= not is_unsent
             message = f"Can't reach the gateway at {self._base}: {describe(error).rstrip('.')}."
-            raise (Unsent if is_unsent else BrokerUnavailable)(message) from None
+            raise (Undelivered if is_unsent else BrokerUnavailable)(message) from None
 
     def decode(self, document: bytes, kind: type[T]) -> T:
         try:
@@ -181,7 +181,7 @@ class Gateway:
             token = await asyncio.to_thread(function)  # it may ask an issuer, and mustn't hold up other calls
             return _as_bearer(await token if inspect.isawaitable(token) else token)
         except Exception as error:  # its message may hold a secret
-            raise Unsent(f"The token's function failed with {type(error).__name__}.") from error
+            raise Undelivered(f"The token's function failed with {type(error).__name__}.") from error
 
     async def _refusal(self, response: httpx2.Response) -> ToolqError:
         body, status = b"", response.status_code
@@ -189,7 +189,7 @@ class Gateway:
             if len(body := body + chunk) > _LONGEST_REFUSAL:
                 break
         with suppress(ValueError):
-            error = msgspec.json.decode(body, type=Refusal).error.as_exception()
+            error = msgspec.json.decode(body, type=RefusedRequest).error.as_exception()
             self.was_reached = True
             return error
         # This is from a proxy, or from something else that isn't the gateway.

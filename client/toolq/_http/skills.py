@@ -7,7 +7,7 @@ import msgspec
 
 from toolq._http.gateway import Gateway, segment
 from toolq._http.published import PublishedCopy
-from toolq_core.api import LoadedSkill, SkillList
+from toolq_core.api import ListedSkills, LoadedSkill
 from toolq_core.errors import Denied
 from toolq_core.skill_catalog import SkillInfo, SkillSnapshot
 from toolq_core.skills import Skill
@@ -18,7 +18,7 @@ _READ_ONLY = "An agent's token can only read skills. An operator pushes and remo
 class HttpSkills:
     def __init__(self, gateway: Gateway) -> None:
         self._gateway = gateway
-        self._copy = PublishedCopy(gateway, "/v1/skills", SkillList, _as_snapshot)
+        self._copy = PublishedCopy(gateway, "/v1/skills", ListedSkills, _as_snapshot)
 
     async def snapshot(self, agent: str | None) -> SkillSnapshot:
         return await self._copy.read()
@@ -40,5 +40,5 @@ class HttpSkills:
         raise Denied(_READ_ONLY)
 
 
-def _as_snapshot(listed: SkillList) -> SkillSnapshot:
+def _as_snapshot(listed: ListedSkills) -> SkillSnapshot:
     return SkillSnapshot([*listed.skills, *listed.shadowed], listed.layers, listed.problems)

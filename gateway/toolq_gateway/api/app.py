@@ -11,7 +11,7 @@ from urllib.parse import parse_qsl, unquote
 import msgspec
 from mcp_types import INVALID_REQUEST
 
-from toolq_core.api import AGENT_HEADER, Batch, Error, Refusal
+from toolq_core.api import AGENT_HEADER, Batch, Error, RefusedRequest
 from toolq_core.backend import Json
 from toolq_core.errors import BrokerUnavailable, Denied, InvalidArguments, RateLimited, TooLarge, ToolqError
 from toolq_core.limits import MIB
@@ -161,4 +161,4 @@ async def _refuse(reply: Reply, status: int, error: ToolqError) -> None:
         return await reply.finish_stream()
     if error.retry_after:
         reply.headers.append((b"retry-after", b"%d" % math.ceil(error.retry_after)))
-    return await reply.finish(status, Refusal(Error.of(error)))
+    return await reply.finish(status, RefusedRequest(Error.of(error)))

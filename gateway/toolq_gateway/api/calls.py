@@ -16,7 +16,7 @@ from toolq_core.names import checked_name
 from toolq_core.results import Result
 from toolq_core.wakeup import Wakeup
 from toolq_gateway.api.ownership import cancel_own, own_call
-from toolq_gateway.api.routes import ApiRequest, Query, Routes, Wait, WaitQuery
+from toolq_gateway.api.routes import ApiRequest, Parameters, Routes, Wait, WaitQuery
 from toolq_gateway.exchange import TOOL_SESSION_HEADER
 
 routes = Routes()
@@ -24,7 +24,7 @@ routes = Routes()
 _options_of = attrgetter(*CallOptions._fields)
 
 
-class CallQuery(Query):
+class CallQuery(Parameters):
     id: api.Name
 
 
@@ -36,14 +36,14 @@ class CancelQuery(CallQuery):
     audit: Annotated[bool, msgspec.Meta(description="Whether the audit trail gets an entry of its own for it.")] = False
 
 
-class FindQuery(Query):
+class FindQuery(Parameters):
     state: State | None = None
     server: str | None = None
     since: Annotated[float, msgspec.Meta(ge=0, le=2**40, description="In seconds since the epoch.")] | None = None
     limit: Annotated[int, msgspec.Meta(ge=1, le=api.MOST_FOUND_CALLS)] = 100
 
 
-class SessionQuery(Query):
+class SessionQuery(Parameters):
     name: api.Name
 
 

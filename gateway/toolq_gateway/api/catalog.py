@@ -12,7 +12,7 @@ from toolq_core.backend import Json
 from toolq_core.recent import Recent
 from toolq_core.skill_catalog import SkillSnapshot
 from toolq_core.tools import Catalog, Tool
-from toolq_gateway.api.routes import JSON, ApiRequest, Query, Routes, WaitQuery
+from toolq_gateway.api.routes import JSON, ApiRequest, Parameters, Routes, WaitQuery
 
 _BYTES = "application/octet-stream"
 
@@ -29,17 +29,17 @@ class ToolsQuery(WaitQuery):
     ) = None
 
 
-class SkillQuery(Query):
+class SkillQuery(Parameters):
     name: api.Name
     files: Annotated[bool, msgspec.Meta(description="Whether to include the bundled files.")] = False
 
 
-class SkillFileQuery(Query):
+class SkillFileQuery(Parameters):
     name: api.Name
     path: Annotated[str, msgspec.Meta(description="The file's path inside the skill's folder.")]
 
 
-class ServerQuery(Query):
+class ServerQuery(Parameters):
     server: Annotated[api.Name, msgspec.Meta(description="The server to ask. By default, all are asked.")] | None = None
 
 
@@ -57,7 +57,7 @@ class _Document(NamedTuple):
 _documents: Recent[_Document] = Recent(16)
 
 
-@routes.add("GET /v1/tools", api.ToolList, query=ToolsQuery, has_etag=True)
+@routes.add("GET /v1/tools", api.ListedTools, query=ToolsQuery, has_etag=True)
 async def list_tools(request: ApiRequest, query: ToolsQuery) -> None:
     """Gives the agent's tools. With If-None-Match and `wait`, it waits for them or the agent's policy to change."""
 
@@ -69,7 +69,7 @@ async def list_tools(request: ApiRequest, query: ToolsQuery) -> None:
     await _send_once_changed(request, read, query.wait)
 
 
-@routes.add("GET /v1/skills", api.SkillList, query=WaitQuery, has_etag=True)
+@routes.add("GET /v1/skills", api.ListedSkills, query=WaitQuery, has_etag=True)
 async def list_skills(request: ApiRequest, query: WaitQuery) -> None:
     """Gives the agent's skills. With If-None-Match and `wait`, it waits for them to change."""
 
@@ -97,9 +97,11 @@ async def get_skill_file(request: ApiRequest, query: SkillFileQuery) -> None:
 def _add_list_route(method: str, path: str) -> None:
     name, description = "list_" + path.replace("-", "_"), f"Gives all the items of MCP's {method}."
 
-    @routes.add(f"GET /v1/{path}", api.ItemList, query=ServerQuery, name=name, description=description)
-    async def list_items(request: ApiRequest, query: ServerQuery) -> api.ItemList:
-        return api.ItemList(await request.reply.during(request.fleet.list_items(request.agent, method, query.server)))
+    @routes.add(f"GET /v1/{path}", api.ListedItems, query=ServerQuery, name=name, description=description)
+    async def list_items(request: ApiRequest, query: ServerQuery) -> api.ListedItems:
+        return api.ListedItems(
+            await request.reply.during(request.fleet.list_items(request.agent, method, query.server))
+        )
 
 
 def _add_read_route(method: str, path: str) -> None:
@@ -109,7 +111,7 @@ def _add_read_route(method: str, path: str) -> None:
     )
 
     @routes.add(f"POST /v1/{path}", Json, body=api.ItemRequest, name=name, description=description)
-    async def read_item(request: ApiRequest, _: Query, body: api.ItemRequest) -> Json:
+    async def read_item(request: ApiRequest, _: Parameters, body: api.ItemRequest) -> Json:
         return await request.reply.during(request.fleet.read_item(request.agent, method, body.params, body.server))
 
 
@@ -136,7 +138,7 @@ async def _send_once_changed(request: ApiRequest, read: Callable[[], Awaitable[_
     await (reply.finish(304) if document.digest in known else reply.finish_with(JSON, document.body))
 
 
-def _tools(catalog: Catalog, vendor: str | None) -> api.ToolList:
+def _tools(catalog: Catalog, vendor: str | None) -> api.ListedTools:
     if vendor == "openai":
         schemas = {each["name"]: each["parameters"] for each in catalog.for_openai("responses")}
     elif vendor == "anthropic":
@@ -144,15 +146,15 @@ def _tools(catalog: Catalog, vendor: str | None) -> api.ToolList:
     else:
         schemas = {tool.name: tool.input_schema for tool in catalog}
     listed = [_listed(catalog[name], schema) for name, schema in schemas.items()]
-    return api.ToolList(catalog.generation, listed, catalog.unavailable)
+    return api.ListedTools(catalog.generation, listed, catalog.unavailable)
 
 
 def _listed(tool: Tool, schema: Json) -> api.ListedTool:
     return api.ListedTool(**msgspec.structs.asdict(tool), description=tool.description, input_schema=schema)
 
 
-def _skills(snapshot: SkillSnapshot) -> api.SkillList:
+def _skills(snapshot: SkillSnapshot) -> api.ListedSkills:
     # A problem's text may name another agent's skills, or the registry's files.
     problems = {"sources": "Not every source could be read. An operator sees why with `toolq skills list`."}
     shadowed = [info for losers in snapshot.shadowed.values() for info in losers]
-    return api.SkillList(list(snapshot), shadowed, list(snapshot.layers), {} if snapshot.complete else problems)
+    return api.ListedSkills(list(snapshot), shadowed, list(snapshot.layers), {} if snapshot.complete else problems)

@@ -7,7 +7,7 @@ import msgspec
 from toolq_core.events import Event
 from toolq_gateway.api.calls import CallQuery
 from toolq_gateway.api.ownership import own_call
-from toolq_gateway.api.routes import ApiRequest, Query, Routes
+from toolq_gateway.api.routes import ApiRequest, Parameters, Routes
 from toolq_gateway.events import stream_call_events, stream_events
 
 _EVENT_STREAM = "text/event-stream"
@@ -15,7 +15,7 @@ _EVENT_STREAM = "text/event-stream"
 routes = Routes()
 
 
-class EventsQuery(Query):
+class EventsQuery(Parameters):
     after: Annotated[str, msgspec.Meta(description="The id of the event to resume after, or 0 for the oldest.")] = ""
 
 

@@ -6,7 +6,7 @@ from collections.abc import Iterable
 
 import msgspec
 
-from toolq_core.api import NewCall, Refusal
+from toolq_core.api import NewCall, RefusedRequest
 from toolq_core.backend import Json
 from toolq_gateway.api.routes import JSON, Route
 
@@ -44,7 +44,7 @@ def describe_routes(routes: Iterable[Route]) -> Json:
         responses = {
             "200": {"description": answer, **content(route.response, route.media_type)},
             **({"304": {"description": "It is still what If-None-Match names."}} if route.has_etag else {}),
-            "default": {"description": "The request was refused, or Redis is unreachable.", **content(Refusal)},
+            "default": {"description": "The request was refused, or Redis is unreachable.", **content(RefusedRequest)},
         }
         paths.setdefault(route.path, {})[route.method.lower()] = {
             "operationId": route.name,

@@ -17,11 +17,11 @@ JSON = "application/json"
 Wait = Annotated[float, msgspec.Meta(ge=0, le=MOST_WAIT_SECONDS, description="For how many seconds to wait.")]
 
 
-class Query(msgspec.Struct, rename="camel", forbid_unknown_fields=True):
+class Parameters(msgspec.Struct, rename="camel", forbid_unknown_fields=True):
     """The parameters in a route's path and query string."""
 
 
-class WaitQuery(Query):
+class WaitQuery(Parameters):
     wait: Wait = 0
 
 
@@ -54,7 +54,7 @@ class Route(NamedTuple):
     name: str
     handle: Handler
     description: str
-    query: type[Query]
+    query: type[Parameters]
     body: type[msgspec.Struct] | None
     response: Any
     media_type: str
@@ -67,7 +67,7 @@ class Routes(list[Route]):
         method_and_path: str,
         response: Any,
         *,
-        query: type[Query] = Query,
+        query: type[Parameters] = Parameters,
         body: type[msgspec.Struct] | None = None,
         media_type: str = JSON,
         has_etag: bool = False,
