@@ -30,21 +30,21 @@ def toolset(fleet: Fleet, *, tool_filter: ToolPredicate | list[str] | None = Non
         fleet: A `Client` or an `AsyncClient`. Closing the toolset leaves it open.
         tool_filter: The names of the tools to offer, or a predicate. By default all are offered.
     """
-    return _FleetToolset(fleet, tool_filter)
+    return _AdkToolset(fleet, tool_filter)
 
 
-class _FleetToolset(BaseToolset):
+class _AdkToolset(BaseToolset):
     def __init__(self, fleet: Fleet, tool_filter: ToolPredicate | list[str] | None) -> None:
         super().__init__(tool_filter=tool_filter)
         self._fleet = fleet
 
     async def get_tools(self, readonly_context: ReadonlyContext | None = None) -> list[BaseTool]:
         catalog = await catalog_of(self._fleet)
-        every = [_FleetTool(self._fleet, catalog, offer) for offer in offers(catalog)]
+        every = [_AdkTool(self._fleet, catalog, offer) for offer in offers(catalog)]
         return [tool for tool in every if self._is_tool_selected(tool, readonly_context)]
 
 
-class _FleetTool(BaseTool):
+class _AdkTool(BaseTool):
     def __init__(self, fleet: Fleet, catalog: Catalog, offer: Offer) -> None:
         super().__init__(name=offer.tool.name, description=offer.tool.description)
         self._fleet = fleet

@@ -53,7 +53,7 @@ def tools(fleet: Fleet) -> Coroutine[Any, Any, list[BaseTool]] | list[BaseTool]:
 
     def convert(catalog: Catalog) -> list[BaseTool]:
         return [
-            _FleetTool(name=tool.name, description=tool.description, args_schema=schema).bound_to(fleet, tool)
+            _LangChainTool(name=tool.name, description=tool.description, args_schema=schema).bound_to(fleet, tool)
             for tool, schema in offers(catalog)
         ]
 
@@ -63,7 +63,7 @@ def tools(fleet: Fleet) -> Coroutine[Any, Any, list[BaseTool]] | list[BaseTool]:
     return fetch(fleet) if isinstance(fleet, AsyncClient) else convert(fleet.tools())
 
 
-class _FleetTool(BaseTool):
+class _LangChainTool(BaseTool):
     """Its methods name no parameter, so a tool may have arguments such as `config` and `runtime`."""
 
     _fleet: Fleet = PrivateAttr()

@@ -106,21 +106,23 @@ async def _locate(
 
 
 def _settled(items: list[Any], catalog: Catalog) -> list[Any]:
-    """Leaves out the last items, if a resumed run could add them anew: prompts, handoffs and repeatable calls."""
+    """Leaves out the last items, if a resumed run could add them anew: more prompts, handoffs and repeatable calls."""
     names: dict[str, str] = {}
-    end = last_message = 0
+    end, is_between_turns = 0, True
     for count, item in enumerate(items, 1):
         match item:
             case {"role": "assistant"}:
-                last_message = count
-            case {"role": _}:
-                end = max(end, last_message)
+                is_between_turns = True  # unless a call follows
+            case {"role": "user"} if is_between_turns:
+                end, is_between_turns = count, False
+            case {"role": _} | {"type": "reasoning"}:
+                pass
             case {"type": "function_call", "call_id": call_id, "name": name}:
-                names[call_id], last_message = name, 0  # a message before a call doesn't end the turn
+                names[call_id], is_between_turns = name, False
             case {"type": "function_call_output", "call_id": call_id}:
                 name = names.get(call_id, "")
                 is_handoff = name not in catalog and _HANDOFF.fullmatch(str(item.get("output")))
                 end = end if is_handoff or is_repeatable_in(catalog, name) else count
-            case _ if item.get("type") != "reasoning":
+            case _:
                 end = count
-    return items[: max(end, last_message)]
+    return items if is_between_turns else items[:end]

@@ -42,16 +42,16 @@ def toolset(fleet: Fleet, *, save: Callable[[RunContext[Any]], object] | None = 
         save: A function, sync or async, that stores `ctx.messages`. It is called before each call of a tool that isn't
             repeatable. To resume, run the agent with those messages as `message_history`, and no prompt.
     """
-    return _FleetToolset(fleet, save)
+    return _PydanticToolset(fleet, save)
 
 
 @dataclass(kw_only=True)
-class _FleetTool(ToolsetTool[Any]):
+class _PydanticTool(ToolsetTool[Any]):
     tool: Tool
 
 
 @dataclass(eq=False)
-class _FleetToolset(AbstractToolset[Any]):
+class _PydanticToolset(AbstractToolset[Any]):
     fleet: Fleet
     save: Callable[[RunContext[Any]], object] | None
 
@@ -61,7 +61,7 @@ class _FleetToolset(AbstractToolset[Any]):
 
     async def get_tools(self, ctx: RunContext[Any]) -> dict[str, ToolsetTool[Any]]:
         return {
-            tool.name: _FleetTool(
+            tool.name: _PydanticTool(
                 toolset=self,
                 tool_def=ToolDefinition(name=tool.name, description=tool.description, parameters_json_schema=schema),
                 max_retries=ctx.max_retries,
@@ -74,7 +74,7 @@ class _FleetToolset(AbstractToolset[Any]):
     async def call_tool(
         self, name: str, tool_args: dict[str, Any], ctx: RunContext[Any], tool: ToolsetTool[Any]
     ) -> ToolReturn[Any]:
-        assert isinstance(tool, _FleetTool)
+        assert isinstance(tool, _PydanticTool)
         reply = await call(self.fleet, tool.tool, tool_args, ctx.conversation_id, partial(self._locate, ctx))
         if reply.is_error:
             raise ToolFailed(reply.text)  # ModelRetry would tell the model to try again

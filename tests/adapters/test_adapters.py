@@ -238,6 +238,13 @@ async def test_equal_calls_in_one_reply_all_run(agent, running, tag, variant):
     assert running.runs(tag) == 3
 
 
+@pytest.mark.parametrize("framework", ["openai_agents"])
+async def test_a_cleared_session_with_another_prompt_shares_no_call_with_its_past(agent, running, tag):
+    await agent.turn([charge(tag)])
+    await agent.turn([charge(tag)], prompt="Pay again.", variant="cleared")
+    assert running.runs(tag) == 2
+
+
 @pytest.mark.parametrize("framework", ["adk"])
 async def test_a_subagent_that_gets_the_same_job_under_the_same_call_id_runs_again(agent, running, tag):
     await agent.turn([charge(tag)], [], [charge(tag)], variant="subagent twice")

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple, TypeVar
 import anyio.to_thread
 
 from toolq._adapters.keys import Place, digest
-from toolq._adapters.replies import Reply, from_error, from_result
+from toolq._adapters.replies import ToolReply, from_error, from_result
 from toolq._async_client import Arguments, AsyncClient
 from toolq._sync_client import Client
 from toolq_core.errors import BrokerUnavailable, SessionLost, ToolqError
@@ -48,7 +48,7 @@ async def call(
     arguments: Arguments,
     conversation: str | None,
     locate: Callable[[], Awaitable[Place | None]],
-) -> Reply:
+) -> ToolReply:
     """Makes a model's call. `locate` is asked only if the call needs a key, and gives None if nothing is saved.
 
     Raises:

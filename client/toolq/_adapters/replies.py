@@ -25,7 +25,7 @@ class Image(NamedTuple):
         return base64.b64encode(self.data).decode()
 
 
-class Reply(NamedTuple):
+class ToolReply(NamedTuple):
     text: str  # empty only if there are images
     is_error: bool = False
     images: tuple[Image, ...] = ()
@@ -40,14 +40,14 @@ class Reply(NamedTuple):
         return self.text
 
 
-def from_result(result: Result, tool: Tool) -> Reply:
+def from_result(result: Result, tool: Tool) -> ToolReply:
     if result.is_error:
-        return Reply(result.text, is_error=True)
+        return ToolReply(result.text, is_error=True)
     blocks = [(block, _image_in(block)) for block in result.content]
     images = tuple(image for _, image in blocks if image)
     rest = Result(result.raw | {"content": [block for block, image in blocks if not image]}, tool.summary)
     has_text = not images or rest.content or rest.structured is not None
-    return Reply(rest.text if has_text else "", images=images, structured=result.structured)
+    return ToolReply(rest.text if has_text else "", images=images, structured=result.structured)
 
 
 def _image_in(block: object) -> Image | None:
@@ -61,7 +61,7 @@ def _image_in(block: object) -> Image | None:
     return None
 
 
-def from_error(error: ToolqError, *, is_repeatable: bool) -> Reply:
+def from_error(error: ToolqError, *, is_repeatable: bool) -> ToolReply:
     cause = _ADVICE_TO_PEOPLE.sub("", error.message)
     if isinstance(error, SessionLost):
         advice = "The tool didn't run. The next call starts afresh, so first repeat the steps that built up the state."
@@ -75,4 +75,4 @@ def from_error(error: ToolqError, *, is_repeatable: bool) -> Reply:
             f"If you can't check, tell the user, and give them the call's id: {error.call_id}."
         )
     wait = f" Wait {error.retry_after:g} s before you try again." if error.retry_after else ""
-    return Reply(f"Error ({error.code}): {cause}\n{advice}{wait}", is_error=True)
+    return ToolReply(f"Error ({error.code}): {cause}\n{advice}{wait}", is_error=True)

@@ -53,6 +53,8 @@ async def converse(fleet, turn):
     settings = SessionSettings(limit=1) if turn.is_trimmed else None
     with closing(SQLiteSession(str(turn.conversation), path, session_settings=settings)) as stored:
         session = stored if turn.conversation else None
+        if turn.variant == "cleared":
+            await session.clear_session()
         given = (lambda ctx: ctx.context) if turn.variant == "session from context" else session
         tools = toolq.openai_agents.tools(fleet, session=given)
         agent = Agent("clerk", model=Scripted(turn), tools=await tools if inspect.isawaitable(tools) else tools)
