@@ -33,6 +33,8 @@ class DescribedApi(httpx2.Client):
             return response
         media_type = response.headers["content-type"]
         if schema := described["content"][media_type].get("schema"):
+            if media_type == "text/event-stream":
+                schema = schema["properties"]["data"]["contentSchema"]
             for item in items_of(response):
                 self._validate(item, schema)
         if response.status_code == 200:

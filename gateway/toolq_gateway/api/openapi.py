@@ -8,8 +8,9 @@ import msgspec
 
 from toolq_core.api import NewCall, RefusedRequest
 from toolq_core.backend import Json
-from toolq_gateway.api.routes import JSON, Route
+from toolq_gateway.api.routes import EVENT_STREAM, JSON, Route
 
+_TEXT = {"type": "string"}
 _REF = "#/components/schemas/{name}"
 
 
@@ -22,7 +23,13 @@ def describe_routes(routes: Iterable[Route]) -> Json:
         return schema
 
     def content(kind: object, media_type: str = JSON) -> Json:
-        return {"content": {media_type: {} if kind is bytes else {"schema": schema_of(kind)}}}
+        if kind is bytes:
+            return {"content": {media_type: {}}}
+        schema = schema_of(kind)
+        if media_type == EVENT_STREAM:
+            data = {"type": "string", "contentMediaType": JSON, "contentSchema": {"anyOf": [schema, {"const": {}}]}}
+            schema = {"type": "object", "properties": {"data": data, "event": _TEXT, "id": _TEXT}}
+        return {"content": {media_type: {"schema": schema}}}
 
     def parameters(route: Route) -> list[Json]:
         schema_of(route.query)

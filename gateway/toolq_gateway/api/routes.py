@@ -13,6 +13,7 @@ from toolq_gateway.fleet import Fleet
 from toolq_gateway.reply import Reply
 
 JSON = "application/json"
+EVENT_STREAM = "text/event-stream"
 
 Wait = Annotated[float, msgspec.Meta(ge=0, le=MOST_WAIT_SECONDS, description="For how many seconds to wait.")]
 
