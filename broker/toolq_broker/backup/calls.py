@@ -3,7 +3,6 @@
 import re
 import time
 from collections.abc import AsyncIterator, Awaitable
-from contextlib import suppress
 from itertools import count, groupby
 from typing import Any
 
@@ -11,12 +10,13 @@ import msgspec
 
 from toolq_broker.backup import paging
 from toolq_broker.backup.fleets import NewFleet, OldFleet, gather, send_by_time
-from toolq_broker.calls.record import Record, unpack_fields, with_common
+from toolq_broker.calls.record import Record, outcome_bytes_of, unpack_fields, with_common
 from toolq_broker.calls.submit import fingerprint
 from toolq_broker.celery.messages import read_message
 from toolq_broker.redis import large_values
 from toolq_broker.redis.keys import PRIORITY_SEPARATOR
 from toolq_broker.redis.link import Link
+from toolq_broker.storage.retained import decode_entries
 from toolq_core.calls import TOOLS_CALL, State
 from toolq_core.limits import QueueLimits
 
@@ -102,18 +102,16 @@ async def save_calls(old: OldFleet) -> AsyncIterator[SavedCall]:
 
 async def read_retained(link: Link, kind: str) -> AsyncIterator[tuple[str, int, list[str]]]:
     """Yields each entry of storage/lib/retention.lua's lists, as its agent, its time and its ids."""
-    async for agents in paging.pairs_in(link, "ZSCAN", link.keys.holdings + kind):
+    async for agents in link.pages("ZSCAN", link.keys.holdings + kind):
         for agent in (name.decode(errors="replace") for name, _ in agents):
             async for entries in paging.entries_in(link, link.keys.retained + f"{kind}:{agent}"):
-                for entry in entries:
-                    with suppress(ValueError):
-                        ended, _, usual, unusual = msgspec.msgpack.decode(b"\x94" + entry)  # as an array of four
-                        yield agent, int(ended), [*usual, *unusual]
+                for ended, ids in decode_entries(entries):
+                    yield agent, ended, ids
 
 
 async def _list_open(old: OldFleet, link: Link, number: int) -> None:
     """A call that is in no list, such as one that a worker has taken, gets the first turn."""
-    async for pairs in paging.pairs_in(link, "ZSCAN", link.keys.open):
+    async for pairs in link.pages("ZSCAN", link.keys.open):
         rows = [(call_id.decode(errors="replace"), number, float(due)) for call_id, due in pairs]
         old.scratch.executemany("INSERT OR IGNORE INTO calls (id, link, due) VALUES (?, ?, ?)", rows)
     turns, last = count(1), ""
@@ -131,15 +129,11 @@ async def _list_open(old: OldFleet, link: Link, number: int) -> None:
 async def _read_small(link: Link, ids: list[str]) -> dict[str, tuple[bytes | None, bytes | None]]:
     """Returns each call's record, and its outcome if that is small. An outcome never changes once it is stored."""
     records = await link.command("MGET", *(link.keys.record + call_id for call_id in ids))
-    small = [call_id for call_id, packed in zip(ids, records, strict=True) if packed and _has_small_outcome(packed)]
+    sizes = (outcome_bytes_of(packed or b"") for packed in records)
+    small = [call_id for call_id, size in zip(ids, sizes, strict=True) if 0 < size <= _SMALL_BYTES]
     found = await link.command("MGET", *(link.keys.outcome + call_id for call_id in small)) if small else []
     outcomes = dict(zip(small, found, strict=True))
     return {call_id: (packed, outcomes.get(call_id)) for call_id, packed in zip(ids, records, strict=True)}
-
-
-def _has_small_outcome(packed: bytes) -> bool:
-    size = b"".join(packed.split(b"\0", 15)[14:15])
-    return size.isdigit() and int(size) <= _SMALL_BYTES
 
 
 async def _read_call(

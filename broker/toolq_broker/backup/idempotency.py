@@ -7,7 +7,6 @@ from typing import Any
 
 import msgspec
 
-from toolq_broker.backup import paging
 from toolq_broker.backup.calls import read_retained
 from toolq_broker.backup.fleets import NewFleet, OldFleet, send_by_time
 from toolq_broker.redis import server
@@ -28,7 +27,7 @@ async def save_keys(old: OldFleet) -> AsyncIterator[SavedKey]:
     old.scratch.execute("CREATE TABLE keys (digest, link, value, agent, time, PRIMARY KEY (digest, link))")
     now = await server.read_time(old.link) * 1000 + 1000
     for number, link in enumerate(old.links):
-        async for pairs in paging.pairs_in(link, "HSCAN", link.keys.keys):
+        async for pairs in link.pages("HSCAN", link.keys.keys):
             rows = [(digest.decode(), number, value.decode(errors="replace"), _NOBODY, now) for digest, value in pairs]
             old.scratch.executemany("INSERT OR REPLACE INTO keys VALUES (?, ?, ?, ?, ?)", rows)
         async for agent, time, digests in read_retained(link, "keys"):

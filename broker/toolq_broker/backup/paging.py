@@ -1,7 +1,6 @@
 """Reads keys and lists a page at a time, while the fleet changes them."""
 
 from collections.abc import AsyncIterator
-from typing import Any
 
 from toolq_broker.redis.keys import Key
 from toolq_broker.redis.link import BULK_BYTES, Link
@@ -16,15 +15,6 @@ async def names_under(link: Link, prefix: Key) -> AsyncIterator[list[str]]:
         cursor, names = await link.command("SCAN", cursor or 0, "MATCH", prefix + "*", "COUNT", 2000)
         if names:
             yield [name.decode(errors="replace")[skip:] for name in names]
-
-
-async def pairs_in(link: Link, command: str, name: Key) -> AsyncIterator[list[tuple[bytes, Any]]]:
-    """`command` is HSCAN or ZSCAN."""
-    cursor = None
-    while cursor != b"0":
-        cursor, words = await link.command(command, name, cursor or 0, "COUNT", 500)
-        if words:
-            yield list(zip(words[::2], words[1::2], strict=True))
 
 
 async def entries_in(link: Link, name: Key, *, from_the_right: bool = False) -> AsyncIterator[list[bytes]]:

@@ -1,7 +1,6 @@
 """The audit trail. The partitions' trails are joined into one, which a restore puts in the home."""
 
-import heapq
-from collections.abc import AsyncIterator
+from collections.abc import AsyncGenerator, AsyncIterator
 
 import msgspec
 
@@ -11,8 +10,6 @@ from toolq_broker.redis.keys import Key
 from toolq_broker.redis.link import BULK_BYTES, Link
 
 _MOST_ENTRIES = 256
-
-_Stored = tuple[tuple[int, int], list[bytes]]
 
 
 class SavedEntry(msgspec.Struct, array_like=True):
@@ -28,32 +25,23 @@ class SavedEntry(msgspec.Struct, array_like=True):
 async def save_trail(old: OldFleet) -> AsyncIterator[SavedEntry]:
     """The numbers go up by as much as they did in each partition. So gaps stay, and a plain Redis's ids stay too."""
     logs = [(link, log) for link in old.links for log in ("audit", "refusals")]
-    readers = [_read(link, getattr(link.keys, log)) for link, log in logs]
-    heads: list[tuple[_Stored, int]] = []
+    readers = [_read(link, log) for link, log in logs]
     last_numbers, number = dict.fromkeys(old.links, 0), 0
-
-    async def advance(index: int) -> None:
-        if stored := await anext(readers[index], None):
-            heapq.heappush(heads, (stored, index))
-
-    await gather(map(advance, range(len(readers))))
-    while heads:
-        ((ms, own_number), words), index = heapq.heappop(heads)
-        link, log = logs[index]
-        entry = SavedEntry(log, "", words)
+    async for index, entry in streams.merged(readers, lambda entry: entry.id):
+        (link, _), (ms, own_number) = logs[index], streams.position(entry.id)
         number += max(entry.items, own_number - last_numbers[link])
         entry.id, last_numbers[link] = f"{ms}-{number}", own_number
         yield entry
-        await advance(index)
 
 
-async def _read(link: Link, stream: Key) -> AsyncIterator[_Stored]:
+async def _read(link: Link, log: str) -> AsyncGenerator[SavedEntry, None]:
     """Stops at the entry that was the last when it began."""
+    stream: Key = getattr(link.keys, log)
     for end, _ in await link.command("XREVRANGE", stream, "+", "-", "COUNT", 1):
         start, count = b"-", 1
         while page := await link.command("XRANGE", stream, start, end, "COUNT", count):
             for entry_id, words in page:
-                yield streams.position(entry_id.decode()), words
+                yield SavedEntry(log, entry_id.decode(), words)
             is_small = sum(len(word) for _, words in page for word in words) < BULK_BYTES
             start, count = b"(" + page[-1][0], min(2 * count, _MOST_ENTRIES) if is_small else max(1, count // 2)
 

@@ -91,10 +91,10 @@ async def _read(link: Link, key: str, suffix: str) -> AsyncIterator[SavedValue]:
         case b"list" if entries := [entry async for page in paging.entries_in(link, name) for entry in page]:
             yield SavedValue(key, suffix, "RPUSH", entries, expires_at)
         case b"hash":
-            async for pairs in paging.pairs_in(link, "HSCAN", name):
+            async for pairs in link.pages("HSCAN", name):
                 yield SavedValue(key, suffix, "HSET", [word for pair in pairs for word in pair], expires_at)
         case b"zset":
-            async for pairs in paging.pairs_in(link, "ZSCAN", name):
+            async for pairs in link.pages("ZSCAN", name):
                 yield SavedValue(key, suffix, "ZADD", [word for pair in pairs for word in pair[::-1]], expires_at)
 
 

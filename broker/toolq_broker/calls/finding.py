@@ -2,13 +2,11 @@
 
 import heapq
 from collections.abc import AsyncIterator, Iterable
-from contextlib import suppress
-
-import msgspec
 
 from toolq_broker.calls.records import read_infos
 from toolq_broker.partitions import placement
 from toolq_broker.redis.link import Link
+from toolq_broker.storage.retained import decode_entries
 from toolq_core.calls import CallFilter, CallInfo, State
 
 _ENTRIES_AT_ONCE = 100
@@ -66,10 +64,8 @@ async def _search(link: Link, wanted: CallFilter, newest: _Newest) -> None:
 
 
 async def _members(link: Link, index: str) -> AsyncIterator[list[str]]:
-    cursor = None
-    while cursor != b"0":
-        cursor, page = await link.command("ZSCAN", index, cursor or 0, "COUNT", 500)
-        yield [member.decode(errors="replace") for member in page[::2]]
+    async for pairs in link.pages("ZSCAN", index):
+        yield [member.decode(errors="replace") for member, _ in pairs]
 
 
 async def _search_retained(link: Link, name: str, newest: _Newest) -> None:
@@ -78,11 +74,9 @@ async def _search_retained(link: Link, name: str, newest: _Newest) -> None:
     while packed := await link.command("LRANGE", name, -skip - _ENTRIES_AT_ONCE, -skip - 1):
         skip += _ENTRIES_AT_ONCE
         ids: list[str] = []
-        for entry in packed:
-            with suppress(ValueError):
-                ended_ms, _, usual, unusual = msgspec.msgpack.decode(b"\x94" + entry)  # as an array of four
-                if ended_ms < newest.since_ms:
-                    skip = 2**40
-                else:
-                    ids += (*usual, *unusual)
+        for ended_ms, own in decode_entries(packed):
+            if ended_ms < newest.since_ms:
+                skip = 2**40
+            else:
+                ids += own
         await newest.consider(link, ids)

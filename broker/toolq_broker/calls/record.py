@@ -131,6 +131,13 @@ def unpack_fields(packed: bytes) -> dict[str, Any]:
     return fields
 
 
+def outcome_bytes_of(packed: bytes) -> int:
+    """Reads that field alone, which is faster. It is 0 if the call is open, or its record is damaged."""
+    place = _IN_ORDER.index("outcome_bytes")
+    size = b"".join(packed.split(b"\0", place + 1)[place : place + 1])
+    return int(size) if size.isdigit() else 0
+
+
 def unpack_record(packed: bytes) -> Record:
     """Raises ValueError if it is damaged."""
     return msgspec.convert(unpack_fields(packed), Record, strict=False)

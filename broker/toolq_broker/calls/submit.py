@@ -12,7 +12,8 @@ from toolq_broker.calls.record import Record, encode_summary
 from toolq_broker.partitions import placement, quotas
 from toolq_broker.redis import large_values
 from toolq_broker.redis.large_values import Parts
-from toolq_broker.redis.link import Link, Unanswered
+from toolq_broker.redis.link import Link
+from toolq_broker.redis.sender import Unanswered
 from toolq_broker.storage.usage import tidy
 from toolq_core.arguments import Arguments
 from toolq_core.calls import CallRequest, new_id

@@ -4,7 +4,7 @@
 --   is new: policy, rules ({the hash where they are staged, their number}), policy_changes?.
 -- Changes: the manifest, which content is in use, the policy, and the set of servers. Tells the readers.
 -- Replies: 1; or 0 if this registry doesn't lead, the manifest is no longer `replaces`, or what was staged is missing.
--- needs: catalog/lib/servers catalog/lib/storing calls/lib/parking storage/lib/logs
+-- needs: catalog/lib/rules catalog/lib/servers catalog/lib/storing calls/lib/parking storage/lib/logs
 
 local function set_of(words)
   local set = {}
@@ -27,10 +27,7 @@ end
 
 local function publish_policy(request)
   local document = swap_document(key.policy, request.policy_stamp, request.policy)
-  redis.call('HSET', request.rules[1], 'stamp', request.policy_stamp, 'document', document)
-  redis.call('UNLINK', key.policy)
-  redis.call('RENAME', request.rules[1], key.policy)
-  redis.call('PERSIST', key.policy)
+  swap_rules(request.rules, request.policy_stamp, 'document', document)
   if request.policy_changes then
     append(LOGS.audit, '', cmsgpack.pack({type = 'policy_changed', by = request.by, changes = request.policy_changes}))
     emit({type = 'policy_changed'})

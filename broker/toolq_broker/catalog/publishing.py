@@ -7,6 +7,7 @@ from typing import Any
 import msgspec
 
 from toolq_broker.catalog.content import PIECE_BYTES, Content, carry
+from toolq_broker.redis import pacing
 from toolq_broker.redis.link import Link
 from toolq_core.fleet import Manifest
 from toolq_core.limits import Rate, Retention
@@ -68,13 +69,8 @@ def _stamped(value: object) -> Content:
 
 
 def _in_pages(changes: dict[str, Any]) -> Iterator[bytes]:
-    page, size = {}, 0
-    for number, (name, change) in enumerate(changes.items(), 1):
-        page[name] = change
-        size += len(name) + len(msgspec.json.encode(change))
-        if size >= PIECE_BYTES or number == len(changes):
-            yield msgspec.json.encode(page)
-            page, size = {}, 0
+    pages = pacing.in_pages(changes.items(), lambda change: len(msgspec.json.encode(change)), PIECE_BYTES)
+    return (msgspec.json.encode(dict(page)) for page in pages)
 
 
 async def stage_rules(link: Link, policy: Policy, stamp: str) -> tuple[str, int]:

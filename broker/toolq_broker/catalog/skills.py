@@ -93,13 +93,9 @@ def _entries(infos: list[SkillInfo]) -> dict[str, bytes]:
 
 
 def _pages(entries: dict[str, bytes]) -> Iterator[Content]:
-    lines, digests = bytearray(), list[str]()
-    for number, (place, entry) in enumerate(entries.items(), 1):
-        lines += b"%b\t%b\n" % (place.encode(), entry)
-        digests.append(entry.partition(b" ")[0].decode())
-        if len(digests) == _PAGE_SKILLS or len(lines) >= _PAGE_BYTES or number == len(entries):
-            yield Content.of(bytes(lines), digests)
-            lines, digests = bytearray(), []
+    lines = ((b"%b\t%b\n" % (place.encode(), entry), entry.partition(b" ")[0]) for place, entry in entries.items())
+    for page in pacing.in_pages(lines, lambda line: len(line[0]), _PAGE_BYTES, _PAGE_SKILLS):
+        yield Content.of(b"".join(line for line, _ in page), [digest.decode() for _, digest in page])
 
 
 async def remove(link: Link, name: str, scope: str | None) -> None:

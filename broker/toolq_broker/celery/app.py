@@ -8,7 +8,7 @@ from celery import Celery
 from toolq_broker.celery.following import Follower, follower_of, followers
 from toolq_broker.celery.transport import FOLLOWING_TRANSPORT
 from toolq_broker.redis.address import CONNECT_TIMEOUT, Address
-from toolq_broker.redis.link import REPLY_TIMEOUT
+from toolq_broker.redis.sender import REPLY_TIMEOUT
 from toolq_core.limits import Retention
 
 

@@ -18,8 +18,9 @@ from typing import Any, TypeVar
 import redis
 
 from toolq_broker.redis.address import Address
-from toolq_broker.redis.link import REPLY_TIMEOUT, Link
+from toolq_broker.redis.link import Link
 from toolq_broker.redis.protocol import Node
+from toolq_broker.redis.sender import REPLY_TIMEOUT
 from toolq_broker.redis.sentinel import Sentinels
 from toolq_core.errors import BrokerUnavailable
 

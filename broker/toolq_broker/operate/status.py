@@ -78,10 +78,9 @@ async def read_status(link: Link) -> FleetStatus:
         if replica.state is not ServerState.REMOVED:
             by_server[replica.server].append(replica)
             by_lease[replica.lease].append(replica)
-    names = sorted({*by_server, *manifest.listed, *manifest.unavailable})
+    names = _server_names(manifest, reports)
     paused = map(bytes.decode, await link.command("ZRANGE", keys.pauses, "+inf", "+inf", "BYSCORE"))
-    await placement.probe(link)
-    links, workers = await placement.that_are_up(link), []
+    links, workers = await placement.probe(link), []
     running = sum(await asyncio.gather(*map(_count_taken, links)), Counter[str]())
     if link.tag:
         await link.nodes.refresh()
@@ -97,20 +96,23 @@ async def read_status(link: Link) -> FleetStatus:
         malformed=sum([await each.command("XLEN", keys.malformed) for each in links]),
         last_malformed=[
             {"server": entry.fields.get("server", ""), "reason": entry.fields["reason"]}
-            for entry in await partition_logs.latest(link, keys.malformed, _MALFORMED_SHOWN)
+            for entry in await partition_logs.latest(links, keys.malformed, _MALFORMED_SHOWN)
         ],
-        storage=await read_usage(link),
-        damage=await read_damage(link),
+        storage=await read_usage(link, links),
+        damage=await read_damage(link, links),
         replication=await read_replication(links),
     )
 
 
 async def require_server(link: Link, name: str) -> None:
     manifest, (_, reports) = await read_manifest(link), await read_reports(link)
-    hosted = (replica.server for replica in reports if replica.state is not ServerState.REMOVED)
-    names = sorted({*hosted, *manifest.listed, *manifest.unavailable})
-    if name not in names:
+    if name not in (names := _server_names(manifest, reports)):
         raise ServerUnavailable(f"The fleet has no server named {name!r}.{suggest(name, names)} See `toolq status`.")
+
+
+def _server_names(manifest: Manifest, reports: list[Replica]) -> list[str]:
+    hosted = (replica.server for replica in reports if replica.state is not ServerState.REMOVED)
+    return sorted({*hosted, *manifest.listed, *manifest.unavailable})
 
 
 async def _count_taken(link: Link) -> Counter[str]:
@@ -133,7 +135,7 @@ async def _count_messages(celery: Link, server: str) -> int:
 
 
 async def _server_status(link: Link, name: str, replicas: list[Replica], manifest: Manifest) -> ServerStatus:
-    own = await placement.of_server(link, name)
+    own = placement.last_known(link, name)
     is_up = placement.is_up(own)
     queued, oldest_wait_ms, is_paused = await (own if is_up else link).run("operate/read_backlog", server=name)
     if link.celery and link.celery is not own:

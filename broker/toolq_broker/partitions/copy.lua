@@ -3,7 +3,7 @@
 --   own), policy_stamp, and rules? ({the hash where they are staged, their number}).
 -- Changes: those copies. If the pauses or the policy have changed, it wakes the workers and starts to unpark lanes.
 -- Replies: 1; or 0 if it has another policy, and must be sent the rules.
--- needs: calls/lib/parking catalog/lib/servers
+-- needs: calls/lib/parking catalog/lib/rules catalog/lib/servers
 
 local function copy_pauses(request)
   if request.pauses_version > tonumber(redis.call('GET', key.pauses_version) or 0) then
@@ -20,11 +20,7 @@ end
 local function copy_policy(request)
   local staged = request.rules
   if staged and redis.call('HLEN', staged[1]) == staged[2] then
-    redis.call('HSET', staged[1], 'stamp', request.policy_stamp)
-    redis.call('UNLINK', key.policy)
-    redis.call('RENAME', staged[1], key.policy)
-    redis.call('PERSIST', key.policy)
-    remeasure(key.policy)
+    swap_rules(staged, request.policy_stamp)
     return true
   end
 end

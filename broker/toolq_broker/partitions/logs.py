@@ -5,10 +5,9 @@ plain Redis gives, stands for that moment in all of them.
 """
 
 import asyncio
-import heapq
 import re
 from collections.abc import AsyncGenerator, Callable, Sequence
-from contextlib import AsyncExitStack, aclosing
+from contextlib import aclosing
 from typing import NamedTuple
 
 from toolq_broker.partitions import placement
@@ -58,9 +57,9 @@ async def cursors_for(link: Link, since_ms: int) -> Callable[[str], str]:
     return lambda entry_id: _as_cursor(positions | {link.partition: entry_id})
 
 
-async def latest(link: Link, stream: Key, count: int) -> list[streams.Entry]:
+async def latest(links: Sequence[Link], stream: Key, count: int) -> list[streams.Entry]:
     """The last `count` entries, the oldest first."""
-    found = await asyncio.gather(*(streams.latest(each, stream, count) for each in await placement.that_are_up(link)))
+    found = await asyncio.gather(*(streams.latest(each, stream, count) for each in links))
     return sorted((entry for own in found for entry in own), key=lambda entry: streams.position(entry.id))[-count:]
 
 
@@ -77,8 +76,10 @@ async def read(link: Link, names: Sequence[Key], after: str, *, follow: bool) ->
     while True:
         links, count = await placement.in_use(link), 0
         positions = {each.partition: unplaced for each in links} | positions
-        async with aclosing(_merged(links, names, positions)) as merged:
-            async for partition, entry in merged:
+        readers = [streams.read(each, names, positions[each.partition], follow=False) for each in links]
+        async with aclosing(streams.merged(readers, lambda entry: entry.id)) as merged:
+            async for index, entry in merged:
+                partition = links[index].partition
                 previous, positions[partition] = positions[partition], entry.id
                 yield Read(entry, _as_cursor(positions), None if previous.endswith("-0") else previous)
                 if (count := count + 1) == _ENTRIES_IN_A_ROUND:
@@ -87,25 +88,6 @@ async def read(link: Link, names: Sequence[Key], after: str, *, follow: bool) ->
             if not follow:
                 return
             await asyncio.sleep(_POLL_SECONDS)
-
-
-async def _merged(
-    links: list[Link], names: Sequence[Key], positions: _Positions
-) -> AsyncGenerator[tuple[int | None, streams.Entry], None]:
-    async with AsyncExitStack() as stack:
-        readers = [streams.read(each, names, positions[each.partition], follow=False) for each in links]
-        for reader in readers:
-            stack.push_async_callback(reader.aclose)
-        heads = []
-        for index, reader in enumerate(readers):
-            if entry := await anext(reader, None):
-                heads.append((streams.position(entry.id), index, entry))
-        heapq.heapify(heads)
-        while heads:
-            _, index, entry = heapq.heappop(heads)
-            yield links[index].partition, entry
-            if entry := await anext(readers[index], None):
-                heapq.heappush(heads, (streams.position(entry.id), index, entry))
 
 
 def _as_cursor(positions: _Positions) -> str:

@@ -67,6 +67,11 @@ async def of_server(link: Link, server: str) -> Link:
     """A server that was never placed gets the home, which has no calls."""
     if server not in link.directory.servers and link.nodes.is_cluster is not False:
         await refresh(link)
+    return last_known(link, server)
+
+
+def last_known(link: Link, server: str) -> Link:
+    """Like `of_server`, as of the last refresh."""
     number = link.directory.servers.get(server)
     return link.home if number is None else link.to_partition(number)
 
@@ -118,14 +123,16 @@ async def first_to_answer(asked: dict[asyncio.Future[Any], Link]) -> tuple[Link,
     return None
 
 
-async def probe(link: Link) -> None:
-    """Notes which partitions don't answer, so that a report on the fleet can leave them out."""
-    pings = {each.partition: each.command("EXISTS", link.keys.format) for each in (await in_use(link))[1:]}
+async def probe(link: Link) -> list[Link]:
+    """Returns the home and the partitions that answer. It notes the others, so that a report can leave them out."""
+    links = await in_use(link)
+    pings = {each.partition: each.command("EXISTS", link.keys.format) for each in links[1:]}
     for ping in pings.values():
         ping.add_done_callback(silence)
     if pings:
         await asyncio.wait(pings.values(), timeout=_PROBE_SECONDS)
     link.directory.down = {number for number, ping in pings.items() if not ping.done() or ping.exception()}
+    return list(filter(is_up, links))
 
 
 def is_up(link: Link) -> bool:

@@ -1,7 +1,8 @@
 """Keeps long jobs from holding up Redis, or the link's other requests."""
 
 import asyncio
-from collections.abc import Awaitable, Callable, Iterable
+import math
+from collections.abc import Awaitable, Callable, Iterable, Iterator
 from itertools import islice
 from typing import Any, TypeVar
 
@@ -28,3 +29,18 @@ async def for_each(items: Iterable[T], step: Callable[[T], Awaitable[R]]) -> lis
     while some := list(islice(rest, _AT_ONCE)):
         results += await asyncio.gather(*map(step, some))
     return results
+
+
+def in_pages(
+    items: Iterable[T], size_of: Callable[[T], int], most_bytes: int, most_items: float = math.inf
+) -> Iterator[list[T]]:
+    """A page ends with the item that fills it."""
+    page, size = list[T](), 0
+    for item in items:
+        page.append(item)
+        size += size_of(item)
+        if size >= most_bytes or len(page) >= most_items:
+            yield page
+            page, size = [], 0
+    if page:
+        yield page

@@ -3,8 +3,9 @@
 import asyncio
 from typing import Literal
 
-from toolq_broker.redis.link import REPLY_TIMEOUT, Link
+from toolq_broker.redis.link import Link
 from toolq_broker.redis.protocol import ReplyError, Value
+from toolq_broker.redis.sender import REPLY_TIMEOUT
 from toolq_core.errors import BrokerUnavailable, describe
 
 Need = Literal["scripts", "channels", "tracking", "script load", "wait"]

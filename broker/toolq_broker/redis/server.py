@@ -4,8 +4,9 @@ import asyncio
 
 from toolq_broker.redis import checks
 from toolq_broker.redis.address import Address
-from toolq_broker.redis.link import REPLY_TIMEOUT, Link
+from toolq_broker.redis.link import Link
 from toolq_broker.redis.protocol import Node, ReplyError
+from toolq_broker.redis.sender import REPLY_TIMEOUT
 from toolq_core.errors import BrokerUnavailable, describe
 
 

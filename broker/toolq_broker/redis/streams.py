@@ -1,12 +1,15 @@
 """Reading the fleet's streams. One entry of a log may hold a batch of items, each of which is read as an entry."""
 
+import heapq
 from collections.abc import AsyncGenerator, Awaitable, Callable, Iterator, Sequence
-from contextlib import aclosing, nullcontext
-from typing import Any, NamedTuple
+from contextlib import AsyncExitStack, aclosing, nullcontext
+from typing import Any, NamedTuple, TypeVar
 
 import msgspec
 
 from toolq_broker.redis.link import Link
+
+T = TypeVar("T")
 
 _PAGE = 50
 _BLOCK_MS = 2000
@@ -72,6 +75,26 @@ async def read(
                     yield found[place]
             if follow and until and await until():
                 follow = False
+
+
+async def merged(
+    readers: Sequence[AsyncGenerator[T, None]], id_of: Callable[[T], str]
+) -> AsyncGenerator[tuple[int, T], None]:
+    """Yields the entries of several readers in the order of their ids, each with the index of its reader."""
+    heads: list[tuple[tuple[int, int], int, T]] = []
+
+    async def advance(index: int) -> None:
+        if (entry := await anext(readers[index], None)) is not None:
+            heapq.heappush(heads, (position(id_of(entry)), index, entry))
+
+    async with AsyncExitStack() as stack:
+        for index, reader in enumerate(readers):
+            stack.push_async_callback(reader.aclose)
+            await advance(index)
+        while heads:
+            _, index, entry = heapq.heappop(heads)
+            yield index, entry
+            await advance(index)
 
 
 def _entries(entry_id: bytes, values: list[bytes]) -> Iterator[Entry]:

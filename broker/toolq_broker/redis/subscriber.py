@@ -11,8 +11,9 @@ from contextlib import suppress
 from typing import Any, NoReturn
 
 from toolq_broker.redis.keys import Key
-from toolq_broker.redis.link import REPLY_TIMEOUT, Link, reconnect_delay
+from toolq_broker.redis.link import Link
 from toolq_broker.redis.protocol import RedisProtocol, ReplyError, pack_command
+from toolq_broker.redis.sender import REPLY_TIMEOUT, reconnect_delay
 
 log = logging.getLogger("toolq.redis")
 

@@ -1,7 +1,7 @@
 """How much of its budget the fleet uses, keeping within it, and what damage its scripts have found."""
 
 import asyncio
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 import msgspec
@@ -51,9 +51,13 @@ def megabytes(size: int) -> str:
     return f"{size / 1e6:,.1f} MB"
 
 
-async def read_usage(link: Link) -> Usage:
-    """On a Cluster, each share is scaled so that it is as full as in the fullest partition, which refuses first."""
-    replies = await asyncio.gather(*(each.run("storage/read_usage") for each in await placement.that_are_up(link)))
+async def read_usage(link: Link, partitions: Sequence[Link] = ()) -> Usage:
+    """On a Cluster, each share is scaled so that it is as full as in the fullest partition, which refuses first.
+
+    A caller that has just found the `partitions` that are up gives them here, and to `read_damage`.
+    """
+    links = partitions or await placement.that_are_up(link)
+    replies = await asyncio.gather(*(each.run("storage/read_usage") for each in links))
     parts = [msgspec.msgpack.decode(reply, type=Usage) for reply in replies]
     stored = {kind: sum(part.bytes[kind] for part in parts) for kind in sorted(parts[0].bytes)}
 
@@ -71,7 +75,7 @@ async def tidy(link: Link, *, is_full: bool = False) -> bool:
     return bool(await link.run("storage/tidy", is_full=is_full or None))
 
 
-async def read_damage(link: Link) -> list[Damage]:
+async def read_damage(link: Link, partitions: Sequence[Link] = ()) -> list[Damage]:
     """The last hundred of the last week, the oldest first."""
-    entries = await logs.latest(link, link.keys.damaged, 100)
+    entries = await logs.latest(partitions or await placement.that_are_up(link), link.keys.damaged, 100)
     return [Damage(each.time, each.fields.get("subject", ""), each.fields.get("reason", "")) for each in entries]

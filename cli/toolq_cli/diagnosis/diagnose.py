@@ -6,7 +6,8 @@ from toolq_broker.catalog.manifests import read_manifest
 from toolq_broker.operate.status import read_status
 from toolq_broker.redis import checks
 from toolq_broker.redis.address import Address
-from toolq_broker.redis.link import REPLY_TIMEOUT, Link
+from toolq_broker.redis.link import Link
+from toolq_broker.redis.sender import REPLY_TIMEOUT
 from toolq_broker.redis.server import survey
 from toolq_cli.diagnosis import of_fleet, of_redis
 from toolq_cli.diagnosis.finding import Finding
