@@ -39,6 +39,8 @@ class Nodes:
         self._known: list[Node | None] = [None]  # None is the one that the URL names
         self._masters: list[tuple[range, Node]] = []
         self._replicas: dict[Node, list[Node]] = {}
+        # The replicas as their masters name them. If a master dies, a new one may be the only node that can be asked.
+        self._heard_of: dict[Node, list[Node]] = {}
         self._read_at = 0.0
         self._reading = asyncio.Lock()
         self._connected: WeakKeyDictionary[RedisProtocol, Node] = WeakKeyDictionary()
@@ -54,7 +56,8 @@ class Nodes:
         if not self.is_cluster:
             connection = await self._address.connect()
             try:
-                self.is_cluster = self.is_cluster is None and await self._is_a_cluster(connection)
+                if self.is_cluster is None:  # another connection may have found out meanwhile
+                    self.is_cluster = await self._is_a_cluster(connection)
             except BaseException:
                 connection.abort()
                 raise
@@ -69,10 +72,12 @@ class Nodes:
         self._connected[connection := await self._address.connect(master)] = master
         return connection
 
-    async def is_still_master(self, connection: RedisProtocol, tag: str, healthy: int, missing: list[Node]) -> bool:
+    async def is_still_master(
+        self, connection: RedisProtocol, tag: str, healthy: list[Node], missing: list[Node]
+    ) -> bool:
         """Asks those who would know sooner than the node itself. False means that it is too early to say.
 
-        `healthy` counts its replicas, and the `missing` ones were among them. It raises if another node has taken over.
+        `healthy` are its replicas, and the `missing` ones were among them. It raises if another node has taken over.
         """
         if not (node := self._connected.get(connection)):
             return True
@@ -80,9 +85,11 @@ class Nodes:
             if await self.sentinels.survey() != node:
                 raise ConnectionError("Sentinel has named another master")
             return not self.sentinels.is_promoting
+        self._heard_of[node] = healthy
+        self._known = list(dict.fromkeys([*self._known, *healthy]))
         await self.refresh()
         listed = self._replicas.get(node, [])  # a new replica is listed only after some seconds
-        suspects = {*missing, *(listed if healthy < len(listed) else ())}
+        suspects = {*missing, *(listed if len(healthy) < len(listed) else ())}
         masters = {self.master_of(tag), *await asyncio.gather(*(self._master_known_to(each, tag) for each in suspects))}
         if masters - {None} != {node}:
             raise Redirected(f"slot {slot_of(tag)} has another master")
@@ -167,7 +174,9 @@ class Nodes:
         as_node = partial(_as_node, asked=asked)
         self._masters = [(range(first, last + 1), as_node(master)) for first, last, master, *_ in slots]
         self._replicas = {as_node(master): list(map(as_node, replicas)) for _, _, master, *replicas in slots}
-        present = dict.fromkeys([None, *(as_node(each) for _, _, *nodes in slots for each in nodes)])
+        self._heard_of = {master: nodes for master, nodes in self._heard_of.items() if master in self._replicas}
+        listed = (as_node(each) for _, _, *nodes in slots for each in nodes)
+        present = dict.fromkeys([None, *listed, *itertools.chain(*self._heard_of.values())])
         self._known = list(dict.fromkeys([*(node for node in self._known if node in present), *present]))
         self._read_at = time.monotonic()
 

@@ -83,16 +83,14 @@ class _Held(Generic[R]):
 class Confirmer(Generic[R]):
     """Serves one link. `is_still_master` is as in `Nodes`."""
 
-    def __init__(self, place: str, is_still_master: Callable[[int, list[Node]], Awaitable[bool]]) -> None:
+    def __init__(self, place: str, is_still_master: Callable[[list[Node], list[Node]], Awaitable[bool]]) -> None:
         self.held: list[_Held[R]] = []
         self._place = place
         self._is_still_master = is_still_master
         self._replicas = Replicas()
         self._next_look = 0.0
         self._may_wait = True  # until Redis refuses WAIT
-        self._checked: set[tuple[bytes, int]] | None = (
-            None  # the healthy replicas when this was last known to be the master
-        )
+        self._checked: set[Node] | None = None  # the healthy replicas when this was last known to be the master
 
     @property
     def has_replicas(self) -> bool:
@@ -152,9 +150,8 @@ class Confirmer(Generic[R]):
         replicas = self._replicas
         for each in self.held:
             each.offset = replicas.offset if each.offset is None else each.offset
-        if (healthy := {(host, port) for host, port, _ in replicas.healthy}) != self._checked:
-            missing = [(host.decode(), port) for host, port in self._checked or () if (host, port) not in healthy]
-            if not await self._is_still_master(len(healthy), missing):
+        if (healthy := {(host.decode(), port) for host, port, _ in replicas.healthy}) != self._checked:
+            if not await self._is_still_master(list(healthy), list((self._checked or set()) - healthy)):
                 self.doubt()
                 return
             if self._checked and not healthy:

@@ -192,7 +192,7 @@ class Sender:
         for request in self.confirmer.take_overdue(self._route.outage_timeout):
             _fail(request, f"The replicas of Redis at {self._address} didn't confirm a step. See `toolq status`.")
 
-    async def _is_still_master(self, healthy: int, missing: list[Node]) -> bool:
+    async def _is_still_master(self, healthy: list[Node], missing: list[Node]) -> bool:
         if not (connection := self._connection):
             return False
         return await self._route.nodes.is_still_master(connection, self._route.tag, healthy, missing)
