@@ -1,6 +1,7 @@
 """What only a Cluster has: placement, limits that span partitions, and Celery on a Redis of its own."""
 
 import asyncio
+import itertools
 import signal
 from collections import Counter
 
@@ -10,12 +11,15 @@ from celery import chain, chord
 import toolq
 from tests.support.cluster import Cluster
 from tests.support.harness import Fleet, puppet, toolq_command
+from tests.support.matrix import exhaustive
 from tests.support.producers import USES_CELERY, producer
 from tests.support.programs import redis_program
 from tests.support.relay import relay
 from tests.support.stored import on_each, record_key, redis_of
 from tests.support.waiting import PATIENCE, until
 from toolq.celery import signature
+from toolq_broker.operate.counters import read_counters
+from toolq_broker.partitions import placement
 
 pytestmark = [*USES_CELERY, pytest.mark.on_cluster, pytest.mark.cluster_too]
 
@@ -32,7 +36,7 @@ def cluster(tmp_path_factory):
 @pytest.fixture(scope="module")
 def running(tmp_path_factory, cluster):
     agents = {"default": ALL, "paced": ALL | {"rate": "3/h"}, "capped": ALL | {"maxPending": 2}}
-    with Fleet(tmp_path_factory.mktemp("fleet"), cluster.url, celery_url=cluster.celery.url) as fleet:
+    with Fleet(tmp_path_factory.mktemp("fleet"), cluster) as fleet:
         yield fleet.start(dict.fromkeys(SERVERS, puppet()), agents=agents)
         fleet.check_logs()
 
@@ -96,6 +100,43 @@ def test_a_chain_and_a_chord_cross_partitions(running):
     assert [running.runs(f"step {name}") for name in SERVERS] == [1] * 12
 
 
+def test_a_mistyped_queue_takes_no_partition_of_its_own(running):
+    def partitions():
+        return {link.partition for link in running.on_link(placement.in_use)}
+
+    before = partitions()
+    with producer(running) as app:
+        task = app.send_task("toolq.call", ["mcp__s0__echo", {}], queue="toolq.so")
+    until(lambda: running.client.calls(server="so"))
+    assert running.client.get(task.id).state() == "queued"
+    assert partitions() == before
+
+
+@pytest.mark.exhaustive
+def test_a_server_that_comes_after_its_messages_runs_them(tmp_path, cluster):
+    with Fleet(tmp_path, cluster) as fleet, producer(fleet.start({"p": puppet()})) as app:
+        task = app.send_task("toolq.call", ["mcp__late__echo", {}], queue="toolq.late")
+        until(lambda: fleet.client.calls(server="late"))
+        fleet.start_worker(config=fleet.configure({"late": puppet()}, tmp_path / "late.json"))
+        assert task.get(PATIENCE)["content"]
+
+
+@pytest.mark.exhaustive
+def test_mistyped_queues_leave_room_for_servers(tmp_path, cluster):
+    with Fleet(tmp_path, cluster) as fleet, producer(fleet) as app:
+        redis_of(fleet).hset(f"{fleet.namespace}toolq:placements", mapping=dict.fromkeys(range(5000), "0 stray"))
+        app.send_task("toolq.call", ["mcp__p__echo", {}], queue="toolq.typo")
+        fleet.start({"p": puppet()}).workers[0].stop()
+        task = app.send_task("toolq.call", ["mcp__p__echo", {}], queue="toolq.p")
+        assert until(lambda: [info.id for info in fleet.client.calls()]) == [task.id]
+
+
+def test_the_time_of_the_last_fault_isnt_added_up_over_the_partitions(running):
+    for place, time in ((None, 1000), ("s11", 2000)):
+        redis_of(running, place).hset(f"{running.namespace}toolq:counters:s11", "faulted_at", time)
+    assert running.on_link(read_counters, "s11").faulted_at == 2000
+
+
 def test_calls_go_on_while_celerys_redis_is_down(running, cluster):
     cluster.celery.kill()
     try:
@@ -106,6 +147,21 @@ def test_calls_go_on_while_celerys_redis_is_down(running, cluster):
     with producer(running) as app:
         task = app.send_task("toolq.call", ["mcp__s0__echo", {}], queue="toolq.s0")
         assert task.get(PATIENCE)["content"]
+
+
+async def test_a_client_whose_first_connections_overlap_knows_that_it_is_on_a_cluster(running):
+    logins, knows = itertools.count(1), asyncio.Event()
+
+    async def hold_the_second_login(request):
+        if b"SLOTS" in request:
+            knows.set()
+        elif b"AUTH" in request and next(logins) == 2:
+            await knows.wait()
+
+    async with relay(running.redis, on_request=hold_the_second_login) as url:
+        with_login = url.replace("//", "//:any@")
+        async with toolq.AsyncClient(with_login, namespace=running.namespace) as client:
+            assert not (await client.call("mcp__s0__echo")).is_error
 
 
 def test_a_cluster_needs_no_celery(tmp_path, cluster):
@@ -152,6 +208,7 @@ async def test_a_worker_dies_between_adopting_a_message_and_removing_it(tmp_path
         assert fleet.runs("once") == 1
 
 
+@pytest.mark.exhaustive
 async def test_a_message_that_was_left_behind_isnt_adopted_again_once_its_record_has_gone(tmp_path, cluster):
     with Fleet(tmp_path, cluster) as fleet, producer(fleet) as app:
         task = await leave_an_adopted_message(fleet, app)
@@ -161,7 +218,7 @@ async def test_a_message_that_was_left_behind_isnt_adopted_again_once_its_record
         assert (messages_left(fleet), fleet.runs("once")) == (0, 1)
 
 
-@pytest.mark.parametrize("program", ["redis-7.0", "redis-8", "valkey"])
+@pytest.mark.parametrize("program", ["valkey", *exhaustive("redis-7.0", "redis-8")])
 def test_each_server_with_a_password(tmp_path, program):
     with Cluster(tmp_path, program=redis_program(program)) as cluster:
         on_each(cluster, "CONFIG SET", "requirepass", "p@ss/word")

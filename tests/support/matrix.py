@@ -19,6 +19,11 @@ ON_A_CLUSTER = (
 )
 
 
+def exhaustive(*cases):
+    """The cases of a parameter that only `make test-all` runs."""
+    return [pytest.param(case, marks=pytest.mark.exhaustive) for case in cases]
+
+
 def pytest_addoption(parser):
     parser.addoption(
         "--redis",

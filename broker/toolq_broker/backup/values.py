@@ -1,6 +1,5 @@
 """The keys that need no script to rebuild them, and are copied as they are. To add one, give it a line in `COPIED`."""
 
-from collections import Counter
 from collections.abc import AsyncIterator, Iterable
 from typing import Literal, NamedTuple
 
@@ -8,6 +7,7 @@ import msgspec
 
 from toolq_broker.backup import paging
 from toolq_broker.backup.fleets import NewFleet, OldFleet, gather
+from toolq_broker.operate import counters
 from toolq_broker.redis import large_values, pacing
 from toolq_broker.redis.keys import Key
 from toolq_broker.redis.link import Link
@@ -61,10 +61,7 @@ async def save_values(old: OldFleet) -> AsyncIterator[SavedValue]:
 async def save_counters(old: OldFleet) -> AsyncIterator[SavedValue]:
     """A server's counters in the home and in its partition are added up."""
     for server in ("", *old.catalog.manifest.servers):
-        sums = Counter[str]()
-        for link in old.links:
-            for name, text in (await link.read_hash(link.keys.counters + server)).items():
-                sums[name] = max(sums[name], int(text)) if name == "faulted_at" else sums[name] + int(text)
+        sums = await counters.read_fields(old.links, server)
         words = [str(word).encode() for pair in sums.items() for word in pair]
         for start in range(0, len(words), 2 * _AT_ONCE):
             yield SavedValue("counters", server, "HSET", words[start : start + 2 * _AT_ONCE], -1)

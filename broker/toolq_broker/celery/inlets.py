@@ -48,10 +48,10 @@ class Bridge:
         self._rules_of = rules_of
         self._count = 4  # how many messages to read at once; it grows while they are small
 
-    async def adopt_some(self, server: str, celery: Link) -> bool:
+    async def adopt_some(self, server: str, celery: Link, *, is_stray: bool = False) -> bool:
         """Adopts messages from the front of a server's inlets on this link. Returns True if it should go on at once."""
         if (link := await placement.of_server(self._link, server)) is self._link:
-            link = await placement.place(link, server)
+            link = await placement.place(link, server, is_stray=is_stray)
         inlets = zip(link.keys.inlets(server), PRIORITY_STEPS, strict=True)
         adopt = self._adopt_in_place if celery is link else self._adopt_and_remove
         return any(await asyncio.gather(*(adopt(link, celery, server, *each) for each in inlets)))

@@ -1,10 +1,12 @@
 """Looks after the servers' queues, so that calls which no worker gets to still have records and still end."""
 
 from collections.abc import Callable
+from contextlib import suppress
 
 from toolq_broker.celery.inlets import Bridge, Rules
 from toolq_broker.partitions import placement
 from toolq_broker.redis.link import Link
+from toolq_core.errors import Overloaded
 from toolq_core.fleet import Manifest
 from toolq_core.tools import server_unavailable
 
@@ -22,8 +24,11 @@ class QueueKeeper:
         """Like the next, it makes one pass over the queues, and returns whether there is more to do at once."""
         if not (celery := self._link.celery):
             return False
-        servers = await self._with_messages(celery, set(manifest.servers))
-        return any([await self._bridge.adopt_some(server, celery) for server in servers])
+        more = False
+        for server in await self._with_messages(celery, set(manifest.servers)):
+            with suppress(Overloaded):  # a Cluster has no room for its name, so its messages stay where they are
+                more |= await self._bridge.adopt_some(server, celery, is_stray=server in self._strays)
+        return more
 
     async def fail_calls_of_closed_servers(self, manifest: Manifest) -> bool:
         more = False

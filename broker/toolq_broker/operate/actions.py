@@ -16,7 +16,14 @@ from toolq_broker.operate.status import require_server
 from toolq_broker.partitions.copies import copy_pauses
 from toolq_broker.redis.link import Link
 from toolq_core.calls import CallInfo, State
-from toolq_core.errors import InvalidArguments, ServerUnavailable, ToolqError, UnknownCall, UsageError
+from toolq_core.errors import (
+    BrokerUnavailable,
+    InvalidArguments,
+    ServerUnavailable,
+    ToolqError,
+    UnknownCall,
+    UsageError,
+)
 from toolq_core.names import LONGEST_NAME, checked_name, suggest
 from toolq_core.policy import DEFAULT_AGENT
 from toolq_core.text import one_line
@@ -128,7 +135,11 @@ async def set_paused(link: Link, kind: Pausable, name: str, *, paused: bool, by:
     """Returns False if that changed nothing."""
     name = checked_name(kind, name)
     has_changed = await link.run("operate/pause", kind=kind, name=name, resume=None if paused else 1, by=by)
-    await copy_pauses(link, name if kind == "server" else None)
+    try:
+        await copy_pauses(link, name if kind == "server" else None)
+    except BrokerUnavailable as error:
+        done = f"The {kind} {name} is {'paused' if paused else 'resumed'}"
+        raise BrokerUnavailable(f"{done}, and a shard that is down will hear of it when it is back. {error}") from None
     return bool(has_changed)
 
 

@@ -4,6 +4,7 @@ import asyncio
 import math
 import time
 from collections import Counter
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -43,12 +44,10 @@ class Counters:
 
 async def read_counters(link: Link, server: str) -> Counters:
     """Reads a server's counters. The name "" gives those of calls that named no server of the fleet."""
-    counters, counts = Counters(), Counter[str]()
+    counters = Counters()
     # The home counts the reconnects, and the calls that a client refused.
     links = {link.home, await placement.of_server(link, server)} if server else await placement.in_use(link)
-    for each in filter(placement.is_up, links):
-        counts.update({name: int(value) for name, value in (await each.read_hash(link.keys.counters + server)).items()})
-    for name, count in counts.items():
+    for name, count in (await read_fields(filter(placement.is_up, links), server)).items():
         match name.split(" ", 3):
             case ["calls", state, code, tool]:
                 counters.calls[CallLabels(tool, state, code.strip("-"))] = count
@@ -59,6 +58,15 @@ async def read_counters(link: Link, server: str) -> Counters:
             case ["reconnects" | "faults" | "faulted_at" as kind]:
                 setattr(counters, kind, count)
     return counters
+
+
+async def read_fields(links: Iterable[Link], server: str) -> Counter[str]:
+    """Joins a server's stored counters from the home and the partitions."""
+    counts = Counter[str]()
+    for link in links:
+        for name, text in (await link.read_hash(link.keys.counters + server)).items():
+            counts[name] = max(counts[name], int(text)) if name == "faulted_at" else counts[name] + int(text)
+    return counts
 
 
 class Totals(NamedTuple):

@@ -3,13 +3,14 @@
 import asyncio
 import logging
 from collections import Counter
+from contextlib import aclosing, suppress
 from typing import Any
 
 import msgspec
 from msgspec.structs import replace
 
-from toolq_broker.catalog import publishing
-from toolq_broker.partitions import placement
+from toolq_broker.catalog import manifests, publishing
+from toolq_broker.partitions import placement, quotas
 from toolq_broker.redis import server
 from toolq_broker.redis.link import Link
 from toolq_core.errors import BrokerUnavailable
@@ -22,6 +23,7 @@ log = logging.getLogger("toolq.registry")
 _SHARE_OF_MAXMEMORY = 0.5
 # A partition that takes longer is probably down. The registry goes on without it, and it catches up when it is back.
 _WAIT_SECONDS = 1.0
+_CATCHING_UP_SECONDS = 2.0  # well within a lease's life
 
 
 async def copy_pauses(link: Link, of_server: str | None = None) -> None:
@@ -30,6 +32,32 @@ async def copy_pauses(link: Link, of_server: str | None = None) -> None:
     if partitions := [each for each in links if each.partition is not None]:
         pauses = await _read_pauses(link)
         await asyncio.gather(*(each.run("partitions/copy", **pauses) for each in partitions))
+
+
+async def catch_up(link: Link) -> None:
+    """A partition that was down may have missed a pause, so a worker brings it those before it uses a new connection.
+
+    The home may be down now, and that mustn't stop this partition's calls.
+    """
+    async with aclosing(link.another()) as own:
+        with suppress(BrokerUnavailable, TimeoutError):
+            async with asyncio.timeout(_CATCHING_UP_SECONDS):
+                await own.run("partitions/copy", **await _read_pauses(link))
+
+
+async def stand_in(link: Link) -> None:
+    """While no registry serves a partition, a worker gives it the home's policy and pauses."""
+    now, has_registry, stamp = await asyncio.gather(
+        server.read_time(link), manifests.has_registry(link), link.command("HGET", link.keys.policy, "stamp")
+    )
+    if has_registry:
+        return
+    fields = await _read_pauses(link)
+    stamp, policy = await manifests.read_policy(link.home, unless=(stamp or b"").decode()) or ("", None)
+    if stamp and policy:
+        rules = await publishing.stage_rules(link, policy, stamp)
+        fields |= {"policy_stamp": stamp, "rules": rules, "read_at": now * 1000}
+    await link.run("partitions/copy", **fields)
 
 
 async def retention_of(link: Link, fleets: Retention) -> Retention:
@@ -69,6 +97,7 @@ class Copier:
             if not await link.run("partitions/copy", **fields):
                 rules = await publishing.stage_rules(link, manifest.policy, fields["policy_stamp"])
                 await link.run("partitions/copy", **fields, rules=rules)
+            await quotas.copy_pending(link, manifest.policy)
             self._failing.discard(link)
         except BrokerUnavailable as error:
             if link not in self._failing:

@@ -1,9 +1,13 @@
 -- Brings a partition's copies of the home's settings up to date.
--- Given: pauses_version and pauses (scores and subjects); and from the registry: retention, generation, servers (its
---   own), policy_stamp, and rules? ({the hash where they are staged, their number}).
+-- Given: pauses_version and pauses (scores and subjects), and perhaps policy_stamp and rules? ({the hash where they are
+--   staged, their number}). From the registry also retention, generation and servers (its own). From a worker that
+--   stands in for it, read_at (this node's time before the worker read the home's policy).
 -- Changes: those copies. If the pauses or the policy have changed, it wakes the workers and starts to unpark lanes.
 -- Replies: 1; or 0 if it has another policy, and must be sent the rules.
 -- needs: calls/lib/parking catalog/lib/rules catalog/lib/servers
+
+-- As long as a registry's lead lasts.
+local VISIT_MS = 3000
 
 local function copy_pauses(request)
   if request.pauses_version > tonumber(redis.call('GET', key.pauses_version) or 0) then
@@ -25,6 +29,12 @@ local function copy_policy(request)
   end
 end
 
+-- A registry copies a policy before it publishes it. So a worker's is out of date if one has been here since it read.
+local function may_set_policy(request)
+  return request.retention
+    or request.read_at and now - request.read_at < VISIT_MS and redis.call('EXISTS', key.registry) == 0
+end
+
 local function run(request)
   local has_changed, is_current = copy_pauses(request), true
   if request.retention then
@@ -36,10 +46,11 @@ local function run(request)
       redis.call('HSET', key.catalog, 'generation', digits[request.generation])
     end
     set_servers(request.servers)
-    if mending('HGET', key.policy, 'stamp') ~= request.policy_stamp then
-      is_current = copy_policy(request)
-      has_changed = has_changed or is_current
-    end
+    redis.call('SET', key.registry, '', 'PX', VISIT_MS)
+  end
+  if may_set_policy(request) and mending('HGET', key.policy, 'stamp') ~= request.policy_stamp then
+    is_current = copy_policy(request)
+    has_changed = has_changed or is_current
   end
   if has_changed then
     start_unparking()

@@ -30,7 +30,9 @@ async def refresh(link: Link) -> None:
             home.read_hash(link.keys.placements), home.command("GET", link.keys.partitions)
         )
         directory.count = int(count or directory.count)
-        directory.servers |= {server: int(number) for server, number in placed.items()}
+        numbers = {server: int(place.removesuffix(" stray")) for server, place in placed.items()}
+        # A new fleet's count may have been read just before it was set, and without it a place means nothing.
+        directory.servers |= {server: number for server, number in numbers.items() if number < directory.count}
 
 
 async def in_use(link: Link) -> list[Link]:
@@ -49,16 +51,20 @@ async def settle_count(link: Link, wanted: int | None) -> None:
         log.warning("The config has `partitions: %d`, and the fleet has %d. %s", wanted, count, why)
 
 
-async def place(link: Link, server: str) -> Link:
-    """Returns the server's partition, and first gives it one if it has none."""
+async def place(link: Link, server: str, *, is_stray: bool = False) -> Link:
+    """Returns the server's partition, and first gives it one if it has none.
+
+    A stray is a name that only calls have, such as a mistyped Celery queue's. It gets no partition of its own.
+    """
     if not await is_cluster(link):
         return link.home
     home, directory = link.home, link.directory
     directory.count = count = await home.run("partitions/place", count=directory.count or DEFAULT_COUNT)
     tags = [HOME_TAG, *(tag_of(number, count) for number in range(count))]
     shards, wanted = [str(link.nodes.master_of(tag)) for tag in tags], directory.servers.get(server)
-    if (number := await home.run("partitions/place", count=count, server=server, shards=shards, wanted=wanted)) is None:
-        raise Overloaded(f"The Cluster has no room for the server {server!r}: 10,000 names have been placed on it.")
+    fields = {"count": count, "server": server, "shards": shards, "wanted": wanted, "is_stray": is_stray or None}
+    if (number := await home.run("partitions/place", **fields)) is None:
+        raise Overloaded(f"The Cluster has no room for the server {server!r}: too many names have been placed on it.")
     directory.servers[server] = number
     return link.to_partition(number)
 

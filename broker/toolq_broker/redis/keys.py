@@ -47,6 +47,8 @@ class Keys:
         self.upgrade = own + "upgrade"
         # String: the token of the restore that is under way, or was cut short. Deleted when one is done.
         self.restoring = own + "restoring"
+        # String: set while a backup reads the calls, so that they keep their continuations. Expires in a minute.
+        self.backing_up = own + "backing-up"
         # String: when the restore that made this fleet began. Permanent.
         self.restored = own + "restored"
         # String, where format 1 has a set, so that the sweep of an old process fails. Permanent after an upgrade.
@@ -62,9 +64,12 @@ class Keys:
         # String: a time that rises with each change of the pauses, so that no copy replaces a newer one. Permanent.
         self.pauses_version = own + "pauses-version"
         # On a Cluster. A string: the number of partitions. And a hash: a server to its partition. Both are permanent,
-        # and the hash has at most 10,000 servers.
+        # and the hash has at most 10,000 servers. ` stray` follows the partition of one that only a message has named.
         self.partitions = own + "partitions"
         self.placements = own + "placements"
+        # + partition. Hash, in the home: the registry's copy of the numbers of open calls of up to 1,000 agents that
+        # have a maxPending. Deleted when there are none.
+        self.pending_copy = own + "pending-copy:"
         # String: recent samples of the master's replication offset. Expires a day after the last replica has gone.
         self.offsets = own + "offsets"
         # Never exists. A script on a Cluster names it, so that Redis holds the script back while its slot migrates.
@@ -186,7 +191,8 @@ class Keys:
         self.reading_pushed = own + "reading-pushed"
         # String: changes with every push and removal. Permanent.
         self.pushes = own + "pushes"
-        # String: the id of the registry that may publish. Expires in seconds.
+        # String: the id of the registry that may publish; in a partition, that one has just been here. Expires in
+        # seconds.
         self.registry = own + "registry"
 
         # Set of the servers that the manifest names. Permanent.

@@ -5,7 +5,7 @@ sender.py batches its requests, and sends them again after a failure.
 
 import asyncio
 import math
-from collections.abc import AsyncIterator, Callable, Sequence
+from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
 from typing import Any, Literal
 
 from toolq_broker.redis import checks, formats, scripts
@@ -41,6 +41,7 @@ class Link:
         self.nodes: Nodes = home.nodes if home else Nodes(address)
         self.directory: Directory = home.directory if home else Directory()
         self._tag_on_a_cluster = HOME_TAG if partition is None else tag_of(partition, self.directory.count)
+        self.before_use: Callable[[], Awaitable[None]] | None = None  # is awaited whenever it has connected
         self._sender = Sender(self)
         self.owned_links: dict[object, Link] = {}  # these are closed with it
 
@@ -98,6 +99,8 @@ class Link:
                 is_current = await formats.is_current(connection, self.address, self.tag)
             if not is_current:
                 await formats.upgrade(connection, self.address, is_patient=self.outage_timeout == math.inf)
+            if self.before_use:
+                await self.before_use()
         except BaseException:
             connection.abort()
             raise

@@ -14,6 +14,7 @@ from toolq_broker.celery.inlets import InletWatcher
 from toolq_broker.delivery import inbox
 from toolq_broker.delivery.lease import Leases
 from toolq_broker.maintenance.janitor import Janitor
+from toolq_broker.partitions import copies
 from toolq_broker.redis.link import Link
 from toolq_core.fleet import Replica
 from toolq_core.loops import keep_running
@@ -23,6 +24,7 @@ from toolq_worker.calls.intake import Intake
 from toolq_worker.calls.policy import PolicyCache
 
 _SWEEP_SECONDS = 1.0
+_STAND_IN_SECONDS = 2.0
 _TRACKING_CHECK_SECONDS = 1.0
 _UNTRACKED_POLL_SECONDS = 0.1
 _BEATS_PER_RECONCILIATION = 5
@@ -35,6 +37,8 @@ class Partition:
 
     def __init__(self, link: Link, owner: "Partitions") -> None:
         self.link, self._owner = link, owner
+        if link.partition is not None:
+            link.before_use = partial(copies.catch_up, link)
         self._lease = owner.leases.of(link)
         self.intake = Intake(self._lease, owner.policies, owner.dispatcher)
         self.janitor = Janitor(link, _SWEEP_SECONDS)
@@ -66,6 +70,8 @@ class Partition:
             "Polling the queues": self._poll_while_untracked,
             "Reporting to a partition": self._copy_reports,
         }
+        if self.link.partition is not None:
+            loops["Standing in for the registry"] = self._stand_in
         if (celery := self.link.celery) and celery is not self.link:
             watcher = InletWatcher(celery, self.intake.bridge, self.intake.servers)
             loops |= {"Adopting Celery's messages": watcher.run, "Listening for messages": watcher.subscriber.run}
@@ -102,6 +108,11 @@ class Partition:
                 sent[server] = version
                 self.intake.notice(server)
             await self._reports_changed.wait()
+
+    async def _stand_in(self) -> NoReturn:
+        while True:
+            await anyio.sleep(_STAND_IN_SECONDS)
+            await copies.stand_in(self.link)
 
     async def _poll_while_untracked(self) -> NoReturn:
         """Some Redis servers refuse client tracking. Then nothing reports a write to a queue, so the worker polls."""
