@@ -1,18 +1,21 @@
 """A backup while the fleet changes, the file itself, and restores that are refused or cut short."""
 
+import asyncio
 import json
 import signal
 import stat
 from contextlib import contextmanager
 
 import pytest
+from celery import chain, chord
 
 import toolq
 from tests.formats.backed_up import QUEUED, REPEATABLE, SERVERS, SETTINGS, SKILL, task
 from tests.support.cluster import Cluster
 from tests.support.harness import ROOT, Fleet, RedisServer, clean_environment, puppet, toolq_command
 from tests.support.producers import USES_CELERY, producer
-from tests.support.stored import record_key
+from tests.support.relay import relay
+from tests.support.stored import kinds_of_key, record_key
 from tests.support.waiting import PATIENCE, until
 from toolq_broker.backup import file, kinds, paging
 from toolq_broker.backup.idempotency import SavedKey
@@ -77,6 +80,47 @@ def test_a_backup_has_every_earlier_call_and_its_key_though_they_move_meanwhile(
         assert {key: new.client.submit("mcp__p__echo", key=key).id for key in ids} == ids
 
 
+WORKFLOWS = {
+    "chain": lambda app, first, *later: chain(first, *later, app=app),
+    "chord": lambda app, first, *later: chord([first], chain(*later, app=app), app=app),
+}
+
+
+@pytest.mark.parametrize("kind", [pytest.param("chain", marks=pytest.mark.exhaustive), "chord"])
+async def test_a_workflow_that_advances_during_the_backup_ends_aloud(fleet, kind):
+    def advance():
+        fleet.release("first")
+        until(lambda: fleet.runs("last") and "sequels" not in kinds_of_key(fleet))
+
+    async def once_the_calls_are_listed(request):
+        if b"\nMGET\r" in request and not fleet.runs("last"):
+            await asyncio.to_thread(advance)
+
+    with producer(fleet.start({"p": puppet()})) as app:
+        later = (task(app, name, "mcp__p__echo") for name in ("second", "last"))
+        WORKFLOWS[kind](app, task(app, "first", "mcp__p__wait"), *later).delay()
+    until(lambda: fleet.runs("first"))
+    async with relay(fleet.redis, on_request=once_the_calls_are_listed) as url:
+        await asyncio.to_thread(fleet.run, "backup", path := fleet.folder / "fleet.backup", "--redis", url)
+    with Fleet(fleet.folder, fleet.url) as new, producer(new) as app:
+        new.run("restore", path)
+        assert [(info.id, info.state) for info in new.client.calls()] == [("first", "completed")]
+        new.start_registry(fleet.config)
+        until(lambda: {app.AsyncResult(step).state for step in ("second", "last")} == {"FAILURE"})
+
+
+@pytest.mark.exhaustive
+def test_a_workflow_that_went_on_before_the_backup_isnt_sent_again(fleet, redis_server):
+    fleet.start({"p": puppet()}).run("backup", fleet.folder / "earlier.backup")
+    with producer(fleet) as app:
+        chain(task(app, "first", "mcp__p__echo"), task(app, "second", "mcp__p__echo"), app=app)().get(PATIENCE)
+    until(lambda: "sequels" not in kinds_of_key(fleet))
+    assert b"continuation" in redis_server.client.get(record_key(fleet, "first"))
+    fleet.set_paused("server", "p", True)
+    with restored_from(fleet, "--stopped") as new:
+        assert not redis_server.client.exists(Keys(new.namespace).outbox)
+
+
 @pytest.mark.parametrize("from_the_right", [False, True])
 @pytest.mark.parametrize("leaving", [1, 7, 70])
 def test_reading_a_queue_misses_nothing_that_stays_in_it(fleet, redis_server, leaving, from_the_right):
@@ -132,6 +176,7 @@ def test_a_message_that_repeats_a_key_takes_its_calls_outcome(fleet):
         assert (new.client.get("again").result().is_error, new.runs("again")) == (False, 1)
 
 
+@pytest.mark.exhaustive
 def test_a_call_that_waited_in_a_lost_session_fails_and_gives_up_its_key(fleet):
     session = fleet.start({"s": puppet(sessions=True)}).client.session("used")
     session.call("mcp__s__echo")
@@ -215,6 +260,32 @@ def test_stopped_is_refused_if_workers_were_running(running, fleet, tmp_path):
     assert (done.returncode, "Workers were running" in done.stderr) == (2, True)
 
 
+def test_celerys_work_is_refused_by_a_cluster_that_has_no_redis_for_celery(tmp_path):
+    with Cluster(tmp_path, shards=1) as cluster:
+        done = toolq_command("restore", SAVED, "--redis", cluster.url)
+        assert (done.returncode, "Set TOOLQ_CELERY_URL" in done.stderr) == (2, True)
+        assert cluster.nodes[0].client.dbsize() == 0
+
+
+async def test_a_client_that_was_connected_before_a_restore_cant_submit_during_it(fleet):
+    refusals = []
+
+    def submit():
+        with pytest.raises(toolq.BrokerUnavailable, match="only a part of a backup") as refusal:
+            fleet.client.submit("mcp__p__echo")
+        refusals.append(refusal.value)
+
+    async def just_before_its_end(request):
+        if b"fleet_restored" in request:
+            await asyncio.to_thread(submit)
+
+    assert fleet.client.calls() == []
+    async with relay(fleet.redis, on_request=just_before_its_end) as url:
+        await asyncio.to_thread(fleet.run, "restore", SAVED, "--redis", url)
+    assert [error.may_have_run for error in refusals] == [False]
+    assert len(fleet.client.calls(limit=None)) == SAVED_CALLS
+
+
 @pytest.fixture
 def unfinished(tmp_path):
     """A restore to a Cluster that has got as far as writing to Celery's Redis, which makes it wait."""
@@ -235,6 +306,7 @@ def test_no_process_takes_a_killed_restore_for_a_fleet(unfinished):
         unfinished.client.calls()
 
 
+@pytest.mark.exhaustive
 def test_a_killed_restore_can_be_run_again_in_another_way(unfinished):
     unfinished.restore.stop(signal.SIGKILL)
     unfinished.celery.client_unpause()
@@ -243,6 +315,7 @@ def test_a_killed_restore_can_be_run_again_in_another_way(unfinished):
     assert len({name.partition(b"}")[0] for name in unfinished.node.scan_iter()}) == 3
 
 
+@pytest.mark.exhaustive
 def test_a_restore_whose_connection_broke_doesnt_claim_to_be_whole(unfinished):
     unfinished.node.client_kill_filter(_type="normal")
     unfinished.celery.client_unpause()
@@ -258,6 +331,7 @@ def test_a_restore_that_fills_redis_says_so_and_can_be_run_again(tmp_path):
         assert len(fleet.client.calls(limit=None)) == SAVED_CALLS
 
 
+@pytest.mark.exhaustive
 def test_a_stopped_stacks_data_folder_is_backed_up_and_restored_to_a_new_one(tmp_path):
     (config := tmp_path / "mcp.json").write_text(json.dumps({"mcpServers": {"p": puppet()}}))
 

@@ -19,7 +19,7 @@ from tests.support.programs import NODE, NODE_PROJECT
 from tests.support.stored import changing, record_key, redis_of
 from tests.support.waiting import PATIENCE, until
 
-pytestmark = [*USES_CELERY, pytest.mark.cluster_too]
+pytestmark = USES_CELERY
 
 
 @pytest.fixture(scope="module")
@@ -147,6 +147,12 @@ def test_priorities(running, app):
     assert [tag[-1] for tag in tags if tag.startswith("priority")] == list("0369")
 
 
+def test_a_chords_body_may_be_a_chain(app):
+    body = chain(step(app, "body's first"), step(app, "body's last"), app=app)
+    assert tag_of(chord([step(app, "before a chain")], body, app=app)().get(PATIENCE)) == "body's last"
+
+
+@pytest.mark.cluster_too
 def test_groups_chains_and_chords(running, app):
     assert list(map(tag_of, group([step(app, f"g{n}") for n in range(5)], app=app)().get(PATIENCE))) == [
         f"g{n}" for n in range(5)
@@ -304,6 +310,7 @@ def test_revoke(running, app):
     assert (app.AsyncResult(finished.id).state, running.runs("never")) == ("SUCCESS", 0)
 
 
+@pytest.mark.cluster_too
 def test_with_no_worker_messages_get_records_and_can_be_revoked_or_expire(fleet):
     fleet.configure({"p": puppet(), "impatient": puppet(queueTimeoutMs=300), "short": puppet(maxQueued=1)})
     fleet.start_registry()

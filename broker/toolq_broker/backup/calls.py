@@ -95,9 +95,18 @@ async def save_calls(old: OldFleet) -> AsyncIterator[SavedCall]:
             if call := await _read_call(old, old.links[number], call_id, *stored[number][call_id]):
                 if "finished" in call.fields:
                     call.ended = latest = max(latest, ended or call.fields["finished"])
+                    _note_continuation(call, was_sent_earlier=(ended or old.began_at) < old.began_at)
                 call.closes_session = bool(closes)
                 old.servers.add(call.fields["server"])
                 yield call
+
+
+def _note_continuation(call: SavedCall, *, was_sent_earlier: bool) -> None:
+    """One that was sent during the backup counts as unsent, since the backup may lack the message that it became."""
+    if was_sent_earlier:
+        call.values.pop("continuation", None)
+    elif "continuation" in call.values:
+        call.fields["is_unsent"] = True
 
 
 async def read_retained(link: Link, kind: str) -> AsyncIterator[tuple[str, int, list[str]]]:
@@ -218,16 +227,7 @@ async def _copy_outcome(new: NewFleet, celery: Link, call: SavedCall) -> None:
 
 def _halted(continuation: bytes) -> bytes:
     """The old fleet may have run any later step or errback. So none is sent, and those that are awaited fail."""
-
-    def without_errbacks(part: object) -> object:
-        match part:
-            case dict():
-                return {name: without_errbacks(each) for name, each in part.items() if name != "link_error"}
-            case list():
-                return list(map(without_errbacks, part))
-        return part
-
     try:
-        return msgspec.json.encode(without_errbacks(msgspec.json.decode(continuation) | {"halted": _HALTED}))
+        return msgspec.json.encode(msgspec.json.decode(continuation) | {"halted": _HALTED})
     except (ValueError, RecursionError):
         return msgspec.json.encode({"halted": _HALTED})

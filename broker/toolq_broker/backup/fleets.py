@@ -43,6 +43,7 @@ class OldFleet:
     links: list[Link]  # the home, and each partition in use
     catalog: CatalogCache
     scratch: sqlite3.Connection  # a temporary file, in which ids are sorted, so that they needn't fit in memory
+    began_at: int = 0  # since then, calls keep the continuations that they have sent
     servers: set[str] = field(default_factory=set)  # a kind adds each one that its items name
 
     def is_repeatable(self, tool: str) -> bool:

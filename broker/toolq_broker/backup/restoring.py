@@ -14,8 +14,10 @@ from typing import NamedTuple
 import msgspec
 
 from toolq_broker.backup import file, paging
+from toolq_broker.backup.calls import SavedCall
 from toolq_broker.backup.fleets import BackupSummary, NewFleet, gather, watch_connections
 from toolq_broker.backup.kinds import KINDS, SUMMARY
+from toolq_broker.backup.values import COPIED, SavedValue
 from toolq_broker.partitions import copies, placement
 from toolq_broker.redis.address import Address
 from toolq_broker.redis.keys import Key
@@ -50,6 +52,11 @@ async def restore(address: Address, backup: CheckedBackup, *, partitions: int | 
         is_cluster = await placement.is_cluster(link)
         if not is_cluster and partitions not in (None, 1):
             raise UsageError(f"Redis at {address} isn't a Cluster, so it has one partition. Leave out --partitions.")
+        if not link.celery and _has_celerys_work(backup.reader):
+            raise UsageError(
+                "The backup has Celery's tasks or chords, and Celery can't use a Cluster. "
+                "Set TOOLQ_CELERY_URL to a plain Redis."
+            )
         count = (partitions or backup.summary.partitions or placement.DEFAULT_COUNT) if is_cluster else 0
         new = NewFleet(link, backup.summary, backup.was_stopped, secrets.token_hex(12))
         await _claim(new, count)
@@ -60,6 +67,14 @@ async def restore(address: Address, backup: CheckedBackup, *, partitions: int | 
             cause = "Redis is out of memory. Raise its maxmemory." if is_full else error.message
             raise BrokerUnavailable(f"The restore is unfinished, and can be run again. {cause}") from None
         return new.verdicts
+
+
+def _has_celerys_work(reader: file.BackupReader) -> bool:
+    calls = (call for kind in ("messages", "calls") for some in reader.read(kind, SavedCall) for call in some)
+    values = (value for some in reader.read("values", SavedValue) for value in some)
+    return any(COPIED[value.key].place == "celery" for value in values) or any(
+        call.fields.get("is_task") for call in calls
+    )
 
 
 def _all_partitions(link: Link, count: int) -> list[Link]:
@@ -104,7 +119,7 @@ async def _load(new: NewFleet, reader: file.BackupReader, count: int, by: str) -
     check_connections = await watch_connections([*links, home.celery])
     await placement.settle_count(home, count or None)
     for server in (*summary.servers, *summary.other_servers):
-        new.places[server] = await placement.place(home, server)
+        new.places[server] = await placement.place(home, server, is_stray=server in summary.other_servers)
     await gather(_begin(new, link) for link in links)
     for name, kind in KINDS.items():
         for items in reader.read(name, kind.item_type):

@@ -1,14 +1,17 @@
 """Writes a backup of a fleet, which may be running."""
 
+import asyncio
 import sqlite3
 from collections import Counter
-from contextlib import closing
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager, closing
 from pathlib import Path
+from typing import NoReturn
 
 import msgspec
 
 from toolq_broker.backup import file
-from toolq_broker.backup.fleets import BackupSummary, OldFleet, watch_connections
+from toolq_broker.backup.fleets import BackupSummary, OldFleet, gather, watch_connections
 from toolq_broker.backup.kinds import KINDS, SAVED_FIRST, SUMMARY
 from toolq_broker.catalog.manifests import CatalogCache
 from toolq_broker.partitions import placement
@@ -16,6 +19,8 @@ from toolq_broker.redis import server
 from toolq_broker.redis.link import Link
 from toolq_core.errors import UsageError
 from toolq_core.limits import Retention
+
+_MARK_SECONDS = 60
 
 
 async def back_up(link: Link, path: Path) -> BackupSummary:
@@ -28,10 +33,11 @@ async def back_up(link: Link, path: Path) -> BackupSummary:
         taken_at, was_working = await server.read_time(link) * 1000, await _is_working(old)
         counts, manifest = Counter[str](), old.catalog.manifest
         try:
-            for name in dict.fromkeys([*SAVED_FIRST, *KINDS]):
-                async for item in KINDS[name].save(old):
-                    writer.add(name, item)
-                    counts[name] += 1
+            async with _keeping_continuations(old):
+                for name in dict.fromkeys([*SAVED_FIRST, *KINDS]):
+                    async for item in KINDS[name].save(old):
+                        writer.add(name, item)
+                        counts[name] += 1
         except sqlite3.OperationalError as error:
             raise UsageError(
                 f"The backup's temporary file failed: {error}. Set TMPDIR to a folder with room."
@@ -50,6 +56,28 @@ async def back_up(link: Link, path: Path) -> BackupSummary:
         writer.add(SUMMARY, summary)
         await check_connections()
     return summary
+
+
+@asynccontextmanager
+async def _keeping_continuations(old: OldFleet) -> AsyncIterator[None]:
+    """A workflow's next step may be sent after the messages were read. Only the call before it then knows of it."""
+
+    async def mark() -> list[int]:
+        return await gather(link.run("backup/keep_continuations", life_ms=_MARK_SECONDS * 1000) for link in old.links)
+
+    async def renew() -> NoReturn:
+        while True:
+            await asyncio.sleep(_MARK_SECONDS / 6)
+            await mark()
+
+    old.began_at = min(await mark())
+    renewing = asyncio.create_task(renew())
+    try:
+        yield
+    finally:
+        has_failed = not renewing.cancel()
+    if has_failed:
+        await renewing
 
 
 async def _is_working(old: OldFleet) -> bool:

@@ -5,7 +5,7 @@ from collections.abc import AsyncGenerator, AsyncIterator
 import msgspec
 
 from toolq_broker.backup.fleets import NewFleet, OldFleet, gather
-from toolq_broker.redis import scripts, streams
+from toolq_broker.redis import pacing, scripts, streams
 from toolq_broker.redis.keys import Key
 from toolq_broker.redis.link import BULK_BYTES, Link
 
@@ -51,4 +51,6 @@ async def load_trail(new: NewFleet, entries: list[SavedEntry]) -> None:
         words = list(map(scripts.as_text, entry.words))
         return {"log": entry.log, "place": entry.id, "words": words, "items": entry.items}
 
-    await gather(new.run(new.link, "backup/load_entry", **send(entry)) for entry in entries)
+    # An entry may hold a whole batch, and the link doesn't measure a list.
+    for page in pacing.in_pages(entries, lambda entry: sum(map(len, entry.words)), BULK_BYTES):
+        await gather(new.run(new.link, "backup/load_entry", **send(entry)) for entry in page)

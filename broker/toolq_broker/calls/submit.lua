@@ -16,6 +16,10 @@ elseif is_full then
   later_steps, last_steps = {}, {}
 end
 
+-- A restore keeps out new connections, but a caller may have had one since before it began.
+local is_restoring = redis.call('EXISTS', key.restoring) == 1
+local RESTORING = 'Redis holds only a part of a backup. Wait for `toolq restore` to end, or run it again.'
+
 local function refuse(call, request, code, message, retry_after, id)
   if not is_full then
     call.state, call.code, call.finished, call.was_refused, call.waiters = 'failed', code, now, true, nil
@@ -41,7 +45,9 @@ end
 
 local function run(request)
   local call = new_call(request)
-  if request.code then
+  if is_restoring then
+    return {'broker_unavailable', call.id, RESTORING, false}
+  elseif request.code then
     return refuse(call, request, request.code)
   elseif packed_record(call.id) then
     return {'existing', call.id}

@@ -4,6 +4,7 @@ After a crash, a continuation is sent again. The ids are the same each time, so 
 """
 
 import uuid
+from collections.abc import Iterator
 from typing import Any
 
 import msgspec
@@ -17,10 +18,12 @@ from toolq_core.errors import ToolqError
 
 REDIS_TROUBLE = (RedisError, OperationalError, OSError)
 
+_PARTS = ("tasks", "header", "body")  # of a group, a chain or a chord
 _DERIVED_IDS = uuid.UUID("5f3c1d0e-8a47-4b52-9c1e-70a1c0de7001")
 
 
 def send(app: Celery, call_id: str, continuation: bytes, outcome: bytes) -> None:
+    app.set_current()  # for this thread; Celery sends a chord's body with the current app if that body is a chain
     workflow: dict[str, Any] = msgspec.json.decode(continuation)
     ending: dict[str, Any] = msgspec.json.decode(outcome)
     errbacks = workflow.pop("errbacks", ())
@@ -33,7 +36,9 @@ def send(app: Celery, call_id: str, continuation: bytes, outcome: bytes) -> None
         app.signature(signature).apply_async((argument,), **lineage, **options)
 
     if cause := workflow.get("halted"):
-        backend.mark_as_failure(call_id, ToolqError(f"interrupted: {cause}"), request=request)
+        # Celery would fail a chord's body by counting its parts, but the old fleet may have deleted that count.
+        for step in _awaited_ids(workflow):
+            backend.store_result(step, ToolqError(f"interrupted: {cause}"), states.FAILURE)
         return
     if ending["status"] == states.SUCCESS:
         for index, callback in enumerate(request.callbacks or ()):
@@ -49,6 +54,23 @@ def send(app: Celery, call_id: str, continuation: bytes, outcome: bytes) -> None
         start(errback, f"errback {index}", call_id)
 
 
+def _awaited_ids(options: dict[str, Any]) -> Iterator[str]:
+    """The ids of all the steps in the `chain` and the `chord` that follow a call or a signature."""
+    return _ids_in([options.get("chain"), options.get("chord")])
+
+
+def _ids_in(canvas: dict[str, Any] | list[Any] | None) -> Iterator[str]:
+    if isinstance(canvas, list):
+        yield from (step for part in canvas for step in _ids_in(part))
+    elif canvas:
+        options = canvas.get("options") or {}
+        if canvas.get("subtask_type"):
+            yield from _ids_in([canvas["kwargs"].get(name) for name in _PARTS])
+        elif options.get("task_id"):
+            yield options["task_id"]
+        yield from _awaited_ids(options)
+
+
 def _derive_ids(canvas: dict[str, Any] | list[Any], place: str) -> None:
     """Gives a signature, and each part of a group, chain or chord, a repeatable id, unless its producer chose one."""
     if isinstance(canvas, list):
@@ -58,5 +80,5 @@ def _derive_ids(canvas: dict[str, Any] | list[Any], place: str) -> None:
     kind = canvas.get("subtask_type")
     if kind != "chain":  # a chain takes its last step's id
         canvas.setdefault("options", {}).setdefault("task_id", str(uuid.uuid5(_DERIVED_IDS, place)))
-    for name in ("tasks", "header", "body") if kind else ():
+    for name in _PARTS if kind else ():
         _derive_ids(canvas["kwargs"].get(name) or [], f"{place} {name}")
