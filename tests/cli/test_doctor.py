@@ -74,20 +74,13 @@ def test_a_cluster_is_checked_master_by_master(tmp_path):
     assert "Set TOOLQ_CELERY_URL" in said
 
 
-@pytest.mark.parametrize(
-    ("rule", "remedy"),
-    [
-        ("-eval", "+eval"),
-        ("resetchannels", "+@pubsub &*"),
-        ("-client|tracking", "+client"),
-        ("-script|load", "+script|load"),
-        ("-wait", "+wait"),
-    ],
-)
-def test_what_an_acl_lacks_is_named(tmp_path, rule, remedy):
-    with RedisServer(tmp_path) as server:
-        server.client.execute_command("ACL", "SETUSER", "default", rule)
-        assert f"Add `{remedy}" in examine(toolq_command, "--redis", server.url)["rights"]
+def test_a_cluster_that_stops_with_one_shard_is_named(tmp_path):
+    with Cluster(tmp_path, shards=1) as cluster:
+        before = examine(toolq_command, "--redis", cluster.url)
+        cluster.nodes[0].client.config_set("cluster-require-full-coverage", "no")
+        after = examine(toolq_command, "--redis", cluster.url)
+    assert "Set cluster-require-full-coverage to no" in before["coverage"]
+    assert levels(after, "coverage") == ["ok"]
 
 
 def test_a_redis_that_cant_be_reached_or_read(tmp_path):

@@ -1,5 +1,6 @@
 """Celery's workflows and Flower under the manual's ACL, and a fleet under the one that format 1 was released with."""
 
+import json
 import re
 from contextlib import contextmanager
 
@@ -7,7 +8,8 @@ import pytest
 from celery import chord
 
 from tests.dashboard.test_flower import Flower
-from tests.support.harness import ROOT, Fleet, RedisServer, puppet
+from tests.support.cluster import Cluster
+from tests.support.harness import ROOT, Fleet, RedisServer, puppet, toolq_command
 from tests.support.producers import USES_CELERY, producer
 from tests.support.waiting import PATIENCE, until
 from toolq.celery import signature
@@ -61,7 +63,32 @@ def test_a_fleet_on_the_released_acl_runs_calls_and_doctor_names_what_it_lacks(t
     with confined(tmp_path, RELEASED) as fleet:
         assert not fleet.client.call("mcp__p__echo", key="k").is_error
         said = fleet.run("doctor").stdout
-    assert all(rule in said for rule in ("+script|load", "+wait"))
+    assert [rule for rule in set(CURRENT.split()) - set(RELEASED.split()) if rule not in said] == ["+cluster|slots"]
+
+
+@pytest.mark.parametrize(
+    "rule",
+    [
+        pytest.param(rule, marks=[pytest.mark.exhaustive] * (rule != "+evalsha"))
+        for rule in CURRENT.split()
+        if rule.startswith(("~", "&", "+")) and rule != "+cluster|slots"
+    ],
+)
+def test_doctor_names_each_rule_of_the_manuals_acl_that_is_missing(tmp_path, rule):
+    with RedisServer(tmp_path, "--user", "toolq", *(each for each in CURRENT.split() if each != rule)) as server:
+        assert rule in remedies(server)
+
+
+@pytest.mark.on_cluster
+def test_doctor_names_the_rule_that_only_a_cluster_needs(tmp_path):
+    with Cluster(tmp_path, "--user", "toolq", *RELEASED.split(), shards=1) as cluster:
+        assert "+cluster|slots" in remedies(cluster)
+
+
+def remedies(redis):
+    url = redis.url.replace("//", "//toolq:PASSWORD@")
+    report = json.loads(toolq_command("doctor", "--json", "--redis", url, "--namespace", "team").stdout)
+    return [word.strip("`.") for check in report["checks"] for word in (check["remedy"] or "").split()]
 
 
 def test_a_workflow_step_that_redis_refuses_is_logged_and_sent_once_it_is_allowed(tmp_path):

@@ -9,7 +9,12 @@ from toolq_core.errors import BrokerUnavailable
 
 OLDEST_VERSION = (7, 0)
 
-_INFO_FIELDS = {"maxmemory-policy": "maxmemory_policy", "appendonly": "aof_enabled", "appendfsync": "appendfsync"}
+_INFO_FIELDS = {
+    "maxmemory-policy": "maxmemory_policy",
+    "appendonly": "aof_enabled",
+    "appendfsync": "appendfsync",
+    "cluster-require-full-coverage": "full_coverage",
+}
 
 
 class UnsuitableRedis(BrokerUnavailable):
@@ -43,7 +48,7 @@ async def check_server(connection: RedisProtocol, address: Address) -> None:
 
 
 async def survey(connection: RedisProtocol) -> dict[str, str]:
-    """Returns INFO's fields and `appendfsync`. If the server hides INFO, HELLO and CONFIG supply some of them."""
+    """Returns INFO's fields and `_INFO_FIELDS`. If the server hides INFO, HELLO and CONFIG supply some of them."""
     info: dict[str, str] = {}
     hello = as_fields(await _ask(connection, "HELLO"))
     if "version" in hello:

@@ -12,41 +12,48 @@ from toolq_core.errors import BrokerUnavailable
 Info = Mapping[str, str]
 
 _NEARLY_FULL = 0.85
+_ESSENTIAL: tuple[probes.Need, ...] = ("keys", "ping", "scripts")
 # For each need: what Redis refuses, what follows from that, and what the ACL lacks.
 _WITHOUT: dict[probes.Need, tuple[str, str, str]] = {
+    "keys": ("toolq's keys", "no call can be made", "+@read +@write ~{prefix}*"),
+    "ping": ("PING", "workers and the registry can't start", "+ping"),
+    "info": ("INFO", "toolq can't check its version, its eviction policy or its replicas", "+info"),
     "scripts": ("toolq's scripts", "no call can be made", "+eval +evalsha +time ~{prefix}*"),
     "channels": ("toolq's channels", "toolq polls, and progress and commands don't arrive", "+@pubsub &{prefix}*"),
     "tracking": ("client tracking", "workers look for calls only every 100 ms", "+client"),
     "script load": ("SCRIPT LOAD", "Celery's chords hang, and Flower lists no tasks", "+script|load +script|exists"),
+    "transactions": ("MULTI", "Celery's chords hang", "+@transaction"),
+    "events": ("Celery's events", "Flower lists no tasks", "&{events}"),
     "wait": ("WAIT", "a failover can lose or repeat calls", "+wait"),
 }
 
 
 def settings(info: Info, place: object) -> list[Finding]:
-    return [_version(info, place), _eviction(info), _persistence(info)]
+    return [_version(info, place), _eviction(info), _persistence(info), *_coverage(info)]
 
 
 async def rights(link: Link) -> list[Finding]:
     """Celery's needs are tried on the Redis that it uses."""
-    refused = await probes.refusals(link, "scripts", "channels", "tracking", "wait")
+    refused = await probes.refusals(link, *_ESSENTIAL, "info", "channels", "tracking", "wait")
     findings = []
     if not (celery := link.celery):
         problem = "Celery can't use a Cluster, so Celery's producers and Flower don't work."
         findings.append(Finding("warn", "celery", problem, "Set TOOLQ_CELERY_URL to a plain Redis, in every process."))
     else:
         try:
-            refused |= await probes.refusals(celery, "script load")
+            refused |= await probes.refusals(celery, "script load", "transactions", "events")
         except BrokerUnavailable as outage:
             findings.append(Finding("fail", "celery", outage.message, "Check that it runs, and TOOLQ_CELERY_URL."))
         if celery.tag:
             findings.append(Finding("fail", "celery", "TOOLQ_CELERY_URL names a Cluster.", "Name a plain Redis."))
     for need, error in refused.items():
         what, effect, rules = _WITHOUT[need]
-        remedy = f"Add `{rules.format(prefix=link.address.namespace)}` to its user's ACL."
+        rules = rules.format(prefix=link.address.namespace, events=probes.events_pattern(celery or link))
+        remedy = f"Add `{rules}` to its user's ACL."
         if not error.startswith("NOPERM") and "can't run this command" not in error:
             remedy = "See docs/cluster.md for the services that offer it."
         problem = f"Redis refuses {what}, so {effect}: {error}"
-        findings.append(Finding("fail" if need == "scripts" else "warn", "rights", problem, remedy))
+        findings.append(Finding("fail" if need in _ESSENTIAL else "warn", "rights", problem, remedy))
     return findings if refused else [Finding("ok", "rights", "Redis allows all that toolq uses."), *findings]
 
 
@@ -98,6 +105,18 @@ def _eviction(info: Info) -> Finding:
     if "maxmemory_policy" not in info:
         return _hidden("eviction", "maxmemory-policy is noeviction")
     return Finding("ok", "eviction", "Redis evicts nothing.")
+
+
+def _coverage(info: Info) -> Iterator[Finding]:
+    if info.get("cluster_enabled") != "1":
+        return
+    if "full_coverage" not in info:
+        yield _hidden("coverage", "cluster-require-full-coverage is no")
+    elif info["full_coverage"] == "no":
+        yield Finding("ok", "coverage", "While one shard is down, the others go on.")
+    else:
+        remedy = "Set cluster-require-full-coverage to no, on every node."
+        yield Finding("warn", "coverage", "While one shard is down, Redis stops the others too.", remedy)
 
 
 def _persistence(info: Info) -> Finding:
