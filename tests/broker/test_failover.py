@@ -3,14 +3,16 @@
 import asyncio
 import itertools
 import sys
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import asynccontextmanager
 
 import pytest
-from celery import chain, chord
+from celery import chain, chord, current_app
 
 import toolq
 from tests.dashboard.test_flower import Flower
 from tests.support.harness import ROOT, Fleet, RedisServer, puppet
+from tests.support.matrix import exhaustive
 from tests.support.producers import USES_CELERY
 from tests.support.replicas import Shard, UnderSentinels, replication_of
 from tests.support.waiting import PATIENCE, until
@@ -62,7 +64,7 @@ async def under_load(fleet, url_for_newcomers):
     fleet.check_logs()
 
 
-@pytest.mark.parametrize("replicas", [1, 2])
+@pytest.mark.parametrize("replicas", [1, *exhaustive(2)])
 async def test_sentinel_failover(tmp_path, replicas):
     with UnderSentinels(tmp_path, replicas=replicas) as redis, Fleet(tmp_path, redis) as fleet:
         fleet.start({"ledger": LEDGER}, workers=2)
@@ -71,7 +73,10 @@ async def test_sentinel_failover(tmp_path, replicas):
             await asyncio.to_thread(redis.fail_over)
 
 
-@pytest.mark.parametrize("how", [pytest.param((), marks=ON_CLUSTER), pytest.param(("TAKEOVER",), marks=ON_CLUSTER)])
+@pytest.mark.parametrize(
+    "how",
+    [pytest.param((), marks=[*ON_CLUSTER, pytest.mark.exhaustive]), pytest.param(("TAKEOVER",), marks=ON_CLUSTER)],
+)
 async def test_cluster_failover(tmp_path, how):
     with Shard(tmp_path, replicas=2) as redis, Fleet(tmp_path, redis) as fleet:
         fleet.start({"ledger": LEDGER}, workers=2)
@@ -86,7 +91,7 @@ def test_a_node_that_sentinel_names_is_refused_if_it_is_no_master(tmp_path):
             fleet.client.tools()
 
 
-@pytest.mark.parametrize("is_celerys_own", [False, True])
+@pytest.mark.parametrize("is_celerys_own", [False, *exhaustive(True)])
 def test_celery_follows_while_the_old_master_still_takes_writes(tmp_path, is_celerys_own):
     with UnderSentinels(tmp_path) as redis, RedisServer(tmp_path) as plain:
         urls = (plain.url, None, redis.url) if is_celerys_own else (redis.url,)
@@ -108,3 +113,28 @@ def test_celery_follows_while_the_old_master_still_takes_writes(tmp_path, is_cel
             flower.see_a_call()
             assert replication_of(old)["role"] == "master"
             fleet.check_logs()
+
+
+def test_a_producer_made_by_toolq_loses_no_message(tmp_path, request):
+    request.addfinalizer(current_app.set_current)  # the one that was current before
+    with (
+        UnderSentinels(tmp_path) as redis,
+        Fleet(tmp_path, redis) as fleet,
+        toolq.celery.app(redis.url, namespace=fleet.namespace) as app,
+        ThreadPoolExecutor() as threads,
+    ):
+        numbers = itertools.count()
+
+        def send():
+            number = next(numbers)
+            signature("mcp__ledger__once", {"number": number}, server="ledger", app=app).apply_async(ignore_result=True)
+            return number
+
+        fleet.start({"ledger": LEDGER})
+        sent, failover = [send()], threads.submit(redis.fail_over)
+        while not failover.done():
+            sent.append(send())
+        failover.result()
+        sent += [send() for _ in range(100)]  # the old master would still take these
+        until(lambda: len(fleet.audit(type="call", state="completed")) == len(sent))
+        assert sorted(map(int, (tmp_path / "ledger").read_text().split())) == sent
