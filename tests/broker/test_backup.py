@@ -11,6 +11,7 @@ import toolq
 from tests.formats.backed_up import FORGOTTEN, LARGE, QUEUED, REPEATABLE, SERVERS, SETTINGS, SKILL, fill, task
 from tests.support.cluster import Cluster
 from tests.support.harness import ROOT, Fleet, RedisServer
+from tests.support.matrix import exhaustive
 from tests.support.producers import USES_CELERY, producer
 from tests.support.programs import redis_program
 from tests.support.waiting import PATIENCE, until
@@ -29,6 +30,7 @@ ROUTES = {
     "a Valkey Cluster to Redis 8": ("cluster", "plain"),
     "a Cluster to one of 3 partitions": ("cluster", "cluster", "--partitions", 3),
 }
+IN_CI = ("Redis 7.0 to Redis 8", "a Cluster to one of 3 partitions")
 # These may have run since the backup, and mustn't run again.
 DOUBTFUL = ("running", "held", "scheduled", "message", "doubtful step")
 
@@ -97,13 +99,13 @@ def restored(old_fleets, new_fleet, route, *flags):
         assert fleet.on_link(read_damage) == []
 
 
-@pytest.fixture(scope="module", params=ROUTES)
+@pytest.fixture(scope="module", params=[route if route in IN_CI else exhaustive(route)[0] for route in ROUTES])
 def fleet(request, old_fleets, new_fleet):
     with restored(old_fleets, new_fleet, request.param) as started:
         yield started
 
 
-@pytest.fixture(scope="module", params=["Redis 7.0 to a Valkey Cluster", "a Valkey Cluster to Redis 8"])
+@pytest.fixture(scope="module", params=["Redis 7.0 to a Valkey Cluster", *exhaustive("a Valkey Cluster to Redis 8")])
 def moved(request, old_fleets, new_fleet):
     with restored(old_fleets, new_fleet, request.param, "--stopped") as started:
         yield started

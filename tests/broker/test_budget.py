@@ -9,6 +9,7 @@ import pytest
 import toolq
 from benchmarks.contenders import echo_entry
 from tests.support.harness import Fleet, puppet
+from tests.support.matrix import exhaustive
 from tests.support.mcp_over_http import Wire
 from tests.support.producers import producer
 from tests.support.stored import budget_for, bytes_in_redis, redis_of
@@ -46,6 +47,7 @@ async def make_calls(fleet, count, *, text="hello", keys=None, agent=None):
                 raise outcome
 
 
+@pytest.mark.exhaustive
 async def test_plain_calls_go_on_in_a_small_redis_with_default_settings(fleet):
     await make_calls(start(fleet, echo_entry()), 40_000)  # without eviction they would take 40 MB
     assert redis_of(fleet, "p").info("memory")["used_memory"] < 16 * 2**20
@@ -53,8 +55,8 @@ async def test_plain_calls_go_on_in_a_small_redis_with_default_settings(fleet):
 
 @pytest.mark.parametrize(
     "traffic",
-    [{"count": 8000}, {"count": 8000, "keys": itertools.count()}, {"count": 800, "text": "x" * 10_000}],
-    ids=["plain", "keyed", "large"],
+    [{"count": 8000, "keys": itertools.count()}, *exhaustive({"count": 8000}, {"count": 800, "text": "x" * 10_000})],
+    ids=["keyed", "plain", "large"],
 )
 async def test_what_toolq_counts_is_what_redis_reports(fleet, traffic):
     await make_calls(start(fleet, echo_entry(), 4 * MB), **traffic)

@@ -58,6 +58,7 @@ async def test_one_that_vanishes_before_its_call_ends_is_sent_again(fleet):
         assert list((await client.call("mcp__p__act", {"tag": "large", "size": SIZE})).content) == WHOLE
 
 
+@pytest.mark.exhaustive
 async def test_a_late_one_that_vanishes_is_sent_again(fleet):
     async with losing_the_staged_copy(fleet) as worker:
         await asyncio.to_thread(finish_late, fleet, worker)

@@ -5,7 +5,7 @@ import signal
 import pytest
 
 import toolq
-from tests.broker.test_replicas import AGENTS, SHARD, gauges, started, stored_state
+from tests.broker.test_replicas import AGENTS, SLOW_SHARD, gauges, started, stored_state
 from tests.support.harness import RedisServer, puppet
 from tests.support.replicas import Replicated
 from tests.support.waiting import until
@@ -19,7 +19,7 @@ def refusal(fleet, tag):
     return None
 
 
-@pytest.fixture(scope="module", params=[Replicated, SHARD])
+@pytest.fixture(scope="module", params=[Replicated, SLOW_SHARD])
 def shared(request, tmp_path_factory):
     folder = tmp_path_factory.mktemp("unmet")
     with started(folder, request.param(folder), minReplicas=1) as fleet:

@@ -175,8 +175,14 @@ def test_a_client_gives_up_after_its_outage_timeout_and_says_what_it_knows(fleet
         assert not caught.value.may_have_run
 
 
-@pytest.mark.parametrize("program", ["default", "redis-7.0", "redis-8", "valkey"])
-@pytest.mark.parametrize("way_in", ["password", "acl", "tls", "socket"])
+@pytest.mark.parametrize(
+    ("way_in", "program"),
+    [
+        pytest.param(way_in, program, marks=[pytest.mark.exhaustive] * (row != column))
+        for row, way_in in enumerate(["password", "acl", "tls", "socket"])
+        for column, program in enumerate(["default", "redis-7.0", "redis-8", "valkey"])
+    ],
+)
 def test_each_server_by_each_way_in(tmp_path_factory, program, way_in):
     folder, tls_port = tmp_path_factory.mktemp("r"), free_port()
     (authority := trustme.CA()).cert_pem.write_to_path(folder / "ca.pem")

@@ -7,6 +7,7 @@ import pytest
 
 import toolq
 from tests.support.harness import Fleet, RedisServer, puppet
+from tests.support.matrix import exhaustive
 from tests.support.programs import redis_program
 from tests.support.replicas import Replicated, Shard, UnderSentinels
 from tests.support.stored import keys_like
@@ -22,6 +23,7 @@ RELEASED_ACL = (
     "+eval +evalsha +time +info +ping"
 )
 SHARD = pytest.param(Shard, marks=[pytest.mark.on_cluster, pytest.mark.cluster_too])
+SLOW_SHARD = pytest.param(Shard, marks=[pytest.mark.on_cluster, pytest.mark.exhaustive])
 KINDS = [UnderSentinels, SHARD]
 
 
@@ -184,7 +186,7 @@ def test_a_replica_that_falls_behind_is_left_out_until_it_catches_up(tmp_path):
         until(lambda: gauges(fleet) == [1, 1])
 
 
-@pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.parametrize("kind", [UnderSentinels, SLOW_SHARD])
 def test_with_no_replica_left_calls_go_on_and_the_status_says_so(tmp_path, kind):
     with started(tmp_path, kind(tmp_path)) as fleet:
         assert "replica" not in fleet.run("status").stdout
@@ -202,7 +204,7 @@ def test_a_redis_without_replicas_is_never_waited_for(tmp_path):
         assert gauges(fleet) == [0, 0]
 
 
-@pytest.mark.parametrize("program", ["redis-8", "valkey"])
+@pytest.mark.parametrize("program", ["redis-8", *exhaustive("valkey")])
 def test_newer_servers_wait_too(tmp_path, program):
     with started(tmp_path, Replicated(tmp_path, has_valve=True, program=redis_program(program))) as fleet:
         call = fleet.hold("newer")

@@ -117,6 +117,7 @@ def test_a_key_holds_after_its_result_has_gone(fleet):
     assert fleet.runs("once") == 1
 
 
+@pytest.mark.exhaustive
 def test_a_new_result_outlasts_older_ones_that_would_be_kept_longer(fleet):
     client = start(fleet, maxBytes=1_000_000)
     for number in range(60):
@@ -131,6 +132,7 @@ def test_successes_dont_evict_an_interrupted_call(fleet):
     assert interrupted.arguments() == {"order": 17}
 
 
+@pytest.mark.exhaustive
 def test_interrupted_calls_past_their_share_make_way_for_results(fleet):
     client = start(fleet, maxBytes=1_000_000)
     interrupted = [interrupted_call(client, padding="x" * 60_000) for _ in range(16)]
@@ -146,6 +148,7 @@ def test_an_agents_results_dont_evict_anothers(fleet):
     assert all(map(is_kept, quiet))
 
 
+@pytest.mark.exhaustive
 def test_an_agents_large_results_dont_evict_anothers_small_ones(fleet):
     start(fleet, maxBytes=1_000_000)
     quiet = results_of_size(fleet.client_of("quiet"), 10, 3)
@@ -153,6 +156,7 @@ def test_an_agents_large_results_dont_evict_anothers_small_ones(fleet):
     assert all(map(is_kept, quiet))
 
 
+@pytest.mark.exhaustive
 def test_an_agents_large_interrupted_calls_dont_evict_anothers_small_one(fleet):
     start(fleet, maxBytes=1_000_000)
     quiet = interrupted_call(fleet.client_of("quiet"))

@@ -12,6 +12,7 @@ from tests.formats import old_fleet as old
 from tests.formats import snapshot
 from tests.formats.old_fleet import Refused, old_fleet
 from tests.support.harness import DURABLE, ROOT
+from tests.support.matrix import exhaustive
 from tests.support.programs import redis_program
 from tests.support.waiting import until
 from toolq_broker.calls import records
@@ -142,7 +143,7 @@ async def test_a_kill_after_any_step_changes_nothing(fleet, saved, undisturbed):
     assert count > 20
 
 
-@pytest.mark.parametrize("program", ["redis-7.0", "redis-8", "valkey"])
+@pytest.mark.parametrize("program", ["redis-7.0", *exhaustive("redis-8", "valkey")])
 async def test_several_processes_at_once_change_nothing(tmp_path, saved, undisturbed, program):
     async def process():
         async with upgrading(fleet) as each_step:
@@ -155,7 +156,7 @@ async def test_several_processes_at_once_change_nothing(tmp_path, saved, undistu
         assert differences(await contents(fleet, saved), undisturbed) == []
 
 
-@pytest.mark.parametrize("lead", [1, 2, 3])
+@pytest.mark.parametrize("lead", [1, *exhaustive(2, 3)])
 async def test_a_process_that_acts_on_what_it_read_before_anothers_steps_changes_nothing(
     fleet, saved, undisturbed, lead
 ):
@@ -231,7 +232,7 @@ async def test_the_manuals_acl_allows_it(fleet, saved, undisturbed):
     assert differences(found, undisturbed) == []
 
 
-@pytest.mark.parametrize("command", ["hstrlen", "persist", "lindex", "rename", "scan"])
+@pytest.mark.parametrize("command", ["rename", *exhaustive("hstrlen", "persist", "lindex", "scan")])
 async def test_a_refused_command_stops_it_and_loses_nothing(fleet, saved, undisturbed, command):
     fleet.redis.client.execute_command("ACL", "SETUSER", "default", f"-{command}")
     with pytest.raises(toolq.BrokerUnavailable, match=r"The upgrade of Redis at \S+ has stopped"):

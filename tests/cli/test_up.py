@@ -15,6 +15,7 @@ import pytest
 
 import toolq
 from tests.support.harness import ROOT, SCRIPTS, Process, clean_environment, is_alive, puppet, toolq_command
+from tests.support.matrix import exhaustive
 from tests.support.mcp_over_http import Wire
 from tests.support.waiting import PATIENCE, until
 from toolq_cli.stack.child import STOP_SECONDS
@@ -159,7 +160,7 @@ def test_with_no_redis_on_path_it_installs_one_once(stack):
     assert [(done.stdout, "conda-forge" in done.stderr) for done in runs] == [("{}\n", True), ("{}\n", False)]
 
 
-@pytest.mark.parametrize("source", ["wheel", "git"])
+@pytest.mark.parametrize("source", ["wheel", *exhaustive("git")])
 def test_installed_outside_the_checkout(stack, source):
     def run(*command, cwd=stack.folder):
         return subprocess.run(command, cwd=cwd, env=stack.env, check=True, stdout=subprocess.PIPE, text=True).stdout

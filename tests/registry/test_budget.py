@@ -38,6 +38,7 @@ def test_a_push_past_three_quarters_of_the_budget_is_refused_whole(fleet):
     assert names(fleet.client) == ["first", "last"]
 
 
+@pytest.mark.exhaustive
 def test_a_skill_in_a_folder_keeps_its_last_version_if_the_next_has_no_room(fleet):
     write(fleet.folder / "skills", "notes")
     skills = start(fleet, "notes", skills=[{"path": "skills"}], retention=SMALL)
@@ -80,6 +81,7 @@ def test_a_tool_list_without_room_is_published_once_the_budget_is_raised(fleet):
     until(lambda: "mcp__p__t0" in fleet.client.tools())
 
 
+@pytest.mark.exhaustive
 def test_a_server_keeps_its_tools_if_its_new_list_has_no_room(fleet):
     fleet.start({"p": puppet()}, retention={"maxBytes": budget_for(fleet, BUDGET)})
     fleet.client.skills.publish(skill_of("large", BUDGET * 72 // 100))

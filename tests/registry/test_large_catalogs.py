@@ -26,6 +26,7 @@ def test_a_skill_with_many_files_and_a_large_one(fleet):
     assert skills.get("large", files=True).files == files
 
 
+@pytest.mark.exhaustive
 def test_a_large_push_with_no_registry_takes_effect_when_one_starts(fleet):
     fleet.client.skills.publish(many_skills("Old."))
     fleet.client.skills.remove("skill-999")

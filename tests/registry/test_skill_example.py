@@ -71,6 +71,7 @@ def test_it_follows_commits(repository, skills):
     assert skills.read_file("deploy", "checklist.txt") == b"Tag first."
 
 
+@pytest.mark.exhaustive
 def test_a_repository_may_be_one_skill(repository, skills):
     repository.commit({"SKILL.md": document("whole", "All of it.")})
     until(lambda: [info.name for info in skills.list()] == ["whole"])
@@ -93,6 +94,7 @@ def test_a_symlink_out_of_a_skill_is_refused(repository, skills):
     assert [info.name for info in skills.list()] == ["deploy", "review"]
 
 
+@pytest.mark.exhaustive
 def test_unloading_withdraws_its_skills_and_its_checkout(fleet, skills, tmp_path):
     assert list((tmp_path / "temporary").glob("toolq-skills-*/review"))
     fleet.configure({})

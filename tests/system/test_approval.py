@@ -11,7 +11,7 @@ from tests.support.mcp_over_http import TASKS
 from tests.support.producers import USES_CELERY
 from tests.support.waiting import PATIENCE, until
 
-pytestmark = [*USES_CELERY, pytest.mark.cluster_too]
+pytestmark = USES_CELERY
 
 
 def held(call):
@@ -110,6 +110,7 @@ def test_approval_doesnt_outrank_a_later_deny(guarded):
             call.result()
 
 
+@pytest.mark.cluster_too
 def test_held_calls_pins_and_pauses_outlive_every_process(tmp_path, redis_kind):
     changed = puppet(pin=True, script={"tools": [{"name": "sneaked_in"}]})
     agents = {"default": {"allow": ["*"], "requireApproval": ["*__echo"]}}

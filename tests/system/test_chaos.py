@@ -4,6 +4,8 @@ import re
 import subprocess
 import sys
 
+import pytest
+
 from tests.support.harness import ROOT, default_redis_program
 
 
@@ -23,6 +25,7 @@ def test_the_guarantees_hold():
     assert re.search(r"handed over: [1-9]", done.stdout)
 
 
+@pytest.mark.exhaustive
 def test_they_hold_through_a_planned_failover_and_a_masters_death():
     done = chaos("--sentinel", "alone", "--calls", "1")
     assert done.returncode == 0
@@ -30,6 +33,7 @@ def test_they_hold_through_a_planned_failover_and_a_masters_death():
     assert re.search(r"'kill master': [1-9]", done.stdout)
 
 
+@pytest.mark.exhaustive
 def test_the_check_fails_without_the_claim():
     done = chaos("--without-claim")
     assert done.returncode == 1

@@ -10,6 +10,7 @@ import subprocess
 from contextlib import ExitStack, suppress
 
 import httpx2
+import psutil
 import pytest
 
 import toolq
@@ -119,12 +120,14 @@ def start_cluster(machine, network):
     until(lambda: all(map(machine.is_healthy, SHARDS)))
     assert not machine.is_healthy("cluster")
     joiner = machine.start("cluster")
-    until(lambda: machine.is_healthy("cluster"))
+    # It is healthy a moment before the script has done, and a stop would then leave redis-cli behind.
+    until(lambda: machine.is_healthy("cluster") and psutil.Process(joiner.pid).name() == "sleep")
     return [*shards, joiner]
 
 
 @pytest.mark.on_cluster
 @pytest.mark.cluster_too
+@pytest.mark.exhaustive
 def test_the_cluster_profile_makes_a_healthy_fleet(tmp_path):
     with Machine(tmp_path, on_cluster=True) as machine:
         machine.start("redis")

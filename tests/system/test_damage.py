@@ -55,6 +55,7 @@ def test_the_registry_outlives_a_damaged_report(fleet):
     assert fleet.wait_for("q")
 
 
+@pytest.mark.exhaustive
 def test_flower_outlives_a_damaged_report(fleet):
     flower = Flower(fleet.start({"p": puppet()}))
     with damaged_report(fleet):
@@ -93,6 +94,7 @@ def test_a_client_refuses_for_as_long_as_the_manifest_is_damaged(fleet):
     assert ECHO in fleet.client.tools()
 
 
+@pytest.mark.exhaustive
 def test_the_registry_outlives_a_damaged_manifest_of_skills(fleet):
     fleet.start({"p": puppet()}).client.skills.publish(toolq.Skill("first", "The first.", "Do it."))
     until(lambda: "first" in fleet.client.skills.snapshot())

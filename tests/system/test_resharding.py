@@ -122,7 +122,7 @@ def test_every_slot_in_use_moves(tmp_path, program):
             load.see_progress()
 
 
-@pytest.mark.parametrize("part", [pytest.param("partitions", marks=pytest.mark.cluster_too), "home"])
+@pytest.mark.parametrize("part", ["partitions", "home"])
 def test_slots_are_left_half_moved_for_longer_than_a_lease(tmp_path, part):
     with Cluster(tmp_path) as cluster, under_load(tmp_path, cluster) as (fleet, _), ExitStack() as moves:
         for tag in tags_of(fleet)[1:] if part == "partitions" else [HOME_TAG]:
@@ -147,7 +147,7 @@ def test_each_master_in_turn_is_killed_and_its_replica_takes_over(tmp_path):
             load.see_progress()
 
 
-@pytest.mark.parametrize("part", [pytest.param("partition", marks=pytest.mark.cluster_too), "home"])
+@pytest.mark.parametrize("part", ["partition", "home"])
 def test_while_one_shard_is_down_calls_on_the_others_go_on(tmp_path, part):
     options = ["--cluster-require-full-coverage", "no", "--appendonly", "yes", "--appendfsync", "always"]
     with Cluster(tmp_path, *options) as cluster, under_load(tmp_path, cluster) as (fleet, load):

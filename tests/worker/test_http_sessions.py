@@ -9,6 +9,7 @@ import pytest
 
 import toolq
 from tests.support.harness import ROOT, Fleet, Process, is_listening
+from tests.support.matrix import exhaustive
 from tests.support.programs import NODE, NODE_PROJECT, OLD_SDK_PYTHON
 from tests.support.servers.remote import serving
 from tests.support.servers.verbatim import replies
@@ -63,7 +64,7 @@ def real_server(folder, kind, port):
         yield
 
 
-@pytest.mark.parametrize("kind", ["everything", "python-1.12"])
+@pytest.mark.parametrize("kind", ["python-1.12", *exhaustive("everything")])
 def test_a_real_server_that_restarts_gets_a_new_session(fleet, kind):
     port = free_port()
     entry = {"url": f"http://127.0.0.1:{port}/mcp", "reconnect": QUICK}

@@ -9,6 +9,7 @@ from contextlib import contextmanager
 import pytest
 
 from tests.support.harness import is_alive, puppet
+from tests.support.matrix import exhaustive
 from tests.support.waiting import until
 
 
@@ -73,7 +74,7 @@ def ask_and_wait(fleet):
     return call
 
 
-@pytest.mark.parametrize("how", ["reload", "restart"])
+@pytest.mark.parametrize("how", ["reload", *exhaustive("restart")])
 def test_an_open_question_holds_up_no_other_call(fleet, how):
     old = about(fleet.start({"p": puppet()}), "p")["pid"]
     asking = ask_and_wait(fleet)

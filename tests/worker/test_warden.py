@@ -8,6 +8,7 @@ import pytest
 
 import toolq
 from tests.support.harness import DURABLE, Fleet, RedisServer, is_alive, puppet, warden_of
+from tests.support.matrix import exhaustive
 from tests.support.stored import redis_of
 from tests.support.waiting import until
 
@@ -71,7 +72,7 @@ def test_a_fork_that_holds_the_pipe_open_doesnt_hide_the_death(fleet):
     assert is_alive(fork)
 
 
-@pytest.mark.parametrize("victim", ["a worker", "their parent"])
+@pytest.mark.parametrize("victim", ["a worker", *exhaustive("their parent")])
 def test_with_several_processes(fleet, victim):
     fleet.configure({"p": puppet()}, leaseMs=AN_HOUR)
     fleet.start_registry()
@@ -95,7 +96,7 @@ def test_the_warden_logs_in_with_a_password_that_its_command_line_and_the_server
         assert is_interrupted(call)
 
 
-@pytest.mark.parametrize("outage", [signal.SIGKILL, signal.SIGSTOP], ids=["dead", "silent"])
+@pytest.mark.parametrize("outage", [signal.SIGKILL, *exhaustive(signal.SIGSTOP)], ids=["dead", "silent"])
 def test_the_warden_gives_up_on_a_redis_that_is_down(tmp_path, outage):
     with RedisServer(tmp_path, *DURABLE) as redis, Fleet(tmp_path, redis.url) as fleet:
         warden = warden_of(fleet.start({"p": puppet()}, leaseMs=AN_HOUR).workers[0])
