@@ -83,6 +83,10 @@ class AgentSettings(Block):
     """SERVER__TOOL at the gateway, for clients that add their own prefix."""
     max_output_bytes: Count | None = None
     """Where the gateway cuts the text of this agent's results."""
+    keys_from_call_ids: bool = False
+    """The gateway makes idempotency keys of the call ids that Claude Code and Codex send."""
+    default_session: Name | None = None
+    """The session on stateful servers for its requests to the gateway that name none and have no MCP session."""
 
 
 class JwtSettings(Block):

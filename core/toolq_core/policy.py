@@ -52,6 +52,8 @@ class AgentPolicy(msgspec.Struct, frozen=True, dict=True, rename="camel", omit_d
     discovery: str = "list"
     short_names: bool = False
     max_output_bytes: int | None = None
+    keys_from_call_ids: bool = False
+    default_session: str | None = None
 
     def decide(self, tool: Tool) -> Verdict:
         allow, deny, require_approval = self._patterns

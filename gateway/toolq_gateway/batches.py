@@ -10,7 +10,7 @@ from mcp_types import INVALID_REQUEST
 
 from toolq_core.errors import BrokerUnavailable
 from toolq_core.limits import Limits
-from toolq_gateway.exchange import Json, RpcError, as_rpc_error
+from toolq_gateway.exchange import Json, RpcError, Send, as_rpc_error, discard
 from toolq_gateway.messages import (
     ENVELOPE_BYTES,
     names_its_revision,
@@ -35,14 +35,22 @@ _FirstMembers: Any = msgspec.defstruct(
 is_batch = re.compile(rb"\s*\[").match
 
 
-def start_batch(body: bytes, limits: Limits, revision: str | None, start: Start) -> Awaitable[list[Json]]:
+def start_batch(
+    body: bytes, limits: Limits, revision: str | None, start: Start, on_response: Send = discard
+) -> Awaitable[list[Json]]:
     """Starts every member, and returns an awaitable of their responses, in order. A bad member fails alone.
 
     `revision` is None if the client has named none. Raises `RpcError` if the batch as a whole is refused.
     """
     if revision is not None and revision not in BATCHING:
         raise RpcError(INVALID_REQUEST, f"MCP {revision[:40]} has no batches. Send each message alone.", status=400)
-    running = asyncio.gather(*(_start_member(member, limits, start) for member in _split(body, limits)))
+
+    async def report(work: Awaitable[Json | None]) -> Json | None:
+        if response := await work:
+            on_response(response)
+        return response
+
+    running = asyncio.gather(*(report(_start_member(member, limits, start)) for member in _split(body, limits)))
 
     async def responses() -> list[Json]:
         return list(filter(None, await running))

@@ -99,6 +99,8 @@ class Changes:
 
     def _on_change(self, change: Json) -> None:
         match change:
+            case {"session": session, "timed_out": request}:
+                self._sessions.on_timeout(session, request)
             case {"session": session}:
                 self._sessions.forget(session)
                 for stream in self._streams:

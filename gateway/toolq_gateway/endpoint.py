@@ -1,6 +1,8 @@
 """Takes a parsed message to its response. The HTTP and stdio transports both use it."""
 
+import asyncio
 import logging
+import re
 from collections import Counter
 from collections.abc import AsyncIterator, Mapping
 from contextlib import aclosing, asynccontextmanager, suppress
@@ -14,6 +16,7 @@ from toolq_broker.mcp_clients.sessions import McpSession, McpSessions
 from toolq_core.apps import declared_apps
 from toolq_core.errors import BrokerUnavailable
 from toolq_gateway.changes import LIST_CHANGES, Changes, ChangeStream
+from toolq_gateway.event_ids import OpenRequest, find_call
 from toolq_gateway.exchange import Caller, Exchange, Json, RpcError, Send, discard
 from toolq_gateway.fleet import Fleet
 from toolq_gateway.methods import Methods
@@ -22,6 +25,9 @@ from toolq_gateway.revisions import LAST_WITHOUT_HEADER
 
 log = logging.getLogger("toolq.gateway")
 
+# MCP has no code for why a client cancels. These are the words of the TypeScript, Python, Rust and Go SDKs.
+_TIMEOUT = re.compile(r"\btimed?[ _-]?out|deadline[ _]exceeded", re.IGNORECASE)
+
 
 class Endpoint:
     def __init__(self, fleet: Fleet) -> None:
@@ -29,6 +35,7 @@ class Endpoint:
         self.sessions = McpSessions(fleet.link)
         self.changes = Changes(fleet, self.sessions)
         self.event_streams: Counter[str | None] = Counter()  # by agent
+        self.leaving = asyncio.Event()  # set when resumable streams are to be left to other gateways
         self._methods = Methods(fleet, self.sessions, self.changes)
 
     def modern(self, message: Json, caller: Caller, send: Send, headers: Mapping[str, str] | None) -> Exchange:
@@ -57,6 +64,21 @@ class Endpoint:
             exchange.log_level = session.log_level or exchange.log_level
         return exchange
 
+    async def resumed(
+        self, request: OpenRequest, revision: str, caller: Caller, send: Send, session: McpSession | None
+    ) -> Exchange:
+        """Rebuilds a request whose stream broke. If its call isn't this caller's, its response will be an error."""
+        message = {
+            "id": request.id,
+            "method": request.method,
+            "params": {"_meta": {"progressToken": request.progress_token}},
+        }
+        exchange = self.legacy(message, caller, send, {"mcp-protocol-version": revision}, session)
+        exchange.accepted_id, exchange.progress, exchange.total = request.call_id, request.progress, request.total
+        exchange.resumes = await find_call(self.fleet.link, request, caller, exchange.session)
+        exchange.key_digest = exchange.resumes.key if exchange.resumes else None
+        return exchange
+
     async def respond(self, exchange: Exchange) -> tuple[int, Json]:
         """The response, and the HTTP status that goes with it."""
         try:
@@ -71,16 +93,17 @@ class Endpoint:
         """Handles a 2025 client's message that gets no response: a notification, or an answer to a question."""
         match message:
             case {"method": "notifications/cancelled", "params": {"requestId": request_id}}:
-                await self.sessions.cancel_request(session.id, request_id)
-            case {"id": str(question_id)} if "method" not in message:
+                await self.sessions.cancel_request(session.id, request_id, is_timeout=is_timeout(message))
+            case {"id": str(question_id)} if "method" not in message and QUESTION_SEPARATOR in question_id:
                 call_id, _, name = question_id.rpartition(QUESTION_SEPARATOR)
                 answer: Json = {part: message[part] for part in ("result", "error") if part in message}
                 await self.fleet.answer(call_id, {name: answer}, agent=caller.agent, owner=session.id)
 
-    async def cancel_call(self, exchange: Exchange) -> None:
+    async def cancel_call(self, exchange: Exchange, *, spare_keyed: bool) -> None:
+        """`spare_keyed` is for a caller that only timed out or lost its connection. With a key, it can come back."""
         if exchange.session:
             self.sessions.note_call(exchange.session, exchange.id, "")
-        if exchange.call_id:
+        if exchange.call_id and not (spare_keyed and exchange.key_digest):
             with suppress(BrokerUnavailable):
                 await self.fleet.cancel(exchange.call_id)
 
@@ -90,6 +113,11 @@ class Endpoint:
 
     async def stream_changes(self, caller: Caller, session_id: str, send: Send) -> None:
         await self.changes.serve(ChangeStream(caller, LIST_CHANGES.values(), send, session=session_id))
+
+
+def is_timeout(cancellation: Json) -> bool:
+    reason = cancellation.get("params", {}).get("reason")
+    return isinstance(reason, str) and bool(_TIMEOUT.search(reason[:1000]))
 
 
 def agreed_revision(headers: Mapping[str, str] | None, session: McpSession | None) -> str | None:

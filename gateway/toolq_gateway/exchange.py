@@ -6,6 +6,7 @@ from typing import Any, NamedTuple, Self
 
 from mcp_types import INTERNAL_ERROR
 
+from toolq_broker.calls.record import Record
 from toolq_core.apps import declared_apps
 from toolq_core.backend import Json as Json
 from toolq_core.errors import BrokerUnavailable
@@ -52,7 +53,13 @@ class Exchange:
     log_level: str | None = "info"
     session: str | None = None  # the id of a 2025 client's MCP session
     call_id: str | None = None  # the call to cancel if the caller gives up
-    own_session: str | None = None  # the default `tool_session`, which ends with the MCP session or with stdin
+    key_digest: str | None = None  # of the call's idempotency key
+    accepted_id: str = ""  # the call's id, once Redis has accepted it
+    on_accepted: Callable[[], None] | None = None
+    resumes: Record | None = None  # the call that a resumed stream goes on waiting for
+    progress: float | None = None  # the last value that the caller was sent
+    total: float | None = None  # the last that the server gave
+    own_session: str | None = None  # the default `tool_session`: the MCP session's, stdin's, or else the agent's
 
     @classmethod
     def of(cls, message: Json, caller: Caller, send: Send, headers: Mapping[str, str] | None, revision: str) -> Self:
@@ -63,6 +70,10 @@ class Exchange:
     def tool_session(self) -> Any:
         """The name of the session to use on stateful servers. It isn't validated until the call is submitted."""
         return self.meta.get("toolq/session") or (self.headers or {}).get(TOOL_SESSION_HEADER) or self.own_session
+
+    @property
+    def progress_token(self) -> Any:
+        return self.meta.get("progressToken")
 
     @property
     def takes_tasks(self) -> bool:

@@ -16,14 +16,16 @@ from toolq_broker.catalog.manifests import has_catalog
 from toolq_broker.mcp_clients.sessions import McpSession
 from toolq_broker.operate import metrics
 from toolq_core.errors import BrokerUnavailable, InvalidArguments
-from toolq_gateway import results
+from toolq_gateway import event_ids, results
 from toolq_gateway.access import METADATA_PATH, Access, unidentified
 from toolq_gateway.batches import is_batch, start_batch
 from toolq_gateway.endpoint import Endpoint, agreed_revision
 from toolq_gateway.events import stream_events
-from toolq_gateway.exchange import TOOL_SESSION_HEADER, Caller, Json, RpcError, as_rpc_error, discard
+from toolq_gateway.exchange import TOOL_SESSION_HEADER, Caller, Exchange, Json, RpcError, as_rpc_error, discard
+from toolq_gateway.large_results import for_stream
 from toolq_gateway.messages import ENVELOPE_BYTES, names_its_revision, parse_message, request_id_in, too_large
 from toolq_gateway.reply import AsgiReceive, AsgiSend, Disconnected, Message, Reply, accepts_streams
+from toolq_gateway.resumable import LeftToAnother, ResumableStream
 
 _SESSION_HEADER = "mcp-session-id"
 _READY_SECONDS = 1.0
@@ -46,6 +48,8 @@ class HttpApp:
             await _refuse(scope, reply, as_rpc_error(error))
         except InvalidArguments as error:
             await _refuse(scope, reply, RpcError(INVALID_REQUEST, error.message, status=400))
+        except LeftToAnother:
+            await reply.finish(200)
         except Disconnected:
             pass
 
@@ -87,6 +91,8 @@ class HttpApp:
         reply.may_stream = accepts_streams(headers.get("accept", ""))
         if method == "POST":
             return await self._post(reply, headers, caller)
+        if method == "GET" and headers.get("last-event-id", "").startswith(event_ids.PREFIX):
+            return await self._resume(reply, headers, caller)
         if method == "DELETE" and TOOL_SESSION_HEADER in headers:
             await self._fleet.close_session(agent, headers[TOOL_SESSION_HEADER])
             return await reply.finish(200)
@@ -135,11 +141,14 @@ class HttpApp:
 
     async def _serve_batch(self, body: bytes, reply: Reply, headers: Headers, caller: Caller) -> None:
         endpoint, session = self._endpoint, await self._session(headers, caller)
-        send = reply.post if reply.may_stream else discard
+        send, stream = reply.post if reply.may_stream else discard, self._resumable(reply, headers)
 
         async def respond(message: Json) -> Json | None:
             if "id" in message and "method" in message:
-                return (await endpoint.respond(endpoint.legacy(message, caller, send, headers, session)))[1]
+                exchange = endpoint.legacy(message, caller, send, headers, session)
+                if stream:
+                    stream.add(exchange)
+                return (await endpoint.respond(exchange))[1]
             if session:
                 await endpoint.handle_notice(message, caller, session)
             return None
@@ -148,8 +157,34 @@ class HttpApp:
             refusal = 'A key names one call. In a batch, give each call its own, as `_meta["toolq/key"]`.'
             raise RpcError(INVALID_REQUEST, refusal, status=400)
         revision = agreed_revision(headers, session)
-        responses = await reply.during(start_batch(body, self._fleet.manifest.limits, revision, respond))
-        await reply.finish(200 if responses else 202, responses or None)
+        on_response = stream.answer if stream else discard
+        responses = await reply.during(start_batch(body, self._fleet.manifest.limits, revision, respond, on_response))
+        is_sent = stream and stream.has_ids
+        await reply.finish(200 if responses else 202, responses if responses and not is_sent else None)
+
+    async def _resume(self, reply: Reply, headers: Headers, caller: Caller) -> None:
+        _require_stream(reply)
+        endpoint, last = self._endpoint, event_ids.EventId.decode(headers["last-event-id"])
+        if not last.requests:  # the TypeScript SDK asks for more after a response that is an error
+            return await reply.finish(204)
+        session = await self._session(headers, caller)
+        # The records are read before the stream starts, so that without Redis the client gets a 503 and tries again.
+        rebuilding = (endpoint.resumed(each, last.revision, caller, reply.post, session) for each in last.requests)
+        exchanges, stream = await asyncio.gather(*rebuilding), ResumableStream(reply, endpoint.leaving)
+
+        async def respond(exchange: Exchange) -> None:
+            reply.post((await endpoint.respond(exchange))[1])
+
+        for exchange in exchanges:
+            stream.add(exchange)
+        stream.send_id()
+        await reply.during(asyncio.gather(*map(respond, exchanges)))
+        return await reply.finish(200)
+
+    def _resumable(self, reply: Reply, headers: Headers) -> ResumableStream | None:
+        """A client that doesn't name event streams, such as curl with its `*/*`, wouldn't resume one."""
+        is_wanted = reply.may_stream and "text/event-stream" in headers.get("accept", "")
+        return ResumableStream(reply, self._endpoint.leaving) if is_wanted else None
 
     async def _serve(self, message: Json, reply: Reply, headers: Headers, caller: Caller) -> None:
         endpoint, send = self._endpoint, reply.post if reply.may_stream else discard
@@ -168,13 +203,17 @@ class HttpApp:
             exchange = endpoint.modern(message, caller, send, headers)
         else:
             exchange = endpoint.legacy(message, caller, send, headers, session)
+            if stream := self._resumable(reply, headers):
+                stream.add(exchange)
         try:
             status, response = await reply.during(endpoint.respond(exchange))
         except Disconnected:
             # In the 2026 revision, a broken connection cancels the request. In 2025 it doesn't.
             if is_modern:
-                await endpoint.cancel_call(exchange)
+                await endpoint.cancel_call(exchange, spare_keyed=True)
             raise
+        if is_modern and reply.is_stream:
+            response = for_stream(exchange, response)
         if is_opening and exchange.session:
             reply.headers.append((_SESSION_HEADER.encode(), exchange.session.encode()))
         return await reply.finish(status, response)

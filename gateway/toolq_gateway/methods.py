@@ -17,8 +17,8 @@ from mcp_types.version import HANDSHAKE_PROTOCOL_VERSIONS, MODERN_PROTOCOL_VERSI
 from toolq_broker.backend.resources import LISTS
 from toolq_broker.mcp_clients.sessions import McpSessions
 from toolq_core.apps import APPS, declared_apps
-from toolq_core.calls import CallContext, CallOptions, CallRequest
-from toolq_core.errors import Denied, InvalidArguments, ToolqError, UnknownTool
+from toolq_core.calls import CallContext, CallOptions, CallRequest, unknown_call
+from toolq_core.errors import Denied, InvalidArguments, SessionRequired, ToolqError, UnknownTool
 from toolq_core.results import Result
 from toolq_gateway import results
 from toolq_gateway.changes import Changes
@@ -38,6 +38,10 @@ _INFO = {"name": "toolq", "version": version("toolq")}
 _CACHEABLE = {"server/discover", "tools/list", "resources/read", "skills/list", "skills/get", *LISTS}
 _LEGACY_NOT_FOUND = -32002
 _CLIENT_ERRORS = (MISSING_REQUIRED_CLIENT_CAPABILITY, URL_ELICITATION_REQUIRED)
+_HOW_TO_NAME_A_SESSION = (
+    'Have the MCP client send the header `Toolq-Session: NAME` or `_meta["toolq/session"]`, with any name, or set '
+    "`defaultSession: NAME` for this agent in toolq's config."
+)
 # Servers may join after a client has connected, so the gateway declares everything that a server might offer.
 _CAPABILITIES: dict[str, Json] = {
     "tools": {"listChanged": True},
@@ -88,12 +92,15 @@ class Methods:
         The agent is checked on every request, because a stdio client's agent may have been removed from the config
         since it connected.
         """
-        handler = (self._modern if exchange.is_modern else self._legacy).get(exchange.method)
+        handlers = self._modern if exchange.is_modern else self._legacy
+        handler = self._resume if exchange.accepted_id else handlers.get(exchange.method)
         if handler is None:
             status = 404 if exchange.is_modern else 200
             raise RpcError(METHOD_NOT_FOUND, "Method not found", exchange.method[:200], status=status)
         try:
-            self._fleet.manifest.policy.require_agent(exchange.caller.agent)
+            policy, agent = self._fleet.manifest.policy, exchange.caller.agent
+            policy.require_agent(agent)
+            exchange.own_session = exchange.own_session or policy.of(agent).default_session
             result = await handler(exchange)
         except ToolqError as error:
             result = self._explain(exchange, error)
@@ -105,6 +112,8 @@ class Methods:
 
     def _explain(self, exchange: Exchange, error: ToolqError) -> Json:
         """Returns a failed tool call as a result that the model can read. Raises `RpcError` for other failures."""
+        if isinstance(error, SessionRequired):
+            error = SessionRequired(f"{error.message} {_HOW_TO_NAME_A_SESSION}", call_id=error.call_id)
         upstream = error.upstream or {}
         code, is_tool_call = upstream.get("code"), exchange.method == "tools/call"
         # The client itself has to act on these errors, so they reach it as the server sent them.
@@ -174,7 +183,23 @@ class Methods:
         request = CallRequest(agent, method, params, CallOptions(session=exchange.tool_session), server)
         if not isinstance(outcome := await self._relay(exchange, request, server), Result):
             return outcome
-        result = results.without_upstream_fields(outcome.raw)
-        return (
-            readable_prompt(result, exchange.revision) if method == "prompts/get" else results.readable_contents(result)
-        )
+        return _readable_item(outcome, exchange)
+
+    async def _resume(self, exchange: Exchange) -> Json:
+        if not exchange.resumes:
+            raise unknown_call(
+                exchange.accepted_id, " A stream resumes only for the agent and MCP session that began it."
+            )
+        if not isinstance(outcome := await self._relay(exchange, None, exchange.resumes.server), Result):
+            return outcome
+        if exchange.method != "tools/call":
+            return _readable_item(outcome, exchange)
+        limit = self._fleet.manifest.policy.of(exchange.caller.agent).max_output_bytes
+        return results.tool_result(outcome, exchange.revision, max_output_bytes=limit)
+
+
+def _readable_item(outcome: Result, exchange: Exchange) -> Json:
+    result = results.without_upstream_fields(outcome.raw)
+    if exchange.method == "prompts/get":
+        return readable_prompt(result, exchange.revision)
+    return results.readable_contents(result)

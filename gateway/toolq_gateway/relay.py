@@ -1,45 +1,61 @@
 """Runs one request as a queued call, and carries its progress, its logs and its questions to the caller."""
 
 import asyncio
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable
 
 import anyio
 from mcp_types import INVALID_PARAMS, INVALID_REQUEST
 
 from toolq_broker import tracing
+from toolq_broker.calls.submit import key_digest, session_digest
 from toolq_broker.mcp_clients.sessions import McpSessions
 from toolq_core.calls import CallContext, CallRequest
-from toolq_core.errors import BrokerUnavailable, SessionLost
+from toolq_core.errors import BrokerUnavailable, SessionLost, Timeout
 from toolq_core.results import Result
 from toolq_core.wakeup import Wakeup
-from toolq_gateway.exchange import ROUND_PARAMS, Exchange, Json, RpcError, forwarded_capabilities, notification
+from toolq_gateway.exchange import ROUND_PARAMS, Exchange, Json, RpcError, discard, forwarded_capabilities, notification
 from toolq_gateway.fleet import Fleet
+from toolq_gateway.progress import Progress
 from toolq_gateway.revisions import readable_question
 from toolq_gateway.tasks import TaskMethods
 
 LOG_LEVELS = ("debug", "info", "notice", "warning", "error", "critical", "alert", "emergency")
 QUESTION_SEPARATOR = "/"
+STATE_PREFIX = "toolq:"
 
 _TASK_AFTER_SECONDS = 0.5
 # Only a call that lasts this long is recorded in its MCP session. An earlier cancel takes effect at that point.
 _RECORD_AFTER_SECONDS = 0.05
 _ASK_AGAIN_SECONDS = 1.0
-_STATE_PREFIX = "toolq:"
 
 
 async def relay(
-    fleet: Fleet, sessions: McpSessions, tasks: TaskMethods, exchange: Exchange, request: CallRequest, server: str
+    fleet: Fleet,
+    sessions: McpSessions,
+    tasks: TaskMethods,
+    exchange: Exchange,
+    request: CallRequest | None,
+    server: str,
 ) -> Result | Json:
-    """Returns the call's result. A 2026 caller may instead get a task, or questions to answer in a new request."""
+    """Returns the call's result. A 2026 caller may instead get a task, or questions to answer in a new request.
+
+    With no `request`, it waits for the call of the stream that the exchange resumes.
+    """
     try:
-        return await _Relay(exchange, fleet, sessions, tasks).run(request, server)
+        return await _Relay(exchange, fleet, sessions, tasks).run(request)
     except SessionLost as error:
-        if exchange.own_session is None or exchange.tool_session != exchange.own_session:
+        if exchange.own_session is None or not _is_in_own_session(exchange, server):
             raise
         # The client can't pick a new name for its connection's session, so close it: the next call starts afresh.
         await fleet.close_session(exchange.caller.agent, exchange.own_session, [server])
         told = error.message.partition(" Start a new session")[0] + " The next call starts with a fresh one."
         raise SessionLost(told, call_id=error.call_id, may_have_run=error.may_have_run) from None
+
+
+def _is_in_own_session(exchange: Exchange, server: str) -> bool:
+    if exchange.resumes:
+        return exchange.resumes.session == session_digest(exchange.caller.agent, exchange.own_session, server)
+    return bool(exchange.tool_session == exchange.own_session)
 
 
 class _Relay:
@@ -54,19 +70,26 @@ class _Relay:
         self._may_become_task = exchange.takes_tasks and exchange.method == "tools/call"
         self._record_timer: asyncio.TimerHandle | None = None
         self._is_recorded = False
+        self._progress: Progress | None = None
         self._on_question: Callable[[], None] = lambda: None
 
-    async def run(self, request: CallRequest, server: str) -> Result | Json:
+    async def run(self, request: CallRequest | None) -> Result | Json:
         exchange = self._exchange
-        resumed = await self._resume(server, request.name) if exchange.is_modern else None
-        request.context, request.owner = self._context(request), exchange.session
-        # A 2026 caller that gives a key means to come back, so a broken connection doesn't cancel its call.
-        exchange.call_id = None if request.options.key and exchange.is_modern else resumed or request.id
+        if exchange.progress_token is not None and exchange.send is not discard:
+            self._progress = Progress(exchange, self._fleet)
         try:
+            if request is None:
+                self._on_update(exchange.accepted_id, {"type": "accepted"})
+                return await self._wait_while_asking(self._fleet.wait(self._call_id, self._on_update))
+            if request.options.key:
+                exchange.key_digest = key_digest(request.agent, request.options.key)
+            resumed = await self._resume(request.name) if exchange.is_modern else None
+            request.context, request.owner = self._context(request), exchange.session
+            exchange.call_id = resumed or request.id
             if not exchange.is_modern:
                 # With a key, a session may take over a call that was made with other capabilities.
                 if request.context.capabilities or (request.options.key and exchange.session):
-                    return await self._run_while_asking(request)
+                    return await self._wait_while_asking(self._fleet.call(request, self._on_update))
                 return await self._fleet.call(request, self._on_update)
             while True:
                 with anyio.CancelScope() as self._waiting:
@@ -78,9 +101,11 @@ class _Relay:
                 if self._waiting.deadline <= anyio.current_time():
                     return await self._tasks.created(self._call_id)
                 if questions := await self._fleet.questions(self._call_id):
-                    state = _STATE_PREFIX + self._call_id
+                    state = STATE_PREFIX + self._call_id
                     return {"resultType": "input_required", "inputRequests": questions, "requestState": state}
         finally:
+            if self._progress:
+                self._progress.stop()
             # If the stream broke, the call stays recorded in its session, so that the client can still cancel it.
             if exchange.session and self._record_timer and not _is_being_cancelled():
                 self._record_timer.cancel()
@@ -89,18 +114,18 @@ class _Relay:
 
     def _record_call(self, session: str) -> None:
         self._is_recorded = True
-        self._sessions.note_call(session, self._exchange.id, self._call_id)
+        self._sessions.note_call(session, self._exchange.id, self._call_id, is_keyed=bool(self._exchange.key_digest))
 
-    async def _resume(self, server: str, tool: str) -> str | None:
+    async def _resume(self, tool: str) -> str | None:
         """If a 2026 caller has come back with answers, passes them on, and returns the id of the call that asked."""
         state = self._exchange.params.get("requestState")
-        if not isinstance(state, str) or not state.startswith(_STATE_PREFIX):
+        if not isinstance(state, str) or not state.startswith(STATE_PREFIX):
             return None
-        info = await self._tasks.find(state.removeprefix(_STATE_PREFIX), self._exchange)
-        if info is None or (info.server, info.tool) != (server, tool):
+        info = await self._tasks.find(state.removeprefix(STATE_PREFIX), self._exchange)
+        if info is None or info.tool != tool:
             raise RpcError(INVALID_PARAMS, "The `requestState` belongs to no such call.")
         await self._tasks.answer(info, self._exchange)
-        self._call_id = info.id
+        self._call_id = self._exchange.accepted_id = info.id
         return info.id
 
     def _context(self, request: CallRequest) -> CallContext:
@@ -116,8 +141,8 @@ class _Relay:
             meta=tracing.context_in(exchange.meta) or tracing.context_in(exchange.headers or {}),
         )
 
-    async def _run_while_asking(self, request: CallRequest) -> Result:
-        asked = Wakeup()
+    async def _wait_while_asking(self, result: Awaitable[Result]) -> Result:
+        exchange, asked = self._exchange, Wakeup()
         asking: asyncio.Task[None] | None = None
 
         def on_question() -> None:
@@ -127,10 +152,15 @@ class _Relay:
 
         self._on_question = on_question
         try:
-            return await self._fleet.call(request, self._on_update)
+            if not (exchange.key_digest and exchange.session):
+                return await result
+            with anyio.CancelScope() as scope, self._sessions.if_timed_out(exchange.session, exchange.id, scope.cancel):
+                return await result
         finally:
             if asking:
                 asking.cancel()
+        told = f"The client stopped waiting, and call {self._call_id} goes on. The same key gets its result."
+        raise Timeout(told, call_id=self._call_id, may_have_run=True)
 
     async def _send_questions(self, asked: Wakeup) -> None:
         """Sends the server's questions to a 2025 client, each as a JSON-RPC request.
@@ -166,12 +196,14 @@ class _Relay:
         match update.pop("type"):
             case "accepted":
                 self._start_task_clock()
-                exchange.call_id = exchange.call_id and call_id  # a repeated key gives an earlier call's id
+                exchange.call_id = exchange.accepted_id = call_id  # a repeated key gives an earlier call's id
+                if exchange.on_accepted:
+                    exchange.on_accepted()
                 if exchange.session:
                     loop = asyncio.get_running_loop()
                     self._record_timer = loop.call_later(_RECORD_AFTER_SECONDS, self._record_call, exchange.session)
-            case "progress" if (token := exchange.meta.get("progressToken")) is not None:
-                exchange.send(notification("notifications/progress", {"progressToken": token, **update}))
+            case "progress" if self._progress:
+                self._progress.pass_on(update)
             case "log" if exchange.log_level and update["level"] in LOG_LEVELS[LOG_LEVELS.index(exchange.log_level) :]:
                 exchange.send(notification("notifications/message", update))
             case "held" if exchange.log_level in LOG_LEVELS[: LOG_LEVELS.index("notice") + 1]:

@@ -3,7 +3,7 @@
 import asyncio
 import re
 from collections import deque
-from collections.abc import Awaitable, Callable, MutableMapping, Sequence
+from collections.abc import Awaitable, Callable, Coroutine, MutableMapping, Sequence
 from functools import lru_cache
 from typing import Any, NoReturn, TypeVar
 
@@ -39,6 +39,9 @@ class Reply:
         self.before_each_write: Callable[[], Awaitable[None]] | None = None  # may end a stream by raising
         self.body: bytes | None = None  # the request's, once it has been read
         self.may_stream = True  # false if the client accepts only JSON
+        self.as_event: Callable[[Any], bytes] = plain_event
+        self.keep_alive = b": still here\n\n"
+        self.helper: Callable[[], Coroutine[Any, Any, NoReturn]] | None = None  # a third one for `during`
         self._receive = receive
         self._send = send
         self._is_stream = False
@@ -47,6 +50,10 @@ class Reply:
         self._working: asyncio.Task[Any] | None = None
         self._helpers: Sequence[asyncio.Task[NoReturn]] = ()
         self._helper_error: BaseException | None = None
+
+    @property
+    def is_stream(self) -> bool:
+        return self._is_stream
 
     async def read_body(self, max_bytes: int) -> bytes | None:
         """Returns the request's body, or None as soon as the body exceeds `max_bytes`."""
@@ -93,7 +100,7 @@ class Reply:
             for task in self._helpers:
                 task.cancel()
         while self._unsent:
-            await self.write(_event(self._unsent.popleft()))
+            await self.write(self.as_event(self._unsent.popleft()))
         return result
 
     async def write(self, chunk: bytes) -> None:
@@ -109,7 +116,7 @@ class Reply:
         """Ends the response. On a stream, each of a batch's responses is an event, since clients read no list there."""
         if self._is_stream:
             messages = message if isinstance(message, list) else [] if message is None else [message]
-            await self._send({"type": "http.response.body", "body": b"".join(map(_event, messages))})
+            await self._send({"type": "http.response.body", "body": b"".join(map(self.as_event, messages))})
         else:
             await self.finish_with("application/json", b"" if message is None else _encode(message), status)
 
@@ -123,7 +130,7 @@ class Reply:
         if self._working and not self._helpers:
             self._wakeup = Wakeup()
             jobs = [self._send_posts, self._wait_for_disconnect] if self.may_stream else [self._wait_for_disconnect]
-            self._helpers = [asyncio.create_task(job()) for job in jobs]
+            self._helpers = [asyncio.create_task(job()) for job in (*jobs, self.helper) if job]
             for task in self._helpers:
                 task.add_done_callback(self._interrupt)
         if self._wakeup and self._unsent:
@@ -139,9 +146,9 @@ class Reply:
         while True:
             await self._wakeup.wait(_KEEP_ALIVE_SECONDS)
             if not self._unsent:
-                await self.write(b": still here\n\n")
+                await self.write(self.keep_alive)
             while self._unsent:
-                await self.write(_event(self._unsent[0]))
+                await self.write(self.as_event(self._unsent[0]))
                 self._unsent.popleft()  # only after the write, which is cancelled if the work ends first
 
     async def _wait_for_disconnect(self) -> NoReturn:
@@ -159,5 +166,5 @@ def accepts_streams(accept: str) -> bool:
     return ranges.get("text/*") or not (ranges.get("application/json") or ranges.get("application/*"))
 
 
-def _event(message: object) -> bytes:
+def plain_event(message: object) -> bytes:
     return b"event: message\ndata: %b\n\n" % _encode(message)

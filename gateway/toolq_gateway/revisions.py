@@ -17,6 +17,7 @@ BATCHING = ("2024-11-05", "2025-03-26")
 # Later clients name their revision in a header of each request.
 LAST_WITHOUT_HEADER = "2025-03-26"
 STRUCTURED_CONTENT_SINCE = "2025-06-18"
+EMPTY_EVENTS_SINCE = "2025-11-25"
 
 _BLOCKS_SINCE = {"text": "", "image": "", "resource": "", "audio": "2025-03-26", "resource_link": "2025-06-18"}
 _RICH_QUESTIONS_SINCE = "2025-11-25"

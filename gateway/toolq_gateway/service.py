@@ -54,6 +54,8 @@ async def serve_http(
     def stop() -> None:
         server.force_exit, server.should_exit = server.should_exit, True
         endpoint.changes.close()
+        # A client may not resume, or may have no other gateway, so its call gets all the time that there is.
+        loop.call_later(0 if server.force_exit else _DRAIN_SECONDS - 1, endpoint.leaving.set)
 
     access.configure(config)
     async with open_endpoint(fleet) as endpoint, anyio.create_task_group() as tasks:

@@ -3,6 +3,7 @@
 import sys
 from collections.abc import Awaitable
 from contextlib import suppress
+from functools import partial
 
 import anyio
 import msgspec
@@ -13,7 +14,7 @@ from toolq_core.calls import new_id
 from toolq_core.errors import BrokerUnavailable
 from toolq_gateway.batches import is_batch, start_batch
 from toolq_gateway.changes import LIST_CHANGES
-from toolq_gateway.endpoint import Endpoint
+from toolq_gateway.endpoint import Endpoint, is_timeout
 from toolq_gateway.exchange import Caller, Exchange, Json, RpcError, as_rpc_error, notification
 from toolq_gateway.messages import EDGE_BYTES, ENVELOPE_BYTES, names_its_revision, parse_message, request_id_in
 
@@ -103,7 +104,7 @@ class StdioServer:
             if type(request_id) in (str, int) and request_id in self._open:
                 exchange, scope = self._open[request_id]
                 scope.cancel()
-                self._tasks.start_soon(self._endpoint.cancel_call, exchange)
+                self._tasks.start_soon(partial(self._endpoint.cancel_call, exchange, spare_keyed=is_timeout(message)))
         elif self._session:
             await self._endpoint.handle_notice(message, self._caller, self._session)
 

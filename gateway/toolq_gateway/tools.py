@@ -16,6 +16,7 @@ from toolq_core.results import Result
 from toolq_core.skill_catalog import SKILL_TOOL
 from toolq_core.tools import Tool, unknown_tool
 from toolq_gateway import results, tool_views
+from toolq_gateway.call_keys import key_from_call_id
 from toolq_gateway.exchange import Exchange, Json, RpcError
 from toolq_gateway.fleet import Fleet
 
@@ -38,7 +39,8 @@ class ToolMethods:
             raise RpcError(INVALID_PARAMS, "tools/call needs the tool's `name` in its params.")
         agent, view = exchange.caller.agent, await self._view(exchange)
         read = partial(read_object, arguments, self._fleet.manifest.limits)
-        limit = self._fleet.manifest.policy.of(agent).max_output_bytes
+        settings = self._fleet.manifest.policy.of(agent)
+        limit = settings.max_output_bytes
         if name == SKILL_TOOL and not exchange.caller.server:
             return results.cut_text(await self._fleet.skills.run_tool(agent, arguments), limit)
         is_direct = not view.is_behind_search or name not in (tool_views.SEARCH, tool_views.DESCRIBE, tool_views.CALL)
@@ -60,9 +62,11 @@ class ToolMethods:
                 return results.error_result(error)  # the model chose this name, so let it read the error
             if name == tool_views.DESCRIBE:
                 return view.describe(tool)
+        key = exchange.meta.get("toolq/key") or headers.get("idempotency-key")
+        if key is None and settings.keys_from_call_ids:
+            key = key_from_call_id(exchange.meta, tool, arguments)
         if isinstance(arguments, dict):
             _shrink(arguments)
-        key = exchange.meta.get("toolq/key") or headers.get("idempotency-key")
         request = CallRequest(agent, tool.name, arguments, CallOptions(key, session=exchange.tool_session))
         if not isinstance(outcome := await self._relay(exchange, request, tool.server), Result):
             return outcome

@@ -69,7 +69,8 @@ async def test_the_python_sdks_client(running, gateway, mode, transport):
         return ElicitResult(**ACCEPTED)
 
     async def on_progress(progress, total, message):
-        seen.append(progress)
+        if message is None:  # the gateway's own reports have one
+            seen.append(progress)
 
     seen, stdio = (
         [],
@@ -145,7 +146,7 @@ def test_progress_and_logs_come_ahead_of_the_result(wire):
         "tools/call", name="mcp__single__act", arguments={"progress": 2, "log": ["info", "error"]}, _meta=meta
     ) as messages:
         *ahead, response = messages
-    assert [message["params"] for message in ahead] == [
+    assert [message["params"] for message in ahead if "message" not in message["params"]] == [
         {"progressToken": "mine", "progress": 1, "total": 2},
         {"progressToken": "mine", "progress": 2, "total": 2},
         {"level": "error", "data": {"said": "error"}},
@@ -176,7 +177,7 @@ def test_giving_up_cancels_as_the_revision_says(running, wire):
     tag = f"cancel {wire.revision}"
     orders = {"tag": tag, "progress": 1, "then": "never"}
     with wire.messages("tools/call", name="mcp__p__act", arguments=orders, _meta={"progressToken": 1}) as messages:
-        next(messages)
+        until(lambda: next(messages)["params"]["progress"] >= 1)
         [call] = [running.client.get(info.id) for info in running.client.calls(state="running")]
     if wire.revision != MODERN:
         wire.ask("ping")

@@ -8,12 +8,11 @@ import pytest
 
 import toolq
 from tests.gateway.test_gateway import ACCEPTED, QUESTION, said
-from tests.support.harness import DURABLE, SCRIPTS, Fleet, Process, is_listening, puppet
+from tests.support.balancer import balancer
+from tests.support.harness import DURABLE, SCRIPTS, Fleet, Process, puppet
 from tests.support.mcp_over_http import TASKS, Wire, read_messages
-from tests.support.programs import system_program
 from tests.support.stored import delete_keys, redis_of
 from tests.support.waiting import PATIENCE, until
-from toolq_cli.stack.ports import free_port
 
 TOOLS = [
     {"name": "createIssue", "description": "Opens a ticket in the tracker"},
@@ -166,42 +165,32 @@ def test_it_needs_a_free_port_a_known_server_and_beyond_loopback_a_token(running
 
 
 def test_two_behind_nginx_with_one_killed(fleet):
-    nginx, port = system_program("nginx"), free_port()
-    assert nginx, "This test needs nginx. On Debian: apt-get install nginx-light"
     gateways = [fleet.start({"p": puppet(), "single": puppet(concurrency=1)}).start_gateway(), fleet.start_gateway()]
-    folders = "".join(
-        f"{kind}_temp_path {fleet.folder};" for kind in ("client_body", "proxy", "fastcgi", "uwsgi", "scgi")
-    )
-    (settings := fleet.folder / "nginx.conf").write_text(
-        f"daemon off; master_process off; pid {fleet.folder}/nginx.pid; events {{}} http {{ access_log off; {folders}"
-        f"upstream gateways {{ {''.join(f'server 127.0.0.1:{each.port};' for each in gateways)} }}"
-        f"server {{ listen 127.0.0.1:{port}; location / {{"
-        "proxy_pass http://gateways; proxy_http_version 1.1; proxy_set_header Host $host; } } }"
-    )
-    with Process([nginx, "-e", "stderr", "-c", settings], fleet.folder / "nginx.log"):
-        until(lambda: is_listening(port))
-        url = f"http://127.0.0.1:{port}/mcp"
-        with Wire(url, "2025-11-25", {"elicitation": {}}) as session, Wire(url, capabilities=TASKS) as modern:
-            # Round robin sends each answer, and each cancellation, to the gateway that doesn't have the stream.
-            with session.messages("tools/call", name="mcp__single__act", arguments=QUESTION) as messages:
-                session.tell(id=next(messages)["id"], result=ACCEPTED)
-                assert said(next(messages)["result"]) == ACCEPTED
-            orders = {"progress": 1, "then": "never"}
-            with session.messages(
-                "tools/call", name="mcp__p__act", arguments=orders, _meta={"progressToken": 1}
-            ) as messages:
-                next(messages)
-                session.tell(method="notifications/cancelled", params={"requestId": 1})
-                assert next(messages)["result"]["_meta"]["toolq/error"]["code"] == "cancelled"
-            tasks = [modern.call("mcp__p__wait", {"tag": "task"})["taskId"] for _ in gateways]
-            gateways[0].kill()
-            gateways[0].wait()
-            assert [said(session.call("mcp__p__echo", {"n": n}))["n"] for n in range(4)] == list(range(4))
-            fleet.release("task")
-            until(lambda: all(modern.ask("tasks/get", taskId=task)["status"] == "completed" for task in tasks))
-            with session.changes() as changes:
-                assert gateways[1].stop() == 0
-                assert list(changes) == []
+    with (
+        balancer(fleet.folder, *gateways) as url,
+        Wire(url, "2025-11-25", {"elicitation": {}}) as session,
+        Wire(url, capabilities=TASKS) as modern,
+    ):
+        # Round robin sends each answer, and each cancellation, to the gateway that doesn't have the stream.
+        with session.messages("tools/call", name="mcp__single__act", arguments=QUESTION) as messages:
+            session.tell(id=next(messages)["id"], result=ACCEPTED)
+            assert said(next(messages)["result"]) == ACCEPTED
+        orders = {"progress": 1, "then": "never"}
+        with session.messages(
+            "tools/call", name="mcp__p__act", arguments=orders, _meta={"progressToken": 1}
+        ) as messages:
+            next(messages)
+            session.tell(method="notifications/cancelled", params={"requestId": 1})
+            assert next(messages)["result"]["_meta"]["toolq/error"]["code"] == "cancelled"
+        tasks = [modern.call("mcp__p__wait", {"tag": "task"})["taskId"] for _ in gateways]
+        gateways[0].kill()
+        gateways[0].wait()
+        assert [said(session.call("mcp__p__echo", {"n": n}))["n"] for n in range(4)] == list(range(4))
+        fleet.release("task")
+        until(lambda: all(modern.ask("tasks/get", taskId=task)["status"] == "completed" for task in tasks))
+        with session.changes() as changes:
+            assert gateways[1].stop() == 0
+            assert list(changes) == []
 
 
 def test_without_redis_calls_fail_clearly_and_it_recovers_by_itself(tmp_path, redis_kind):

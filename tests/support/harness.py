@@ -196,9 +196,9 @@ class Fleet(ExitStack):
     def start_registry(self, config=None):
         return self.spawn("registry", config or self.config)
 
-    def start_gateway(self, *arguments, config=None):
+    def start_gateway(self, *arguments, config=None, port=None):
         """Its address is its `url`."""
-        port = free_port()
+        port = port or free_port()
         gateway = self.spawn("gateway", config or self.config, "--port", port, *arguments)
         until(lambda: "The gateway is at" in gateway.log)
         gateway.port, gateway.url = port, f"http://127.0.0.1:{port}"

@@ -11,7 +11,7 @@ from toolq_broker.redis.subscriber import Subscriber
 
 
 async def announce(link: Link, **change: str | None) -> None:
-    """A change has either a `session`, or a `server`, a notification's `method` and a `uri`."""
+    """A change has a `session` and perhaps its request that `timed_out`; or a `server`, a `method` and a `uri`."""
     await link.command("PUBLISH", link.keys.changes_channel, msgspec.json.encode(change))
 
 

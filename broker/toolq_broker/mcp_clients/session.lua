@@ -1,9 +1,9 @@
 -- Opens, reads, changes or closes the session of an MCP client of a 2025 revision.
 -- Given: id, and at most one of: terms and agent (open it); close; field and value (set it, or delete it if the value
---   is ''); field and take (delete it, or if it isn't set yet, refuse to set it once within TAKEN_EARLY_MS).
+--   is ''); field and take, a reason (delete it, or if it isn't set yet, refuse to set it once within TAKEN_EARLY_MS).
 -- Changes: as asked. Opening or reading keeps the session for about another day.
 -- Replies: {terms, log level, the field's earlier value, agent}; nil if there is no such session; 'full' if the value
---   doesn't fit; or 'taken' if a take came before it.
+--   doesn't fit; or the reason of a take that came before it.
 -- needs: storage/lib/measuring
 
 local A_DAY, SESSIONS_PER_AGENT = 86400000, 10000
@@ -48,13 +48,16 @@ local function run(request)
     remeasure(name)
     remeasure(sessions, true)
   elseif request.take and not session[3] then
-    redis.call('SET', name .. ' ' .. request.field, 1, 'PX', TAKEN_EARLY_MS)
+    redis.call('SET', name .. ' ' .. request.field, request.take, 'PX', TAKEN_EARLY_MS)
     remeasure(name .. ' ' .. request.field, true)
   elseif request.take or request.value == '' then
     set_field(name, request.field, nil, session[3])
-  elseif request.value and redis.call('DEL', name .. ' ' .. request.field) == 1 then
-    return 'taken'
   elseif request.value then
+    local reason = redis.call('GET', name .. ' ' .. request.field)
+    if reason then
+      redis.call('DEL', name .. ' ' .. request.field)
+      return reason
+    end
     return set_field(name, request.field, request.value, session[3]) or session
   elseif redis.call('PTTL', name) < A_DAY - 60000 then
     redis.call('PEXPIRE', name, A_DAY)

@@ -3,18 +3,23 @@
 import asyncio
 import secrets
 import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
 from typing import Any, NamedTuple
 
 import msgspec
 
 from toolq_broker.calls import control
+from toolq_broker.calls.record import read_record
 from toolq_broker.mcp_clients import changes
 from toolq_broker.redis.link import Link
+from toolq_core.errors import Interrupted
 
 # The agent that opened a session, and the server that its endpoint stands in for.
 Opener = tuple[str | None, str | None]
 
 _WATCHING = "watching "
+_CANCELLED, _TIMED_OUT = b"cancelled", b"timed out"
 # How long a gateway caches a session. Changes are announced, so this matters only if an announcement is lost.
 _REMEMBERED_SECONDS = 1.0
 _MOST_REMEMBERED = 10_000
@@ -38,6 +43,7 @@ class McpSessions:
     def __init__(self, link: Link) -> None:
         self._link = link
         self._remembered: dict[str, tuple[float, Opener, McpSession]] = {}
+        self._on_timeout: dict[tuple[str, str], list[Callable[[], None]]] = {}  # by session and request
 
     def forget(self, session_id: str) -> None:
         self._remembered.pop(session_id, None)
@@ -69,21 +75,51 @@ class McpSessions:
         await self._run(session_id, field="level", value=level)
         await self._announce(session_id)
 
-    def note_call(self, session_id: str, request_id: object, call_id: str) -> None:
+    def note_call(self, session_id: str, request_id: object, call_id: str, *, is_keyed: bool = False) -> None:
         """Records which call a request became, so that any gateway can cancel it. An empty `call_id` forgets it."""
 
         def cancel_if_overtaken(noted: asyncio.Future[Any]) -> None:
-            if not noted.exception() and noted.result() == b"taken":
+            if noted.exception() or not isinstance(reason := noted.result(), bytes) or reason == b"full":
+                return
+            if reason == _TIMED_OUT and is_keyed:
+                self.on_timeout(session_id, field)
+            else:
                 control.cancel_soon(self._link, call_id)
 
-        noting = self._run(session_id, field=_request_field(request_id), value=call_id)
-        noting.add_done_callback(cancel_if_overtaken)
+        field = _request_field(request_id)
+        self._run(session_id, field=field, value=call_id).add_done_callback(cancel_if_overtaken)
 
-    async def cancel_request(self, session_id: str, request_id: object) -> None:
-        """Cancels a request's call. If the call isn't recorded yet, `note_call` cancels it when it gets there."""
-        stored = await self._run(session_id, field=_request_field(request_id), take=1)
-        if stored and stored[2]:
-            await control.cancel(self._link, stored[2].decode())
+    async def cancel_request(self, session_id: str, request_id: object, *, is_timeout: bool) -> None:
+        """Cancels a request's call. If the call isn't recorded yet, `note_call` cancels it when it gets there.
+
+        After a timeout the client will come back for a keyed call, so that goes on, and only the wait for it ends.
+        """
+        field = _request_field(request_id)
+        stored = await self._run(session_id, field=field, take=_TIMED_OUT if is_timeout else _CANCELLED)
+        if not stored or not stored[2]:
+            return
+        call_id = stored[2].decode()
+        with suppress(Interrupted):  # the record is damaged
+            if is_timeout and (record := await read_record(self._link, call_id)) and record.key:
+                await changes.announce(self._link, session=session_id, timed_out=field)
+                return
+        await control.cancel(self._link, call_id)
+
+    @contextmanager
+    def if_timed_out(self, session_id: str, request_id: object, callback: Callable[[], None]) -> Iterator[None]:
+        """Runs `callback` if the client tells any gateway that this request, whose call has a key, has timed out."""
+        callbacks = self._on_timeout.setdefault(request := (session_id, _request_field(request_id)), [])
+        callbacks.append(callback)
+        try:
+            yield
+        finally:
+            callbacks.remove(callback)
+            if not callbacks:
+                del self._on_timeout[request]
+
+    def on_timeout(self, session_id: str, field: str) -> None:
+        for callback in self._on_timeout.get((session_id, field), ()):
+            callback()
 
     async def watch(self, session_id: str, uri: str, server: str) -> bool:
         """Subscribes to a resource, or unsubscribes if `server` is empty. Returns False if the session is full."""

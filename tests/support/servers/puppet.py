@@ -181,7 +181,11 @@ class Puppet:
         if "stdout" in orders:
             self.write(orders["stdout"].encode())
         for step in range(orders.get("progress", 0)):
-            params = {"progressToken": meta["progressToken"], "progress": step + 1, "total": orders["progress"]}
+            params = {
+                "progressToken": meta["progressToken"],
+                "progress": step + orders.get("from", 1),
+                "total": orders["progress"],
+            }
             self.send(method="notifications/progress", params=params)
         for level in orders.get("log", []):
             self.send(method="notifications/message", params={"level": level, "data": {"said": level}})
