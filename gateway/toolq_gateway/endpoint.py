@@ -25,7 +25,7 @@ from toolq_gateway.revisions import LAST_WITHOUT_HEADER
 
 log = logging.getLogger("toolq.gateway")
 
-# MCP has no code for why a client cancels. These are the words of the TypeScript, Python, Rust and Go SDKs.
+# MCP has no code for why a client cancels. The SDKs say it in words, such as `Request timed out`.
 _TIMEOUT = re.compile(r"\btimed?[ _-]?out|deadline[ _]exceeded", re.IGNORECASE)
 
 

@@ -15,7 +15,7 @@ _REDIS_SECONDS = 1.0
 _STEP = 1e-6
 
 
-class Progress:
+class ProgressReports:
     def __init__(self, exchange: Exchange, fleet: Fleet) -> None:
         self._exchange = exchange
         self._fleet = fleet

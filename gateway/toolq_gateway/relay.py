@@ -15,7 +15,7 @@ from toolq_core.results import Result
 from toolq_core.wakeup import Wakeup
 from toolq_gateway.exchange import ROUND_PARAMS, Exchange, Json, RpcError, discard, forwarded_capabilities, notification
 from toolq_gateway.fleet import Fleet
-from toolq_gateway.progress import Progress
+from toolq_gateway.progress import ProgressReports
 from toolq_gateway.revisions import readable_question
 from toolq_gateway.tasks import TaskMethods
 
@@ -70,13 +70,13 @@ class _Relay:
         self._may_become_task = exchange.takes_tasks and exchange.method == "tools/call"
         self._record_timer: asyncio.TimerHandle | None = None
         self._is_recorded = False
-        self._progress: Progress | None = None
+        self._progress: ProgressReports | None = None
         self._on_question: Callable[[], None] = lambda: None
 
     async def run(self, request: CallRequest | None) -> Result | Json:
         exchange = self._exchange
         if exchange.progress_token is not None and exchange.send is not discard:
-            self._progress = Progress(exchange, self._fleet)
+            self._progress = ProgressReports(exchange, self._fleet)
         try:
             if request is None:
                 self._on_update(exchange.accepted_id, {"type": "accepted"})

@@ -19,6 +19,7 @@ AsgiSend = Callable[[Message], Awaitable[None]]
 
 _KEEP_ALIVE_SECONDS = 15.0
 _START_HELPERS_SECONDS = 0.05
+_START_LATE_HELPER_SECONDS = 0.5 - _START_HELPERS_SECONDS
 _MOST_UNSENT = 256
 _STREAM_HEADERS = [
     (b"content-type", b"text/event-stream"),
@@ -41,14 +42,14 @@ class Reply:
         self.may_stream = True  # false if the client accepts only JSON
         self.as_event: Callable[[Any], bytes] = plain_event
         self.keep_alive = b": still here\n\n"
-        self.helper: Callable[[], Coroutine[Any, Any, NoReturn]] | None = None  # a third one for `during`
+        self.late_helper: Callable[[], Coroutine[Any, Any, NoReturn]] | None = None  # `during` starts it after 0.5 s
         self._receive = receive
         self._send = send
         self._is_stream = False
         self._unsent: deque[Json] = deque()
         self._wakeup: Wakeup | None = None
         self._working: asyncio.Task[Any] | None = None
-        self._helpers: Sequence[asyncio.Task[NoReturn]] = ()
+        self._helpers: Sequence[asyncio.Task[NoReturn] | asyncio.TimerHandle] = ()
         self._helper_error: BaseException | None = None
 
     @property
@@ -130,11 +131,20 @@ class Reply:
         if self._working and not self._helpers:
             self._wakeup = Wakeup()
             jobs = [self._send_posts, self._wait_for_disconnect] if self.may_stream else [self._wait_for_disconnect]
-            self._helpers = [asyncio.create_task(job()) for job in (*jobs, self.helper) if job]
+            self._helpers = [asyncio.create_task(job()) for job in jobs]
             for task in self._helpers:
                 task.add_done_callback(self._interrupt)
+            if self.late_helper:
+                loop = asyncio.get_running_loop()
+                self._helpers = [*self._helpers, loop.call_later(_START_LATE_HELPER_SECONDS, self._start_late_helper)]
         if self._wakeup and self._unsent:
             self._wakeup.set()
+
+    def _start_late_helper(self) -> None:
+        assert self.late_helper
+        task = asyncio.create_task(self.late_helper())
+        task.add_done_callback(self._interrupt)
+        self._helpers = [*self._helpers, task]
 
     def _interrupt(self, helper: asyncio.Task[NoReturn]) -> None:
         if not helper.cancelled() and (error := helper.exception()) and self._working and not self._helper_error:

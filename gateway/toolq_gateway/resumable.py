@@ -2,6 +2,7 @@
 
 import asyncio
 import secrets
+import weakref
 from typing import NoReturn
 
 from toolq_gateway.event_ids import EventId, OpenRequest
@@ -9,8 +10,6 @@ from toolq_gateway.exchange import Exchange, Json
 from toolq_gateway.reply import Disconnected, Reply, plain_event
 from toolq_gateway.revisions import EMPTY_EVENTS_SINCE
 
-# With the 50 ms after which a reply starts its helpers, this is half a second.
-_WAIT_SECONDS = 0.45
 # The official SDKs try twice, and wait this long before each try. So a gateway has 10 s to come back.
 _RETRY_MS = 5000
 _EMPTY: Json = {}
@@ -26,13 +25,14 @@ class ResumableStream:
     __slots__ = ("_has_ids", "_leaving", "_open", "_ready", "_reply", "_revision")
 
     def __init__(self, reply: Reply, leaving: asyncio.Event) -> None:
-        self._reply = reply
+        # The reply refers to this too, and a cycle would keep each request's body until the next garbage collection.
+        self._reply: Reply = weakref.proxy(reply)
         self._leaving = leaving
         self._open: dict[object, Exchange] = {}  # by request id, until the response is written
         self._ready: list[Json] = []  # a batch's responses, while they may yet go out together
         self._has_ids = False
         self._revision = ""
-        reply.helper = self._run
+        reply.late_helper = self._run
 
     @property
     def has_ids(self) -> bool:
@@ -65,14 +65,17 @@ class ResumableStream:
         reply.post(_EMPTY if self._is_recent else ping)
 
     async def _run(self) -> NoReturn:
-        await asyncio.sleep(_WAIT_SECONDS)
-        for exchange in self._open.values():
+        for exchange in (watched := list(self._open.values())):
             exchange.on_accepted = self.send_id
-        if not self._has_ids:
-            self.send_id()
-        await self._leaving.wait()
-        if not self._has_ids:
-            await asyncio.Future()  # the client has no id to resume from
+        try:
+            if not self._has_ids:
+                self.send_id()
+            await self._leaving.wait()
+            if not self._has_ids:
+                await asyncio.Future()  # the client has no id to resume from
+        finally:
+            for exchange in watched:
+                exchange.on_accepted = None
         # Older clients resume a stream that broke, and not one that ended.
         raise LeftToAnother if self._is_recent else Disconnected
 
