@@ -86,7 +86,7 @@ class AgentSettings(Block):
     keys_from_call_ids: bool = False
     """The gateway makes idempotency keys of the call ids that Claude Code and Codex send."""
     default_session: Name | None = None
-    """The session on stateful servers for its requests to the gateway that name none and have no MCP session."""
+    """The session on stateful servers for its MCP requests that name none and have no MCP session."""
 
 
 class JwtSettings(Block):

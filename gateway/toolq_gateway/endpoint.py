@@ -34,8 +34,8 @@ class Endpoint:
         self.fleet = fleet
         self.sessions = McpSessions(fleet.link)
         self.changes = Changes(fleet, self.sessions)
-        self.event_streams: Counter[str | None] = Counter()  # by agent
         self.leaving = asyncio.Event()  # set when resumable streams are to be left to other gateways
+        self.event_streams: Counter[tuple[str | None, str]] = Counter()  # by agent and kind
         self._methods = Methods(fleet, self.sessions, self.changes)
 
     def modern(self, message: Json, caller: Caller, send: Send, headers: Mapping[str, str] | None) -> Exchange:
