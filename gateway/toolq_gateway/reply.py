@@ -3,7 +3,7 @@
 import asyncio
 import re
 from collections import deque
-from collections.abc import Awaitable, Callable, MutableMapping, Sequence
+from collections.abc import Awaitable, Callable, Coroutine, MutableMapping, Sequence
 from functools import lru_cache
 from typing import Any, NoReturn, TypeVar
 
@@ -19,6 +19,7 @@ AsgiSend = Callable[[Message], Awaitable[None]]
 
 _KEEP_ALIVE_SECONDS = 15.0
 _START_HELPERS_SECONDS = 0.05
+_START_LATE_HELPER_SECONDS = 0.5 - _START_HELPERS_SECONDS
 _MOST_UNSENT = 256
 _STREAM_HEADERS = [
     (b"cache-control", b"no-store"),
@@ -38,6 +39,9 @@ class Reply:
         self.before_each_write: Callable[[], Awaitable[None]] | None = None  # may end a stream by raising
         self.body: bytes | None = None  # the request's, once it has been read
         self.may_stream = True  # false if the client accepts only JSON
+        self.as_event: Callable[[Any], bytes] = plain_event
+        self.keep_alive = b": still here\n\n"
+        self.late_helper: Callable[[], Coroutine[Any, Any, NoReturn]] | None = None  # `during` starts it after 0.5 s
         self.is_stream = False  # whether a stream has begun
         self._receive = receive
         self._send = send
@@ -45,7 +49,7 @@ class Reply:
         self._unsent: deque[Json] = deque()
         self._wakeup: Wakeup | None = None
         self._working: asyncio.Task[Any] | None = None
-        self._helpers: Sequence[asyncio.Task[NoReturn]] = ()
+        self._helpers: Sequence[asyncio.Task[NoReturn] | asyncio.TimerHandle] = ()
         self._helper_error: BaseException | None = None
 
     async def read_body(self, max_bytes: int) -> bytes | None:
@@ -93,7 +97,7 @@ class Reply:
             for task in self._helpers:
                 task.cancel()
         while self._unsent:
-            await self.write(_event(self._unsent.popleft()))
+            await self.write(self.as_event(self._unsent.popleft()))
         return result
 
     def stream_as(self, content_type: str) -> None:
@@ -120,7 +124,7 @@ class Reply:
         """Ends the response. On a stream, each of a batch's responses is an event, since clients read no list there."""
         if self.is_stream:
             messages = message if isinstance(message, list) else [] if message is None else [message]
-            await self.finish_stream(b"".join(map(_event, messages)))
+            await self.finish_stream(b"".join(map(self.as_event, messages)))
         else:
             await self.finish_with("application/json", b"" if message is None else _encode(message), status)
 
@@ -137,8 +141,17 @@ class Reply:
             self._helpers = [asyncio.create_task(job()) for job in jobs]
             for task in self._helpers:
                 task.add_done_callback(self._interrupt)
+            if self.late_helper:
+                loop = asyncio.get_running_loop()
+                self._helpers = [*self._helpers, loop.call_later(_START_LATE_HELPER_SECONDS, self._start_late_helper)]
         if self._wakeup and self._unsent:
             self._wakeup.set()
+
+    def _start_late_helper(self) -> None:
+        assert self.late_helper
+        task = asyncio.create_task(self.late_helper())
+        task.add_done_callback(self._interrupt)
+        self._helpers = [*self._helpers, task]
 
     def _interrupt(self, helper: asyncio.Task[NoReturn]) -> None:
         if not helper.cancelled() and (error := helper.exception()) and self._working and not self._helper_error:
@@ -150,9 +163,9 @@ class Reply:
         while True:
             await self._wakeup.wait(_KEEP_ALIVE_SECONDS)
             if not self._unsent:
-                await self.write(b": still here\n\n")
+                await self.write(self.keep_alive)
             while self._unsent:
-                await self.write(_event(self._unsent[0]))
+                await self.write(self.as_event(self._unsent[0]))
                 self._unsent.popleft()  # only after the write, which is cancelled if the work ends first
 
     async def _wait_for_disconnect(self) -> NoReturn:
@@ -170,5 +183,5 @@ def accepts_streams(accept: str) -> bool:
     return ranges.get("text/*") or not (ranges.get("application/json") or ranges.get("application/*"))
 
 
-def _event(message: object) -> bytes:
+def plain_event(message: object) -> bytes:
     return b"event: message\ndata: %b\n\n" % _encode(message)
