@@ -78,7 +78,8 @@ class _LangChainTool(BaseTool):
         if isinstance(self._fleet, AsyncClient):
             raise TypeError("These tools have an AsyncClient. Use `ainvoke`, or get them with a toolq.Client.")
         with start_blocking_portal() as portal:
-            return portal.call(self._call, arguments, ensure_config(), _read_on_thread)
+            output: tuple[Any, Any] = portal.call(self._call, arguments, ensure_config(), _read_on_thread)
+        return output
 
     async def _arun(self, /, **arguments: Any) -> tuple[Any, Any]:
         return await self._call(arguments, ensure_config(), _read)

@@ -6,12 +6,15 @@ import ssl
 import time
 from collections.abc import AsyncIterator, Mapping
 from contextlib import asynccontextmanager, suppress
+from dataclasses import replace
 from functools import partial
 from typing import Any
+from urllib.parse import unquote
 
 import anyio
 import httpx2
 from websockets import CloseCode, ConnectionClosed, InvalidProxy, InvalidStatus, ProxyError, State, Subprotocol
+from websockets.asyncio import client
 from websockets.asyncio.client import ClientConnection, connect
 
 from toolq_config.launch import Launch, LaunchError
@@ -28,6 +31,24 @@ logging.getLogger("websockets").setLevel(logging.CRITICAL + 1)  # it logs header
 
 _SLICE_BYTES = 1024
 _MOST_UNSENT_PONG_BYTES = 256 * 1024
+
+
+def _decode_proxy_credentials() -> None:
+    """websockets 15, which Google ADK pins, sends a proxy its user and password still percent-encoded."""
+    parse = vars(client).get("parse_proxy")
+    if parse is None or parse("http://user:%23@proxy").password == "#":
+        return
+
+    def parse_and_decode(url: str) -> Any:
+        proxy = parse(url)
+        if proxy.username is None:
+            return proxy
+        return replace(proxy, username=unquote(proxy.username), password=unquote(proxy.password))
+
+    vars(client)["parse_proxy"] = parse_and_decode
+
+
+_decode_proxy_credentials()
 
 
 class _PacedSocket(ClientConnection):
