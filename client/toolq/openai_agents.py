@@ -10,7 +10,8 @@ from weakref import WeakKeyDictionary
 
 from toolq._adapters.calls import Fleet, call, is_repeatable_in, offers
 from toolq._adapters.extras import needs_extra
-from toolq._adapters.keys import Place, run_of, warn_unsaved
+from toolq._adapters.keys import Place, Run, run_of, warn_unsaved
+from toolq._adapters.openai_runs import running_session
 from toolq._async_client import AsyncClient
 from toolq._sync_client import Client
 from toolq_core.tools import Catalog, Tool
@@ -27,6 +28,7 @@ _HANDOFF = re.compile(r'\{"assistant": ".*"\}')  # the output that the SDK gives
 
 # The SDK asks for a call's custom data after the tool has returned.
 _custom_data: WeakKeyDictionary[ToolContext[Any], dict[str, Any]] = WeakKeyDictionary()
+_sessions: WeakKeyDictionary[Run, agents.Session | None] = WeakKeyDictionary()
 
 
 @overload
@@ -37,13 +39,13 @@ def tools(fleet: Fleet, *, session: _SessionOf = None) -> Coroutine[Any, Any, li
     """Returns the tools that the fleet now offers, as `FunctionTool`s.
 
     Example:
-        agent = Agent(name="support", tools=await toolq.openai_agents.tools(fleet, session=session))
+        agent = Agent(name="support", tools=await toolq.openai_agents.tools(fleet))
         await Runner.run(agent, "Refund order 17.", session=session)
 
     Args:
         fleet: With an `AsyncClient`, await this. With a `Client`, don't.
-        session: The `Session` that the `Runner` gets, which the SDK doesn't show to tools. For an agent that serves
-            many conversations, give a function that finds it from the tool's context.
+        session: The `Session` that the `Runner` gets, or a function that finds it from the tool's context. By default
+            the tools look it up in the Runner, which relies on the SDK's internals.
     """
 
     def convert(catalog: Catalog) -> list[agents.Tool]:
@@ -69,6 +71,8 @@ async def _invoke(
     fleet: Fleet, catalog: Catalog, tool: Tool, session_of: _SessionOf, ctx: ToolContext[Any], arguments: str
 ) -> object:
     session = session_of(ctx) if callable(session_of) else session_of
+    if session is None:
+        session = _running_session(ctx)
     if session is not None:
         conversation = session.session_id
     else:
@@ -87,12 +91,18 @@ async def _invoke(
     return [*text, *(agents.ToolOutputImage(image_url=url) for url in urls)]
 
 
+def _running_session(ctx: ToolContext[Any]) -> agents.Session | None:
+    if (run := run_of(ctx.usage)) not in _sessions:
+        _sessions[run] = running_session(ctx.usage)
+    return _sessions[run]
+
+
 async def _locate(
     session: agents.Session | None, ctx: ToolContext[Any], catalog: Catalog, asked: object
 ) -> Place | None:
     """The SDK saves a run's input at its start, and a reply once its tools have answered. Items have no ids."""
     if session is None:
-        warn_unsaved("The tools weren't given the run's Session", "Pass it to toolq.openai_agents.tools as `session`.")
+        warn_unsaved("The run has no Session", "Give the Runner one. If it has one, pass it to the tools as `session`.")
         return None
     is_limited = getattr(getattr(session, "session_settings", None), "limit", None) is not None
     items = list(await session.get_items(_EVERY_ITEM if is_limited else None))

@@ -292,7 +292,7 @@ async def test_a_repeatable_tool_takes_no_key_and_so_is_read_afresh_after_a_resu
         ("langchain", {"variant": "saved on exit"}, "exit"),
         slow("langchain", {"variant": "unsaved subagent"}, "subgraph saves no checkpoints"),
         ("pydantic_ai", {"conversation": None}, "saves no messages"),
-        ("openai_agents", {"conversation": None}, "weren't given the run's Session"),
+        ("openai_agents", {"conversation": None}, "has no Session"),
         ("openai_agents", {"variant": "in memory"}, "ends with its process"),
         ("openai_agents", {"variant": "session not run"}, "Session is empty"),
         ("adk", {"variant": "in memory"}, "in memory"),

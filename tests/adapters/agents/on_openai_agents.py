@@ -55,7 +55,7 @@ async def converse(fleet, turn):
         session = stored if turn.conversation else None
         if turn.variant == "cleared":
             await session.clear_session()
-        given = (lambda ctx: ctx.context) if turn.variant == "session from context" else session
+        given = {"session from context": lambda ctx: ctx.context, "session not run": session}.get(turn.variant)
         tools = toolq.openai_agents.tools(fleet, session=given)
         agent = Agent("clerk", model=Scripted(turn), tools=await tools if inspect.isawaitable(tools) else tools)
         if turn.variant == "subagent":
