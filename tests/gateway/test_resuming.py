@@ -219,7 +219,6 @@ def test_a_client_that_names_no_event_streams_gets_json_for_a_slow_call(first):
     assert text_of(response.json()) == "x"
 
 
-@pytest.mark.cluster_too
 def test_a_stream_goes_on_at_another_gateway_under_the_requests_id(running, wire, first, second, tag):
     with posted(wire, first, waiting(tag, "mine")) as events:
         opening = next(events)

@@ -224,7 +224,7 @@ async def test_the_python_sdk_times_out_on_a_held_call_and_its_retry_gets_the_re
 @pytest.mark.parametrize(
     ("reason", "has_key", "code"),
     [
-        pytest.param("timed out after 5s", True, "timeout", marks=pytest.mark.cluster_too),
+        ("timed out after 5s", True, "timeout"),
         ("TimeoutError: The operation was aborted due to timeout", True, "timeout"),
         ("context deadline exceeded", True, "timeout"),
         ("AbortError: This operation was aborted", True, "cancelled"),
