@@ -19,6 +19,8 @@ log = logging.getLogger("toolq.redis")
 
 _POLL_SECONDS = 0.5
 
+_warned_of: set[tuple[str, str]] = set()  # a process has a subscriber for each partition, and says it once for all
+
 
 class Subscriber:
     def __init__(
@@ -36,7 +38,6 @@ class Subscriber:
         self._connection: RedisProtocol | None = None
         self._on_connect = on_connect
         self._on_queue_write = on_queue_write
-        self._has_warned = False
 
     @property
     def tracking(self) -> bool:
@@ -106,13 +107,13 @@ class Subscriber:
                 for channel in self._handlers:
                     await connection.ask("SSUBSCRIBE" if link.tag else "SUBSCRIBE", channel)
         except ReplyError as error:
-            if not self._has_warned:
+            if (place := (str(link.address), link.keys.prefix)) not in _warned_of:
                 log.warning(
                     "Redis at %s refused a subscription (%s), so toolq polls, which is slower. "
                     "Give its user +@pubsub and &%s* in the ACL",
                     *(link.address, error, link.keys.prefix),
                 )
-            self._has_warned = True
+            _warned_of.add(place)
             return False
         return True
 

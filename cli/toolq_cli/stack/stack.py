@@ -97,7 +97,7 @@ class _Stack:
                 say(f"warning: {problem}")
         note.namespace = os.environ.get("TOOLQ_NAMESPACE", "") if target.namespace is None else target.namespace
         note.redis_url = target.redis or os.environ.get("TOOLQ_REDIS_URL") or await self._start_redis(note)
-        address = Address.parse(note.redis_url, note.namespace)
+        address = Address.parse(note.redis_url, note.namespace).with_celery_at(os.environ.get("TOOLQ_CELERY_URL"))
         environment = os.environ | {"TOOLQ_REDIS_URL": note.redis_url, "TOOLQ_NAMESPACE": note.namespace}
         environment.pop("TOOLQ_URL", None)  # or a client would prefer that fleet to this one
         environment["TOOLQ_GATEWAY_URL"] = gateway_url
@@ -107,12 +107,13 @@ class _Stack:
             self._folder.write(note)
             say(f"Redis   {address}" + (f", with its data in {self._folder.path}" if self._redis else ""))
             say(f"Gateway {gateway_url}")
-            say(f"Flower  http://{LOOPBACK}:{flower_port}")
-            progress = Progress(link, self._start_parts(environment, port, flower_port), plan.config.enabled)
+            flower = flower_port if link.celery else None
+            say(f"Flower  http://{LOOPBACK}:{flower}" if flower else "Flower  off: a Cluster needs TOOLQ_CELERY_URL")
+            progress = Progress(link, self._start_parts(environment, port, flower), plan.config.enabled)
             tasks.start_soon(progress.run)
             await progress.ready.wait()
-            await wait_for_listener(port)
-            await wait_for_listener(flower_port)
+            for each in filter(None, (port, flower)):
+                await wait_for_listener(each)
             self._is_up = True
             for child in (*self._redis, *self._services, *self._workers):
                 child.must_start = False
@@ -170,7 +171,7 @@ class _Stack:
         self.advice = ""
         return url
 
-    def _start_parts(self, environment: dict[str, str], port: int, flower_port: int) -> list[str]:
+    def _start_parts(self, environment: dict[str, str], port: int, flower_port: int | None) -> list[str]:
         """Returns the workers' names."""
 
         def part(name: str, *arguments: str) -> Child:
@@ -182,7 +183,8 @@ class _Stack:
             self._start(self._workers, part(f"worker {name}", "worker", "--name", name, *configs))
         self._start(self._services, part("registry", "registry", *configs))
         self._start(self._services, part("gateway", "gateway", "--port", str(port), *configs))
-        self._start(self._services, part("Flower server", "flower", "--port", str(flower_port)))
+        if flower_port:
+            self._start(self._services, part("Flower server", "flower", "--port", str(flower_port)))
         return names
 
     def _start(self, group: list[Child], child: Child) -> None:
