@@ -2,23 +2,22 @@
 
 import asyncio
 from collections import Counter
+from contextlib import suppress
 
-import anyio
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from tests.support.stored import delete_keys, partition_at
+from tests.support.stored import on_one_link
 from toolq_broker.calls import control, records
 from toolq_broker.calls.record import read_record
 from toolq_broker.calls.submit import Submission, submit
 from toolq_broker.delivery import deliveries
 from toolq_broker.operate import audit
-from toolq_broker.redis.address import Address
 from toolq_broker.storage.usage import read_usage
 from toolq_core.arguments import encode_arguments
 from toolq_core.calls import CallOptions, CallRequest
-from toolq_core.errors import BrokerUnavailable, ServerError
+from toolq_core.errors import BrokerUnavailable, Interrupted, KeyConflict, ServerError
 from toolq_core.limits import Limits, QueueLimits
 from toolq_core.tools import Tool
 
@@ -30,11 +29,16 @@ SOME_CALLS = st.sets(st.sampled_from(IDS), min_size=3)
 FAULTS = st.sampled_from([None] * 4 + ["raise", "raise", "record", "counts", "index"])
 
 
+@pytest.fixture(scope="module")
+def run_example(redis_server):
+    with on_one_link(redis_server, play) as run:
+        yield run
+
+
 @settings(max_examples=120)
 @given(st.lists(st.tuples(st.sampled_from(STEPS), SOME_CALLS, FAULTS), min_size=5, max_size=25))
-def test_any_batches_with_faults_keep_the_guarantees_and_the_counts(redis_server, steps):
-    delete_keys(redis_server, "batches:*")
-    anyio.run(play, Address.parse(redis_server.url, "batches"), steps)
+def test_any_batches_with_faults_keep_the_guarantees_and_the_counts(run_example, steps):
+    run_example(steps)
 
 
 def submission(call_id):
@@ -68,7 +72,9 @@ class Play:
         match name:
             case "submit":
                 self.submitted.add(call_id)
-                await submit(self.link, submission(call_id), None)
+                # A damaged record can't show that it is the same call.
+                with suppress(*[Interrupted, KeyConflict] * (call_id in self.damaged)):
+                    await submit(self.link, submission(call_id), None)
             case "cancel" if call_id in self.submitted:
                 await control.cancel(self.link, call_id)
             case "approve" if call_id in self.submitted - self.damaged:
@@ -134,27 +140,26 @@ class Play:
         await self.tend()
 
 
-async def play(address, steps):
-    async with partition_at(address) as link:
-        game, is_undamaged = Play(link), True
-        await link.command("HSET", link.keys.policy, "stamp", "current")
-        await game.lapse()
-        for name, ids, fault in [("submit", IDS[:5], None), ("take", IDS[:3], None), *steps]:
-            await game.damage(fault, min(ids))
-            await game.step(name, ids, fault)
-            if is_undamaged := is_undamaged and fault in (None, "raise"):
-                await game.check_counts()
-        await game.lapse()
-        await game.bring_all_due()
-        await game.check_counts()
-        for name in ["approve", "take", "claim", "complete"] * 3:
-            await game.step(name, IDS)
-        await game.tend()
+async def play(link, steps):
+    game, is_undamaged = Play(link), True
+    await link.command("HSET", link.keys.policy, "stamp", "current")
+    await game.lapse()
+    for name, ids, fault in [("submit", IDS[:5], None), ("take", IDS[:3], None), *steps]:
+        await game.damage(fault, min(ids))
+        await game.step(name, ids, fault)
+        if is_undamaged := is_undamaged and fault in (None, "raise"):
+            await game.check_counts()
+    await game.lapse()
+    await game.bring_all_due()
+    await game.check_counts()
+    for name in ["approve", "take", "claim", "complete"] * 3:
+        await game.step(name, IDS)
+    await game.tend()
 
-        states = {call_id: (await records.read_info(link, call_id)).state for call_id in game.submitted}
-        assert all(state.final for state in states.values()), states
-        assert {states[call_id] for call_id in game.damaged} <= {"interrupted"}
-        assert max(Counter(call_id for call_id, _ in game.sent).values(), default=1) == 1
-        assert sorted([each["id"] async for each in audit.read(link) if each["type"] == "call"]) == sorted(states)
-        assert (await read_usage(link)).bytes["open"] == 0
-        assert await link.command("EXISTS", link.keys.open, link.keys.held, link.keys.record + "raises") == 0
+    states = {call_id: (await records.read_info(link, call_id)).state for call_id in game.submitted}
+    assert all(state.final for state in states.values()), states
+    assert {states[call_id] for call_id in game.damaged} <= {"interrupted"}
+    assert max(Counter(call_id for call_id, _ in game.sent).values(), default=1) == 1
+    assert sorted([each["id"] async for each in audit.read(link) if each["type"] == "call"]) == sorted(states)
+    assert (await read_usage(link)).bytes["open"] == 0
+    assert await link.command("EXISTS", link.keys.open, link.keys.held, link.keys.record + "raises") == 0

@@ -50,7 +50,8 @@ async def make_calls(fleet, count, *, text="hello", keys=None, agent=None):
 @pytest.mark.exhaustive
 async def test_plain_calls_go_on_in_a_small_redis_with_default_settings(fleet):
     await make_calls(start(fleet, echo_entry()), 40_000)  # without eviction they would take 40 MB
-    assert redis_of(fleet, "p").info("memory")["used_memory"] < 16 * 2**20
+    memory = redis_of(fleet, "p").info("memory")
+    assert memory["used_memory"] - memory["used_memory_startup"] < 15 * 2**20  # a Cluster's node starts with more
 
 
 @pytest.mark.parametrize(

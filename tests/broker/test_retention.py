@@ -181,10 +181,9 @@ def test_a_large_result_reaches_its_caller_while_open_calls_fill_the_budget(flee
     assert len(fleet.client.call(ACT, {"size": 240_000}).content[0]["text"]) == 240_000
 
 
+@pytest.mark.plain_only("on a Cluster, the logs, the results and the session each have a budget of their own")
 def test_a_lost_session_is_remembered_while_logs_and_results_are_evicted(fleet):
-    fleet.start(
-        {"p": puppet(), "stateful": puppet(sessions=True)}, retention={"maxBytes": budget_for(fleet, 1_000_000, 2)}
-    )
+    fleet.start({"p": puppet(), "stateful": puppet(sessions=True)}, retention={"maxBytes": 1_000_000})
     with pytest.raises(toolq.Interrupted):
         fleet.client.call("mcp__stateful__crash", session="lost")
     until(lambda: fleet.client.call(ACT, {"stderr": "x" * 1999 + "\n", "times": 150}) and other_bytes(fleet) > 150_000)

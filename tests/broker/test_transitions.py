@@ -3,12 +3,11 @@
 import asyncio
 import secrets
 
-import anyio
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from tests.support.stored import changing, delete_keys, partition_at
+from tests.support.stored import changing, on_one_link, partition_at
 from toolq_broker.calls import control, records
 from toolq_broker.calls.submit import Submission, submit
 from toolq_broker.delivery import deliveries
@@ -41,16 +40,20 @@ STEPS = [
 ]
 
 
+@pytest.fixture(scope="module")
+def run_example(redis_server):
+    with on_one_link(redis_server, play) as run:
+        yield run
+
+
 @settings(max_examples=300)
 @given(
     st.booleans(),
     st.booleans(),
     st.lists(st.tuples(st.sampled_from(STEPS), st.integers(0, 3)), min_size=6, max_size=40),
 )
-def test_any_order_of_steps_keeps_the_guarantees(redis_server, repeatable, in_session, steps):
-    # One namespace, since each has scripts of its own to build and to load.
-    delete_keys(redis_server, "transitions:*")
-    anyio.run(play, Address.parse(redis_server.url, "transitions"), repeatable, in_session, steps)
+def test_any_order_of_steps_keeps_the_guarantees(run_example, repeatable, in_session, steps):
+    run_example(repeatable, in_session, steps)
 
 
 async def test_one_calls_steps_keep_their_order_in_a_shared_round_trip(redis_server):
@@ -63,7 +66,7 @@ async def test_one_calls_steps_keep_their_order_in_a_shared_round_trip(redis_ser
         assert await asyncio.gather(*steps) == [None, ("call", True), "cancelled"]
 
 
-async def play(address, repeatable, in_session, steps):
+async def play(link, repeatable, in_session, steps):
     tool = Tool("mcp__s__t", "s", "stdio", "read", "guess", repeatable, {"name": "t"})
     submission = Submission(
         CallRequest("agent", tool.name, {}, id="call"),
@@ -76,60 +79,59 @@ async def play(address, repeatable, in_session, steps):
     ending = ["resume", "approve", "lapse", "sweep", "take", "claim", "complete"]
     leases, taken, sent, answered, final = ["a.0"], [], set(), set(), None
 
-    async with partition_at(address) as link:
-        await link.run("delivery/heartbeat", lease=leases[-1], life_ms=60_000, is_new=1)
-        await link.command("HSET", link.keys.policy, "stamp", "current")
-        await submit(link, submission, None)
-        for step, back in [*steps, *((step, 0) for step in ending)]:
-            # Usually the latest holder acts, and sometimes an earlier one that doesn't know it was replaced.
-            holder = taken[max(-1 - back // 2, -len(taken))] if taken else None
-            match step:
-                case "submit":
-                    assert await submit(link, submission, None) == ("call", False)
-                case "take":
-                    taken += (await deliveries.take(link, leases[-1], "w", "s", capacity, "current")).deliveries
-                case "claim" if holder and await holder.claim(tool, "current"):
-                    assert holder is taken[-1]
-                    assert holder.record.lease == leases[-1]
-                    sent.add(holder.record.deliveries)
-                case "complete" if holder and holder.record.deliveries in sent:
-                    answered.add(holder.record.deliveries)
-                    await holder.complete(b'{"content":[],"turn":%d}' % holder.record.deliveries)
-                case "fail" if holder:
-                    await holder.fail(ServerError("no", may_have_run=holder.record.deliveries in sent), tool)
-                case "release" if holder and holder.record.deliveries not in answered:
-                    if not final and await holder.release():
-                        sent.discard(holder.record.deliveries)
-                case "hold" if holder:
-                    await holder.hold(tool, submission.arguments, 60_000)
-                case "approve" | "deny":
-                    await control.decide(link, "call", approve=step == "approve", by="someone")
-                case "pause" | "resume":
-                    await actions.set_paused(link, "agent", "agent", paused=step == "pause", by="someone")
-                case "abandon" if holder:
-                    await holder.abandon("it died")
-                case "cancel":
-                    await control.cancel(link, "call")
-                case "lapse":
-                    await link.command("ZADD", link.keys.leases, "XX", 1, leases[-1])
-                    leases.append(f"a.{len(leases)}")
-                    await link.run("delivery/heartbeat", lease=leases[-1], life_ms=60_000, is_new=1)
-                case "sweep":
-                    while (await link.run("maintenance/sweep"))[0]:
-                        pass
-            info = await records.read_info(link, "call")
-            assert info.attempt == len(sent) <= (3 if repeatable else 1)
-            assert final in (None, info.state)
-            final = info.state if info.state.final else None
+    await link.run("delivery/heartbeat", lease=leases[-1], life_ms=60_000, is_new=1)
+    await link.command("HSET", link.keys.policy, "stamp", "current")
+    await submit(link, submission, None)
+    for step, back in [*steps, *((step, 0) for step in ending)]:
+        # Usually the latest holder acts, and sometimes an earlier one that doesn't know it was replaced.
+        holder = taken[max(-1 - back // 2, -len(taken))] if taken else None
+        match step:
+            case "submit":
+                assert await submit(link, submission, None) == ("call", False)
+            case "take":
+                taken += (await deliveries.take(link, leases[-1], "w", "s", capacity, "current")).deliveries
+            case "claim" if holder and await holder.claim(tool, "current"):
+                assert holder is taken[-1]
+                assert holder.record.lease == leases[-1]
+                sent.add(holder.record.deliveries)
+            case "complete" if holder and holder.record.deliveries in sent:
+                answered.add(holder.record.deliveries)
+                await holder.complete(b'{"content":[],"turn":%d}' % holder.record.deliveries)
+            case "fail" if holder:
+                await holder.fail(ServerError("no", may_have_run=holder.record.deliveries in sent), tool)
+            case "release" if holder and holder.record.deliveries not in answered:
+                if not final and await holder.release():
+                    sent.discard(holder.record.deliveries)
+            case "hold" if holder:
+                await holder.hold(tool, submission.arguments, 60_000)
+            case "approve" | "deny":
+                await control.decide(link, "call", approve=step == "approve", by="someone")
+            case "pause" | "resume":
+                await actions.set_paused(link, "agent", "agent", paused=step == "pause", by="someone")
+            case "abandon" if holder:
+                await holder.abandon("it died")
+            case "cancel":
+                await control.cancel(link, "call")
+            case "lapse":
+                await link.command("ZADD", link.keys.leases, "XX", 1, leases[-1])
+                leases.append(f"a.{len(leases)}")
+                await link.run("delivery/heartbeat", lease=leases[-1], life_ms=60_000, is_new=1)
+            case "sweep":
+                while (await link.run("maintenance/sweep"))[0]:
+                    pass
+        info = await records.read_info(link, "call")
+        assert info.attempt == len(sent) <= (3 if repeatable else 1)
+        assert final in (None, info.state)
+        final = info.state if info.state.final else None
 
-        assert final
-        if final == "completed":
-            assert (await records.read_result(link, "call")).raw["turn"] == taken[-1].record.deliveries
-        assert [entry["type"] async for entry in audit.read(link)].count("call") == 1
-        keys = link.keys
-        assert await link.command("EXISTS", keys.open_counts, keys.held, keys.parked, keys.session_calls + "s") == 0
-        assert await link.command("ZCARD", keys.server_rate + "60000:s") >= bool(sent)
-        assert await link.command("EXISTS", link.keys.open, *(link.keys.taken + lease for lease in leases)) == 0
+    assert final
+    if final == "completed":
+        assert (await records.read_result(link, "call")).raw["turn"] == taken[-1].record.deliveries
+    assert [entry["type"] async for entry in audit.read(link)].count("call") == 1
+    keys = link.keys
+    assert await link.command("EXISTS", keys.open_counts, keys.held, keys.parked, keys.session_calls + "s") == 0
+    assert await link.command("ZCARD", keys.server_rate + "60000:s") >= bool(sent)
+    assert await link.command("EXISTS", link.keys.open, *(link.keys.taken + lease for lease in leases)) == 0
 
 
 @pytest.fixture

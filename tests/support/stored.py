@@ -1,15 +1,18 @@
 """Reading and changing what Redis stores, for tests that backdate a call or damage it."""
 
 import re
+import secrets
 import signal
-from contextlib import aclosing, asynccontextmanager
+from contextlib import aclosing, asynccontextmanager, contextmanager
 
 import msgspec
+from anyio.from_thread import start_blocking_portal
 from redis import Redis
 
 from tests.support.waiting import until
 from toolq_broker.calls.record import unpack_record
 from toolq_broker.partitions import placement
+from toolq_broker.redis.address import Address
 from toolq_broker.redis.link import Link
 from toolq_broker.redis.nodes import HOME_TAG
 
@@ -54,6 +57,19 @@ async def partition_at(address):
     """A link to the partition of the server `s`, for the tests that run scripts with no fleet."""
     async with aclosing(Link(address)) as home:
         yield await placement.place(home, "s")
+
+
+@contextmanager
+def on_one_link(redis_server, play):
+    """Yields what runs `play(link, ...)` in an emptied namespace. Connecting would take most of each example's time."""
+    address = Address.parse(redis_server.url, namespace := secrets.token_hex(6))
+
+    def run(*arguments):
+        delete_keys(redis_server, f"{namespace}:*")
+        portal.call(play, link, *arguments)
+
+    with start_blocking_portal() as portal, portal.wrap_async_context_manager(partition_at(address)) as link:
+        yield run
 
 
 def on_each(redis_server, *command):

@@ -29,7 +29,7 @@ def test_a_server_that_quotes_its_request_leaks_no_secret(fleet):
         fleet.configure({"s": {"url": url, "reconnect": {"enabled": False}}})
         worker = fleet.start_worker()
         fleet.wait_for_state("s", "disabled")
-    events = redis_of(fleet, "p").xrange(f"{fleet.namespace}toolq:events")
+    events = redis_of(fleet).xrange(f"{fleet.namespace}toolq:events")
     for shown in (fleet.run("status").stdout, worker.log, repr(events)):
         assert "Refused /mcp?api_key=*** with Basic ***" in shown
         assert "a%2Bb" not in shown

@@ -186,7 +186,8 @@ def test_a_worker_with_no_policy_waits(fleet):
     with producer(fleet) as app:
         task = app.send_task("toolq.call", ["mcp__p__echo", {"tag": "early"}], queue="toolq.p")
         until(lambda: "wait until a registry" in worker.log and fleet.server("p")["state"] == "connected")
-        assert (fleet.server("p")["queued"], fleet.runs("early")) == (1, 0)
+        until(lambda: fleet.server("p")["queued"] == 1)  # a status can miss a message that is being moved
+        assert fleet.runs("early") == 0
         fleet.start_registry(fleet.configure({"p": puppet()}, fleet.folder / "registry.json", agents={}))
         assert str(task.get(PATIENCE, propagate=False)).startswith("denied")
 
