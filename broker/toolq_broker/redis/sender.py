@@ -64,7 +64,7 @@ class Unanswered(BrokerUnavailable):
     """A request may have taken effect, and Redis didn't say whether it did."""
 
 
-class Route(Protocol):
+class Destination(Protocol):
     """Where the requests go. `Link` is the one kind."""
 
     address: Address
@@ -81,10 +81,10 @@ class Route(Protocol):
 
 
 class Sender:
-    def __init__(self, route: Route) -> None:
-        self.confirmer: Confirmer[_QueuedRequest] = Confirmer(str(route.address), self._is_still_master)
-        self._route = route
-        self._address = route.address
+    def __init__(self, to: Destination) -> None:
+        self.confirmer: Confirmer[_QueuedRequest] = Confirmer(str(to.address), self._is_still_master)
+        self._to = to
+        self._address = to.address
         self._connection: RedisProtocol | None = None
         self._loaded: set[str | None] = set()  # the scripts whose source was sent on this connection
         self._waiting: deque[_QueuedRequest] = deque()
@@ -150,13 +150,13 @@ class Sender:
         return batch
 
     async def _exchange(self, batch: list[_QueuedRequest]) -> None:
-        self._connection = connection = self._connection or await self._route.connect()
+        self._connection = connection = self._connection or await self._to.connect()
         groups, confirmer, has_steps = _grouped(batch), self.confirmer, False
         packed = [piece for group in groups for piece in self._pack(group)]
         for request in batch:
             request.times_sent += 1
             has_steps = has_steps or request.needs is not None
-        if self._route.nodes.sentinels and self._route.nodes.sentinels.is_promoting:
+        if self._to.nodes.sentinels and self._to.nodes.sentinels.is_promoting:
             confirmer.doubt()
         look = await self._pack_look(batch) if (has_steps or confirmer.held) and confirmer.is_due else []
         # Use a plain timer, because `asyncio.timeout` would add 5% to the work of a lone call.
@@ -189,13 +189,13 @@ class Sender:
             self._loaded.clear()
             return
         await self.confirmer.release(*seen)
-        for request in self.confirmer.take_overdue(self._route.outage_timeout):
+        for request in self.confirmer.take_overdue(self._to.outage_timeout):
             _fail(request, f"The replicas of Redis at {self._address} didn't confirm a step. See `toolq status`.")
 
     async def _is_still_master(self, healthy: list[Node], missing: list[Node]) -> bool:
         if not (connection := self._connection):
             return False
-        return await self._route.nodes.is_still_master(connection, self._route.tag, healthy, missing)
+        return await self._to.nodes.is_still_master(connection, self._to.tag, healthy, missing)
 
     def _pack(self, group: list[_QueuedRequest], *, was_refused: bool = False) -> list[Buffer]:
         if group[0].pieces:
@@ -209,18 +209,18 @@ class Sender:
         return [self._pack_script(name, [request.values for request in group])]
 
     def _pack_script(self, name: str, requests: list[dict[str, Any]]) -> bytes:
-        script = scripts.build(name, self._address.keys.prefix, self._route.tag)
+        script = scripts.build(name, self._address.keys.prefix, self._to.tag)
         # Send the source the first time: a resend after NOSCRIPT would let later requests overtake these.
         command = ("EVALSHA", script.sha) if name in self._loaded else ("EVAL", script.source)
         self._loaded.add(name)
-        declared = (1, self._route.name_of(self._address.keys.absent)) if self._route.tag else (0,)
-        return pack_command((*command, *declared, scripts.encode_requests(requests, self._route.name_of)))
+        declared = (1, self._to.name_of(self._address.keys.absent)) if self._to.tag else (0,)
+        return pack_command((*command, *declared, scripts.encode_requests(requests, self._to.name_of)))
 
     def _with_tag(self, words: tuple[Value, ...]) -> tuple[Value, ...]:
-        if not self._route.tag:
+        if not self._to.tag:
             return words
         verb = "SPUBLISH" if words[0] == "PUBLISH" else words[0]  # a plain one would go to every node
-        return (verb, *(self._route.name_of(word) if isinstance(word, Key) else word for word in words[1:]))
+        return (verb, *(self._to.name_of(word) if isinstance(word, Key) else word for word in words[1:]))
 
     def _resolve(self, group: list[_QueuedRequest], reply: Any, may_hold: bool) -> bool:
         """Gives each request its reply or its error. Returns False instead if Redis doesn't have their script."""
@@ -246,12 +246,10 @@ class Sender:
             # Wait longer next time, or a large reply on a slow network would never get through.
             self._timeout = min(self._timeout * 2, _LONGEST_TIMEOUT)
         self._disconnect()
-        is_transient = isinstance(error, OSError) and (
-            self._route.connects > 0 or isinstance(error, Loading | Redirected)
-        )
+        is_transient = isinstance(error, OSError) and (self._to.connects > 0 or isinstance(error, Loading | Redirected))
         if is_transient and failures == (_QUIET_REDIRECTS if isinstance(error, Redirected) else 1):
             log.warning("Redis at %s is unreachable (%s); retrying", self._address, describe(error))
-        oldest_kept = time.monotonic() - self._route.outage_timeout if is_transient else math.inf
+        oldest_kept = time.monotonic() - self._to.outage_timeout if is_transient else math.inf
         while self._waiting and self._waiting[0].made_at < oldest_kept:
             _fail(self._waiting.popleft(), self._explain(error))
         if self._waiting:
