@@ -46,7 +46,9 @@ class NewCall(_Request):
     """A call to make."""
 
     tool: Annotated[str, Meta(description="The tool's public name.")]
-    arguments: Annotated[Raw, Meta(description="A JSON object, or the text of one.")] = Raw()
+    arguments: Annotated[Raw, Meta(description="A JSON object, or the text of one.")] = msgspec.field(
+        default_factory=Raw
+    )
     key: Annotated[str, Meta(description="An idempotency key: the agent's calls with one key are one call.")] | None = (
         None
     )
