@@ -1,6 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 PARTS := broker cli client config core dashboard gateway registry worker
+NPM := cd client-ts && PATH="$(CURDIR)/.programs/tools/bin:$$PATH" npm --loglevel error
 
 export PATH := $(CURDIR)/$(BIN):$(PATH)
 # The tests start hundreds of processes, and none should have to compile a module again.
@@ -24,17 +25,19 @@ test: lint
 test-all: lint
 	$(BIN)/pytest --numprocesses 4 --redis both --exhaustive
 
-lint: .programs/installed
+lint: .programs/installed client-ts/node_modules/installed
 	$(BIN)/ruff check
 	$(BIN)/ruff format --check
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 	@command -v luacheck >/dev/null || { echo 'This needs luacheck. On Debian: apt-get install lua-check'; exit 1; }
 	luacheck --quiet broker
+	$(NPM) run lint
 
-format: .venv/installed
+format: .venv/installed client-ts/node_modules/installed
 	$(BIN)/ruff check --fix-only --quiet
 	$(BIN)/ruff format
+	$(NPM) run format
 
 bench: .programs/installed
 	$(BIN)/python -m benchmarks
@@ -49,6 +52,7 @@ lock: $(BIN)/uv
 
 schema: .venv/installed
 	$(BIN)/toolq schema > docs/config.schema.json
+	$(BIN)/python -m tests.support.typescript_types > client-ts/src/api.ts
 
 $(BIN)/uv:
 	$(PYTHON) -m venv .venv
@@ -61,4 +65,8 @@ $(BIN)/uv:
 
 .programs/installed: .venv/installed tests/support/programs.py tests/support/node/package-lock.json
 	$(BIN)/python -m tests.support.programs
+	touch $@
+
+client-ts/node_modules/installed: client-ts/package-lock.json | .programs/installed
+	$(NPM) ci --ignore-scripts
 	touch $@

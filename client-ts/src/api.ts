@@ -1,0 +1,135 @@
+// The JSON of the gateway's /v1 routes. `make schema` writes this file from their OpenAPI description.
+
+export type Json = Record<string, unknown>;
+
+export type ErrorCode =
+  | "broker_unavailable"
+  | "cancelled"
+  | "denied"
+  | "error"
+  | "expired"
+  | "interrupted"
+  | "invalid_arguments"
+  | "key_conflict"
+  | "overloaded"
+  | "rate_limited"
+  | "server_error"
+  | "server_unavailable"
+  | "session_lost"
+  | "session_required"
+  | "timeout"
+  | "too_large"
+  | "unknown_call"
+  | "unknown_skill"
+  | "unknown_tool";
+
+export type Answers = {
+  answers: Record<string, Json>;
+};
+
+export type Applied = {
+  applied: boolean;
+};
+
+export type Batch = {
+  call?: Array<NewCall> | undefined;
+  submit?: Array<NewCall> | undefined;
+  wait?: Array<string> | undefined;
+  cancel?: Array<string> | undefined;
+};
+
+export type BatchLine = {
+  type: "accepted" | "error" | "question" | "result";
+  entry: number;
+  id?: string | null | undefined;
+  result?: Json | null | undefined;
+  summary?: ToolSummary | null | undefined;
+  error?: ApiError | null | undefined;
+};
+
+export type CallInfo = {
+  id: string;
+  state: State;
+  server: string;
+  tool: string;
+  created: number;
+  agent?: string | null | undefined;
+  attempt?: number | undefined;
+  worker?: string | null | undefined;
+  started?: number | null | undefined;
+  finished?: number | null | undefined;
+  code?: string | null | undefined;
+  message?: string | null | undefined;
+  retryAfter?: number | null | undefined;
+  retryOf?: string | null | undefined;
+  retriedAs?: string | null | undefined;
+  sameAs?: string | null | undefined;
+  decidedBy?: string | null | undefined;
+  heldDigest?: string | null | undefined;
+  upstream?: string | null | undefined;
+};
+
+export type CallStatus = {
+  id: string | null;
+  state: State;
+  result?: Json | null | undefined;
+  error?: ApiError | null | undefined;
+  questions?: Record<string, Json> | null | undefined;
+  summary?: ToolSummary | null | undefined;
+  info?: CallInfo | null | undefined;
+};
+
+export type ApiError = {
+  code: string;
+  message: string;
+  mayHaveRun: boolean;
+  callId?: string | null | undefined;
+  retryAfter?: number | null | undefined;
+  upstream?: Json | null | undefined;
+};
+
+export type ListedTool = {
+  name: string;
+  description: string;
+  inputSchema: Json;
+  server: string;
+  transport: string;
+  risk: "execute" | "network" | "read" | "write";
+  riskSource: "annotations" | "config" | "guess";
+  repeatable: boolean;
+  definition: Json;
+  maxOutputBytes?: number | null | undefined;
+};
+
+export type NewCall = {
+  tool: string;
+  arguments?: unknown | undefined;
+  key?: string | null | undefined;
+  timeout?: number | null | undefined;
+  queueTimeout?: number | null | undefined;
+  priority?: number | undefined;
+  session?: string | null | undefined;
+  answers?: Array<"elicitation" | "roots" | "sampling"> | undefined;
+  requestId?: string | null | undefined;
+  resentAfterMs?: number | null | undefined;
+  trace?: Record<string, string> | undefined;
+};
+
+export type Refusal = {
+  error: ApiError;
+};
+
+export type State = "cancelled" | "completed" | "failed" | "held" | "input_required" | "interrupted" | "queued" | "running" | "scheduled";
+
+export type ToolList = {
+  generation: number;
+  tools: Array<ListedTool>;
+  unavailable: Record<string, string>;
+};
+
+export type ToolSummary = {
+  remoteToolName?: string | null | undefined;
+  transport?: string | null | undefined;
+  risk?: string | null | undefined;
+  maxOutputBytes?: number | null | undefined;
+};

@@ -1,0 +1,135 @@
+import type { Applied, NewCall, ToolList } from "./api.js";
+import { Batches } from "./batches.js";
+import { type Abortable, Call, resultIn } from "./call.js";
+import { refusal, ToolqError } from "./errors.js";
+import { Gateway, type Token } from "./gateway.js";
+import { checkedName } from "./input.js";
+import type { Result } from "./result.js";
+
+export interface ClientOptions {
+  /** By default it is TOOLQ_TOKEN. */
+  token?: Token | undefined;
+  /** For how many seconds to wait for the gateway or Redis to come back, 30 by default. */
+  outageTimeout?: number | undefined;
+  /** Takes the place of the global `fetch`, for example to go through a proxy. */
+  fetch?: typeof fetch | undefined;
+}
+
+/** An object, or its JSON as a model wrote it. */
+export type Arguments = object | string;
+
+export interface CallOptions {
+  /** An idempotency key. This agent's calls with the same key are one call. */
+  key?: NewCall["key"];
+  /** For how many seconds the tool may run. By default, its server's config says. */
+  timeout?: NewCall["timeout"];
+  /** For how many seconds the call may wait for a worker. By default, its server's config says. */
+  queueTimeout?: NewCall["queueTimeout"];
+  /** From 0, which runs first, to 9. */
+  priority?: NewCall["priority"];
+  /** The name of the session to run in, for a server that keeps state. */
+  session?: NewCall["session"];
+  /** Ends the wait, which then throws the signal's reason. It also cancels the call, unless that has a key. */
+  signal?: AbortSignal | undefined;
+}
+
+export interface SubmitOptions extends CallOptions {
+  /** The kinds of question that you will answer for the server. */
+  answers?: Array<"elicitation" | "sampling" | "roots"> | undefined;
+}
+
+export interface ToolsOptions extends Abortable {
+  /** Lists only the tools for a model, with schemas that this vendor accepts. */
+  schemas?: "openai" | "anthropic" | undefined;
+}
+
+function environment(name: string): string | undefined {
+  return (globalThis as { process?: { env?: Record<string, string> } }).process?.env?.[name] || undefined;
+}
+
+/**
+ * Submits calls to a fleet and waits for them, any number at once, over the same few connections. It needs no closing.
+ *
+ * @example
+ * const fleet = new Client("https://tools.example.com", { token });
+ * const result = await fleet.call("mcp__shop__refund", { order: 17 }, { key: "refund-17" });
+ */
+export class Client {
+  readonly #gateway: Gateway;
+  readonly #batches: Batches;
+  readonly #catalogs = new Map<string, { body: ToolList; etag: string | null }>();
+
+  /** @param url The address of the fleet's gateway. By default it is TOOLQ_URL. */
+  constructor(url?: string | URL, { token, outageTimeout = 30, fetch }: ClientOptions = {}) {
+    const address = url?.toString() ?? environment("TOOLQ_URL");
+    this.#gateway = new Gateway(address, token ?? environment("TOOLQ_TOKEN"), outageTimeout, fetch);
+    this.#batches = new Batches(this.#gateway);
+  }
+
+  /** The tools that this agent may use. If nothing has changed, the same object comes back. */
+  async tools({ schemas, signal }: ToolsOptions = {}): Promise<ToolList> {
+    const path = schemas ? `/v1/tools?schemas=${schemas}` : "/v1/tools";
+    const known = this.#catalogs.get(path);
+    const headers: Record<string, string> = known?.etag ? { "if-none-match": known.etag } : {};
+    const answer = await this.#gateway.ask<ToolList>({ method: "GET", path, headers, signal });
+    if (known && !answer.body) return known.body;
+    this.#catalogs.set(path, answer);
+    return answer.body;
+  }
+
+  /** Submits a call, and waits for its result. It throws a `ToolqError` if the call is refused or ends without one. */
+  async call(tool: string, args: Arguments = {}, { signal, ...options }: CallOptions = {}): Promise<Result> {
+    return resultIn(await this.#batches.run("result", { ...options, tool, arguments: args }, signal));
+  }
+
+  /** Submits a call. Once this returns, the call is accepted. If its key was used before, it is the earlier call. */
+  async submit(tool: string, args: Arguments = {}, { signal, ...options }: SubmitOptions = {}): Promise<Call> {
+    const line = await this.#batches.run("accepted", { ...options, tool, arguments: args }, signal);
+    if (line.error) throw new ToolqError(line.error);
+    return this.get(line.id as string);
+  }
+
+  /** A handle on a call that any process of this agent submitted. Whether it exists shows when the handle is used. */
+  get(id: string): Call {
+    return new Call(checkedName("call's id", id), this.#gateway, this.#batches);
+  }
+
+  /** A session, for servers that keep state. Give a name to go on with one, also from another process. */
+  session(name: string = crypto.randomUUID()): Session {
+    return new Session(checkedName("session", name), this, this.#gateway);
+  }
+}
+
+/** Calls that share one private connection to each stateful server. Get one from the client's `session`. */
+export class Session {
+  readonly name: string;
+  readonly #client: Client;
+  readonly #gateway: Gateway;
+  #isClosed = false;
+
+  constructor(name: string, client: Client, gateway: Gateway) {
+    this.name = name;
+    this.#client = client;
+    this.#gateway = gateway;
+  }
+
+  async call(tool: string, args?: Arguments, options?: Omit<CallOptions, "session">): Promise<Result> {
+    return this.#client.call(tool, args, { ...options, session: this.#nameIfOpen() });
+  }
+
+  async submit(tool: string, args?: Arguments, options?: Omit<SubmitOptions, "session">): Promise<Call> {
+    return this.#client.submit(tool, args, { ...options, session: this.#nameIfOpen() });
+  }
+
+  /** Ends the session's connections, once its accepted calls have run. It gives false if there were none. */
+  async close({ signal }: Abortable = {}): Promise<boolean> {
+    this.#isClosed = true;
+    const path = `/v1/sessions/${encodeURIComponent(this.name)}`;
+    return (await this.#gateway.ask<Applied>({ method: "DELETE", path, signal })).body.applied;
+  }
+
+  #nameIfOpen(): string {
+    if (!this.#isClosed) return this.name;
+    throw refusal("session_lost", "This session was closed, and its state is gone. Start a new one.");
+  }
+}

@@ -1,0 +1,7 @@
+export type { CallInfo, ErrorCode, Json, ListedTool, State, ToolList, ToolSummary } from "./api.js";
+export type { Abortable, Call } from "./call.js";
+export type { Arguments, CallOptions, ClientOptions, Session, SubmitOptions, ToolsOptions } from "./client.js";
+export { Client } from "./client.js";
+export { ToolqError } from "./errors.js";
+export type { Token } from "./gateway.js";
+export type { Result } from "./result.js";
