@@ -15,6 +15,7 @@ import pytest
 
 import toolq
 from tests.support.harness import ROOT, SCRIPTS, Process, clean_environment, is_alive, puppet, toolq_command
+from tests.support.matrix import exhaustive
 from tests.support.mcp_over_http import Wire
 from tests.support.waiting import PATIENCE, until
 from toolq_cli.stack.child import STOP_SECONDS
@@ -159,7 +160,7 @@ def test_with_no_redis_on_path_it_installs_one_once(stack):
     assert [(done.stdout, "conda-forge" in done.stderr) for done in runs] == [("{}\n", True), ("{}\n", False)]
 
 
-@pytest.mark.parametrize("source", ["wheel", "git"])
+@pytest.mark.parametrize("source", ["wheel", *exhaustive("git")])
 def test_installed_outside_the_checkout(stack, source):
     def run(*command, cwd=stack.folder):
         return subprocess.run(command, cwd=cwd, env=stack.env, check=True, stdout=subprocess.PIPE, text=True).stdout
@@ -188,22 +189,36 @@ def test_installed_outside_the_checkout(stack, source):
     )
 
 
-def test_the_example_agent_uses_the_gateway(stack):
+def test_the_example_agent_resumes_a_failed_run_and_charges_once(stack):
     program = f"""
-import asyncio, runpy
+import contextlib, os, runpy, toolq
 from pydantic_ai.messages import ModelResponse, TextPart, ToolCallPart
 from pydantic_ai.models.function import FunctionModel
 
-def scripted(messages, info):
-    if len(messages) == 1:
-        assert "mcp__git__git_status" in [tool.name for tool in info.function_tools]
-        return ModelResponse([ToolCallPart("mcp__time__get_current_time", {{"timezone": "Asia/Tokyo"}})])
-    return ModelResponse([TextPart(f"The tool said {{messages[-1].parts[0].content}}")])
+def pays_and_fails(messages, info):
+    if len(messages) > 1:
+        raise ConnectionError
+    return ModelResponse([ToolCallPart("mcp__shop__charge", dict(order="17", euros=40))])
 
-print(asyncio.run(runpy.run_path({str(ROOT / "examples/agent.py")!r})["ask"]("Time?", FunctionModel(scripted))))
+def answers(messages, info):
+    return ModelResponse([TextPart(messages[-1].parts[0].content)])
+
+os.chdir({str(stack.folder)!r})
+ask = runpy.run_path({str(ROOT / "examples/agent.py")!r})["ask"]
+with contextlib.suppress(ConnectionError):
+    ask(FunctionModel(pays_and_fails), "Pay for order 17.")
+with toolq.Client() as fleet:
+    print(ask(FunctionModel(answers)), fleet.call("mcp__shop__count_charges", dict(order="17")).text)
 """
-    stack.arguments[1] = ROOT / "examples/mcp.json"
-    assert "+09:00" in stack.run(*stack.arguments, "--", sys.executable, "-c", program).stdout
+    stack.arguments[1] = ROOT / "examples/shop.yaml"
+    assert stack.run(*stack.arguments, "--", sys.executable, "-c", program).stdout.endswith("Charged 40 euros. 1\n")
+
+
+def test_the_example_of_a_kill_and_a_resume_prints_what_the_manual_says(stack):
+    stack.arguments[1] = ROOT / "examples/shop.yaml"
+    done = stack.run(*stack.arguments, "--", sys.executable, ROOT / "examples/resume.py")
+    shown = re.search(r"python examples/resume.py\n(.*?)```", (ROOT / "docs/frameworks.md").read_text(), re.DOTALL)
+    assert done.stdout.endswith(shown[1])
 
 
 def test_the_demo(stack):

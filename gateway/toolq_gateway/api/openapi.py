@@ -6,10 +6,11 @@ from collections.abc import Iterable
 
 import msgspec
 
-from toolq_core.api import NewCall, Refusal
+from toolq_core.api import NewCall, RefusedRequest
 from toolq_core.backend import Json
-from toolq_gateway.api.routes import JSON, Route
+from toolq_gateway.api.routes import EVENT_STREAM, JSON, Route
 
+_TEXT = {"type": "string"}
 _REF = "#/components/schemas/{name}"
 
 
@@ -22,7 +23,13 @@ def describe_routes(routes: Iterable[Route]) -> Json:
         return schema
 
     def content(kind: object, media_type: str = JSON) -> Json:
-        return {"content": {media_type: {} if kind is bytes else {"schema": schema_of(kind)}}}
+        if kind is bytes:
+            return {"content": {media_type: {}}}
+        schema = schema_of(kind)
+        if media_type == EVENT_STREAM:
+            data = {"type": "string", "contentMediaType": JSON, "contentSchema": {"anyOf": [schema, {"const": {}}]}}
+            schema = {"type": "object", "properties": {"data": data, "event": _TEXT, "id": _TEXT}}
+        return {"content": {media_type: {"schema": schema}}}
 
     def parameters(route: Route) -> list[Json]:
         schema_of(route.query)
@@ -44,7 +51,7 @@ def describe_routes(routes: Iterable[Route]) -> Json:
         responses = {
             "200": {"description": answer, **content(route.response, route.media_type)},
             **({"304": {"description": "It is still what If-None-Match names."}} if route.has_etag else {}),
-            "default": {"description": "The request was refused, or Redis is unreachable.", **content(Refusal)},
+            "default": {"description": "The request was refused, or Redis is unreachable.", **content(RefusedRequest)},
         }
         paths.setdefault(route.path, {})[route.method.lower()] = {
             "operationId": route.name,
