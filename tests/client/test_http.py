@@ -144,6 +144,24 @@ def test_a_wait_goes_on_when_its_token_is_replaced(running):
     until(lambda: running.run("tools", "--url", running.gateway.url, env={"TOOLQ_TOKEN": "token-of-bob"}).stdout)
 
 
+@pytest.mark.exhaustive
+@pytest.mark.plain_only("one relay stands before Redis")
+async def test_a_call_whose_token_expires_while_it_is_accepted_may_have_run(running, issuer):
+    async def on_request(data):
+        if b"expiring" in data:
+            await asyncio.sleep(expires - time.time() + 0.1)
+
+    async with relay(running.redis, on_request=on_request) as url:
+        with await asyncio.to_thread(running.start_gateway, "--redis", url) as gateway:
+            expires = time.time() + 5
+            token = token_from(issuer, sub="ann", exp=expires - 30)  # the gateway allows for clocks that differ
+            async with client(gateway, toolq.AsyncClient, token=token) as fleet:
+                with pytest.raises(toolq.Denied) as denied:
+                    await fleet.call("mcp__p__wait", {"tag": "expiring"})
+    assert denied.value.may_have_run
+    until(lambda: running.runs("expiring"))
+
+
 @pytest.mark.cluster_too
 @pytest.mark.parametrize("verb", ["call", "submit"])
 async def test_a_submission_that_is_resent_after_lost_replies_is_one_call(running, verb):

@@ -93,7 +93,7 @@ class Api:
         given: list[Any] = [_read_query(route, scope["query_string"], named)]
         if route.body:
             given.append(await self._read_body(route.body, reply, headers))
-        reply.before_each_write = partial(self._recheck, headers, agent)
+        reply.before_each_write = partial(self._recheck, reply, headers, agent)
         request = ApiRequest(agent, headers, reply, self._endpoint, self._waits, self._trusts_everyone)
         if (response := await route.handle(request, *given)) is not None:
             await reply.finish(200, response)
@@ -114,8 +114,9 @@ class Api:
             raise Denied(f"To act as the agent {named[:200]!r}, give its token.")
         raise Denied(f"The token is that of the agent {agent!r}, and not of {named[:200]!r}.")
 
-    async def _recheck(self, headers: Mapping[str, str], agent: str | None) -> None:
-        if await self._agent(headers) != agent:
+    async def _recheck(self, reply: Reply, headers: Mapping[str, str], agent: str | None) -> None:
+        """It spares the first write. A refusal in its place would say of a batch's new calls that none had run."""
+        if reply.is_stream and await self._agent(headers) != agent:
             raise Denied("The token is now another agent's.")
 
     async def _read_body(self, kind: type[msgspec.Struct], reply: Reply, headers: Mapping[str, str]) -> msgspec.Struct:
