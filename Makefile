@@ -52,7 +52,7 @@ lock: $(BIN)/uv
 
 schema: .venv/installed
 	$(BIN)/toolq schema > docs/config.schema.json
-	$(BIN)/python -m tests.support.typescript_types > client-ts/src/api.ts
+	$(BIN)/python -m tests.support.typescript_types
 
 $(BIN)/uv:
 	$(PYTHON) -m venv .venv

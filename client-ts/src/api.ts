@@ -101,6 +101,12 @@ export type ListedTool = {
   maxOutputBytes?: number | null | undefined;
 };
 
+export type ListedTools = {
+  generation: number;
+  tools: Array<ListedTool>;
+  unavailable: Record<string, string>;
+};
+
 export type NewCall = {
   tool: string;
   arguments?: unknown | undefined;
@@ -109,23 +115,17 @@ export type NewCall = {
   queueTimeout?: number | null | undefined;
   priority?: number | undefined;
   session?: string | null | undefined;
-  answers?: Array<"elicitation" | "roots" | "sampling"> | undefined;
+  answers?: Array<string> | undefined;
   requestId?: string | null | undefined;
   resentAfterMs?: number | null | undefined;
   trace?: Record<string, string> | undefined;
 };
 
-export type Refusal = {
+export type RefusedRequest = {
   error: ApiError;
 };
 
 export type State = "cancelled" | "completed" | "failed" | "held" | "input_required" | "interrupted" | "queued" | "running" | "scheduled";
-
-export type ToolList = {
-  generation: number;
-  tools: Array<ListedTool>;
-  unavailable: Record<string, string>;
-};
 
 export type ToolSummary = {
   remoteToolName?: string | null | undefined;

@@ -1,4 +1,4 @@
-import type { Applied, NewCall, ToolList } from "./api.js";
+import type { Applied, ListedTools, NewCall } from "./api.js";
 import { Batches } from "./batches.js";
 import { type Abortable, Call, resultIn } from "./call.js";
 import { refusal, ToolqError } from "./errors.js";
@@ -57,7 +57,7 @@ function environment(name: string): string | undefined {
 export class Client {
   readonly #gateway: Gateway;
   readonly #batches: Batches;
-  readonly #catalogs = new Map<string, { body: ToolList; etag: string | null }>();
+  readonly #catalogs = new Map<string, { body: ListedTools; etag: string | null }>();
 
   /** @param url The address of the fleet's gateway. By default it is TOOLQ_URL. */
   constructor(url?: string | URL, { token, outageTimeout = 30, fetch }: ClientOptions = {}) {
@@ -67,11 +67,11 @@ export class Client {
   }
 
   /** The tools that this agent may use. If nothing has changed, the same object comes back. */
-  async tools({ schemas, signal }: ToolsOptions = {}): Promise<ToolList> {
+  async tools({ schemas, signal }: ToolsOptions = {}): Promise<ListedTools> {
     const path = schemas ? `/v1/tools?schemas=${schemas}` : "/v1/tools";
     const known = this.#catalogs.get(path);
     const headers: Record<string, string> = known?.etag ? { "if-none-match": known.etag } : {};
-    const answer = await this.#gateway.ask<ToolList>({ method: "GET", path, headers, signal });
+    const answer = await this.#gateway.ask<ListedTools>({ method: "GET", path, headers, signal });
     if (known && !answer.body) return known.body;
     this.#catalogs.set(path, answer);
     return answer.body;

@@ -1,6 +1,6 @@
 /** Requests to the gateway: its address, the token, errors, and trying again while it is away. */
 
-import type { Refusal } from "./api.js";
+import type { RefusedRequest } from "./api.js";
 import { refusal, ToolqError } from "./errors.js";
 import { Limiter, onAbort, orAbort, pause } from "./waiting.js";
 
@@ -97,7 +97,7 @@ export class Gateway {
     try {
       expectNews((request.body?.length ?? 0) / SLOWEST_BYTES_PER_MS);
       const response = await this.#send(request, stop.signal);
-      const text = chunks(response, expectNews);
+      const text = chunks(response, stop.signal, expectNews);
       if (response.status !== 200 && response.status !== 304) throw this.#refusal(response.status, await whole(text));
       this.#wasReached = true;
       return await read(response, text);
@@ -159,7 +159,7 @@ export class Gateway {
 
   #refusal(status: number, body: string): ToolqError {
     try {
-      const { error } = JSON.parse(body) as Refusal;
+      const { error } = JSON.parse(body) as RefusedRequest;
       if (typeof error.mayHaveRun === "boolean") {
         this.#wasReached = true;
         return new ToolqError(error);
@@ -176,12 +176,20 @@ export class Gateway {
   }
 }
 
-async function* chunks(response: Response, onChunk: () => void): AsyncGenerator<string> {
-  const reader = response.body?.getReader();
+async function* chunks(response: Response, signal: AbortSignal, onChunk: () => void): AsyncGenerator<string> {
+  if (!response.body) return;
+  const reader = response.body.getReader();
   const decoder = new TextDecoder();
-  for (let chunk = await reader?.read(); chunk?.value; chunk = await reader?.read()) {
-    onChunk();
-    yield decoder.decode(chunk.value, { stream: true });
+  try {
+    for (;;) {
+      // In Node, a read may never end if the request is aborted just as its last bytes arrive.
+      const { done, value } = await orAbort(reader.read(), signal);
+      if (done) return;
+      onChunk();
+      yield decoder.decode(value, { stream: true });
+    }
+  } finally {
+    reader.cancel().catch(() => {});
   }
 }
 

@@ -1,4 +1,4 @@
-export type { CallInfo, ErrorCode, Json, ListedTool, State, ToolList, ToolSummary } from "./api.js";
+export type { CallInfo, ErrorCode, Json, ListedTool, ListedTools, State, ToolSummary } from "./api.js";
 export type { Abortable, Call } from "./call.js";
 export type { Arguments, CallOptions, ClientOptions, Session, SubmitOptions, ToolsOptions } from "./client.js";
 export { Client } from "./client.js";

@@ -58,6 +58,15 @@ test("a run that resumes from a saved step repeats none of its calls, and skips 
   assert.equal(runs(conversation), 3);
 });
 
+test("a call that got through on its second try isn't made again by a resumed run", async () => {
+  const conversation = newTag();
+  const pay: Ask = ["mcp__stateful__echo", { tag: conversation }];
+  const { told } = await run([[["mcp__stateful__crash", {}]], [pay], [pay]], { conversation });
+  assert.match(told[1].value, /session_lost/);
+  await run([[pay]], { conversation });
+  assert.equal(runs(conversation), 1);
+});
+
 test("a call that the model repeats runs again, in one reply and in the next", async () => {
   const [tag, pay] = payment();
   await run([[pay, pay], [pay]]);

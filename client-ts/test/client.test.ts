@@ -138,7 +138,7 @@ test("aborting a call with a key leaves it running", async () => {
 });
 
 test("a program exits once it has aborted its wait", async (t) => {
-  const program = `import { Client, type Result } from "toolq-client";
+  const program = `import { Client } from "toolq-client";
     const send = (url, request) => fetch(url.replace("wait=30", "wait=300"), request);
     const call = await new Client(undefined, { fetch: send }).submit("mcp__p__wait", { tag: "${newTag()}" });
     await call.result({ signal: AbortSignal.timeout(100) }).catch((error) => console.log(error.name));`;

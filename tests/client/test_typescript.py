@@ -5,16 +5,20 @@ import os
 import shutil
 import signal
 import subprocess
+import sys
 from contextlib import suppress
 
 import httpx2
 import pytest
+from playwright.sync_api import sync_playwright
 
-from tests.support.harness import ROOT, SCRIPTS, Fleet, Process, puppet
-from tests.support.programs import PATH_WITH_NODE
+from tests.dashboard.test_fleet_tab import OFFLINE
+from tests.support.harness import ROOT, SCRIPTS, Fleet, Process, is_listening, puppet
+from tests.support.programs import PATH_WITH_NODE, debian_program
 from tests.support.skill_files import write
-from tests.support.typescript_types import typescript_types
-from tests.support.waiting import PATIENCE
+from tests.support.typescript_types import TYPES_FILE, typescript_types
+from tests.support.waiting import PATIENCE, until
+from toolq_cli.stack.ports import free_port
 
 PACKAGE = ROOT / "client-ts"
 SERVERS = {
@@ -83,7 +87,7 @@ def test_in_node(running, name):
 
 def test_the_types_are_those_of_the_gateway(running):
     description = httpx2.get(f"{running.gateway.url}/v1/openapi.json", timeout=PATIENCE).json()
-    assert (PACKAGE / "src/api.ts").read_text() == typescript_types(description), "Run `make schema`."
+    assert TYPES_FILE.read_text() == typescript_types(description), "Run `make schema`."
 
 
 def test_a_result_has_the_same_text_as_in_python(running):
@@ -95,6 +99,23 @@ def test_a_result_has_the_same_text_as_in_python(running):
         console.log(JSON.stringify(results.map((result) => result.text)));"""
     texts = json.loads(run(running, "node", "--input-type=module", "--eval", program))
     assert texts == [running.client_of("root").call(*call).text for call in calls]
+
+
+@pytest.mark.exhaustive
+def test_it_works_in_a_browser(running, tmp_path):
+    origin = f"http://127.0.0.1:{(port := free_port())}"
+    gateway = running.start_gateway("--allow-origin", origin)
+    program = """async (url) => {
+        const fleet = new (await import("./index.js")).Client(url, { token: "token-of-root" });
+        const call = await fleet.submit("mcp__p__act", { sleep: 0.2, size: 3 });
+        return [(await call.result()).text, await call.state(), (await fleet.tools()) === (await fleet.tools())];
+    }"""
+    files = [sys.executable, "-m", "http.server", "--bind", "127.0.0.1", "--directory", PACKAGE / "dist", port]
+    with Process(files, tmp_path / "log"), sync_playwright() as playwright:
+        page = playwright.chromium.launch(executable_path=debian_program("chromium"), args=OFFLINE).new_page()
+        until(lambda: is_listening(port))
+        page.goto(origin)
+        assert page.evaluate(program, gateway.url) == ["xxx", "completed", True]
 
 
 @pytest.mark.exhaustive

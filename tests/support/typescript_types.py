@@ -2,12 +2,14 @@
 
 import json
 
+from tests.support.harness import ROOT
 from toolq_core.errors import ToolqError
 from toolq_gateway.api.app import ROUTES
 from toolq_gateway.api.openapi import describe_routes
 
+TYPES_FILE = ROOT / "client-ts/src/api.ts"
 # The types that the package uses. Those that they refer to come with them.
-ROOTS = ["Answers", "Applied", "Batch", "BatchLine", "CallStatus", "Refusal", "ToolList"]
+ROOTS = ["Answers", "Applied", "Batch", "BatchLine", "CallStatus", "RefusedRequest", "ListedTools"]
 RENAMED = {"Error": "ApiError"}
 PLAIN = {"string": "string", "integer": "number", "number": "number", "boolean": "boolean", "null": "null"}
 
@@ -51,4 +53,4 @@ def typescript_types(description):
 
 
 if __name__ == "__main__":
-    print(typescript_types(describe_routes(ROUTES)), end="")
+    TYPES_FILE.write_text(typescript_types(describe_routes(ROUTES)))

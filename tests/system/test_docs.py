@@ -11,7 +11,12 @@ from tests.support.harness import ROOT, Fleet, toolq_command
 from tests.support.waiting import PATIENCE
 from toolq_cli.main import app
 
-PAGES = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", *sorted((ROOT / "docs").glob("*.md"))]
+PAGES = [
+    ROOT / "README.md",
+    ROOT / "CONTRIBUTING.md",
+    ROOT / "client-ts/README.md",
+    *sorted((ROOT / "docs").glob("*.md")),
+]
 
 
 def examples(language):

@@ -7,7 +7,7 @@ import { ToolqError } from "../errors.js";
 import { sha256 } from "../ids.js";
 import { isName } from "../input.js";
 import { Keys } from "./keys.js";
-import { fromError, fromResult, isUnanswered, type Reply, toModelOutput } from "./replies.js";
+import { fromError, fromResult, leavesKeyFree, type Reply, toModelOutput } from "./replies.js";
 
 export { type Reply, ToolFailure } from "./replies.js";
 
@@ -58,7 +58,7 @@ export async function tools(fleet: Client, options: Options = {}): Promise<Recor
           // After a tool's timeout the run goes on, so the model has to hear that the call may too.
           const aborted = { code: "aborted", message: "The wait for the tool was given up.", mayHaveRun: true };
           const failure = fromError(error instanceof ToolqError ? error : aborted, isRepeatable, error);
-          if (key && isUnanswered(failure.message)) keys.giveBack(key);
+          if (key && leavesKeyFree(failure.message)) keys.giveBack(key);
           if (session && error instanceof ToolqError && error.code === "session_lost") {
             const lost = fleet.session(session);
             await lost.close({ signal }).catch(() => {}); // then the next call is told again

@@ -9,7 +9,7 @@
 import type { ModelMessage } from "ai";
 import { sha256 } from "../ids.js";
 import { canonical } from "./canonical.js";
-import { isUnanswered } from "./replies.js";
+import { leavesKeyFree } from "./replies.js";
 
 let hasWarned = false;
 
@@ -24,7 +24,7 @@ export class Keys {
   readonly #conversation: string | undefined;
   readonly #turn: string | number | undefined;
   // The messages also show the turn's earlier calls, but they may have been trimmed.
-  readonly #taken = new Set<string>();
+  readonly #isTaken = new Map<string, boolean>();
   readonly #openings = new WeakMap<ModelMessage[], string>();
   #lastOpening: string | undefined;
 
@@ -44,15 +44,16 @@ export class Keys {
     }
     const asked = canonical([tool, input]);
     const identity = await sha256(canonical([this.#conversation, this.#turn ?? [this.see(messages)], asked]));
-    let rank = timesAnswered(messages.slice(start), asked);
-    while (this.#taken.has(`${identity}-${rank}`)) rank++;
-    this.#taken.add(`${identity}-${rank}`);
+    const earlier = keysUsed(messages.slice(start), asked);
+    let rank = 0;
+    while (this.#isTaken.get(`${identity}-${rank}`) ?? rank < earlier) rank++;
+    this.#isTaken.set(`${identity}-${rank}`, true);
     return `${identity}-${rank}`;
   }
 
-  /** Nobody got the result, so the next equal call is a retry. */
+  /** The call didn't run or nobody heard how it ended, so the next equal call is a retry. */
   giveBack(key: string): void {
-    this.#taken.delete(key);
+    this.#isTaken.set(key, false);
   }
 
   /** Notes a step, whose calls all get the same array. It gives the conversation up to the start of the turn. */
@@ -62,7 +63,7 @@ export class Keys {
       const start = turnStart(messages);
       opening = canonical(messages.slice(0, start).flatMap(lastingParts));
       const isAskedAgain = start === messages.length && opening === this.#lastOpening;
-      if (isAskedAgain) this.#taken.clear();
+      if (isAskedAgain) this.#isTaken.clear();
       this.#openings.set(messages, opening);
       this.#lastOpening = opening;
     }
@@ -81,7 +82,7 @@ function lastingParts({ role, content }: ModelMessage): object[] {
   return parts.map((part) => ({ ...part, role, providerOptions: undefined }));
 }
 
-function timesAnswered(messages: ModelMessage[], asked: string): number {
+function keysUsed(messages: ModelMessage[], asked: string): number {
   const open: string[] = [];
   let count = 0;
   for (const { content } of messages) {
@@ -89,7 +90,7 @@ function timesAnswered(messages: ModelMessage[], asked: string): number {
       if (part.type === "tool-call" && canonical([part.toolName, part.input]) === asked) open.push(part.toolCallId);
       if (part.type === "tool-result" && open.includes(part.toolCallId)) {
         open.splice(open.indexOf(part.toolCallId), 1);
-        if (!(part.output.type === "error-text" && isUnanswered(part.output.value))) count++;
+        if (!(part.output.type === "error-text" && leavesKeyFree(part.output.value))) count++;
       }
     }
   }

@@ -86,7 +86,7 @@ function advice({ code, mayHaveRun, callId }: ApiError, isRepeatable: boolean): 
   );
 }
 
-/** Whether this text of `fromError` is about a wait that was given up, and not about how the call ended. */
-export function isUnanswered(text: string): boolean {
-  return /^Error \((broker_unavailable|aborted)\)/.test(text);
+/** Whether this text of `fromError` is about a wait that was given up, or about a call that didn't run. */
+export function leavesKeyFree(text: string): boolean {
+  return /^Error \((broker_unavailable\)|aborted\)|.*\nThe tool didn't run\.)/s.test(text);
 }
