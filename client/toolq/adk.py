@@ -1,9 +1,10 @@
 """The fleet's tools for Google's Agent Development Kit."""
 
 from functools import partial
+from itertools import pairwise
 from typing import Any
 
-from toolq._adapters.calls import Fleet, Offer, call, catalog_of, is_repeatable_in, offers
+from toolq._adapters.calls import AnyClient, Offer, call, catalog_of, is_repeatable_in, offers
 from toolq._adapters.extras import needs_extra
 from toolq._adapters.keys import Place, run_of, warn_unsaved
 from toolq_core.tools import Catalog
@@ -20,7 +21,7 @@ with needs_extra("adk"):
 __all__ = ["toolset"]
 
 
-def toolset(fleet: Fleet, *, tool_filter: ToolPredicate | list[str] | None = None) -> BaseToolset:
+def toolset(fleet: AnyClient, *, tool_filter: ToolPredicate | list[str] | None = None) -> BaseToolset:
     """Returns the fleet's tools as an ADK toolset. It reads the catalog at each invocation.
 
     Example:
@@ -34,7 +35,7 @@ def toolset(fleet: Fleet, *, tool_filter: ToolPredicate | list[str] | None = Non
 
 
 class _AdkToolset(BaseToolset):
-    def __init__(self, fleet: Fleet, tool_filter: ToolPredicate | list[str] | None) -> None:
+    def __init__(self, fleet: AnyClient, tool_filter: ToolPredicate | list[str] | None) -> None:
         super().__init__(tool_filter=tool_filter)
         self._fleet = fleet
 
@@ -45,7 +46,7 @@ class _AdkToolset(BaseToolset):
 
 
 class _AdkTool(BaseTool):
-    def __init__(self, fleet: Fleet, catalog: Catalog, offer: Offer) -> None:
+    def __init__(self, fleet: AnyClient, catalog: Catalog, offer: Offer) -> None:
         super().__init__(name=offer.tool.name, description=offer.tool.description)
         self._fleet = fleet
         self._catalog = catalog
@@ -93,7 +94,8 @@ async def _locate(context: ToolContext, catalog: Catalog) -> Place | None:
         rank += sum(len(_equal_calls(events[at], asked)) for at in earlier if at >= attempt)
         point = [reply.invocation_id, reply.node_info.path, events[start].id]
     else:
-        start = max((at for at in earlier if _is_settled(events[at], catalog)), default=0)
+        preambles = _preambles(events, own)
+        start = max((at for at in earlier if at not in preambles and _is_settled(events[at], catalog)), default=0)
         point = [events[start].id]
     _warn_if_unsaved(context, is_subagent=bool(context.branch or inputs), needed_events=len(events) - start)
     return Place([context.agent_name, context.branch, point, asked.name, asked.args, rank], run_of(reply))
@@ -118,6 +120,21 @@ def _is_same_node(one: Event, other: Event) -> bool:
 
 def _equal_calls(event: Event, asked: types.FunctionCall) -> list[types.FunctionCall]:
     return [each for each in event.get_function_calls() if (each.name, each.args) == (asked.name, asked.args)]
+
+
+def _preambles(events: list[Event], own: list[int]) -> set[int]:
+    """Finds the texts that lead up to a call, such as "One moment." A streaming model sends them as events apart."""
+    found: set[int] = set()
+    for at, following in reversed(list(pairwise(own))):
+        is_one_reply = events[at].invocation_id == events[following].invocation_id
+        leads_to_call = following in found or events[following].get_function_calls()
+        if (
+            is_one_reply
+            and leads_to_call
+            and not (events[at].get_function_calls() or events[at].get_function_responses())
+        ):
+            found.add(at)
+    return found
 
 
 def _is_settled(event: Event, catalog: Catalog) -> bool:

@@ -7,7 +7,7 @@ from typing import Any, overload
 import anyio
 from anyio.from_thread import start_blocking_portal
 
-from toolq._adapters.calls import Fleet, call, offers, on_thread
+from toolq._adapters.calls import AnyClient, call, offers, on_thread
 from toolq._adapters.extras import needs_extra
 from toolq._adapters.keys import Place, run_of, warn_unsaved
 from toolq._async_client import AsyncClient
@@ -40,7 +40,7 @@ _Read = Callable[[BaseCheckpointSaver[Any], RunnableConfig], Awaitable[Checkpoin
 def tools(fleet: AsyncClient) -> Coroutine[Any, Any, list[BaseTool]]: ...
 @overload
 def tools(fleet: Client) -> list[BaseTool]: ...
-def tools(fleet: Fleet) -> Coroutine[Any, Any, list[BaseTool]] | list[BaseTool]:
+def tools(fleet: AnyClient) -> Coroutine[Any, Any, list[BaseTool]] | list[BaseTool]:
     """Returns the tools that the fleet now offers, as LangChain tools.
 
     Example:
@@ -66,10 +66,10 @@ def tools(fleet: Fleet) -> Coroutine[Any, Any, list[BaseTool]] | list[BaseTool]:
 class _LangChainTool(BaseTool):
     """Its methods name no parameter, so a tool may have arguments such as `config` and `runtime`."""
 
-    _fleet: Fleet = PrivateAttr()
+    _fleet: AnyClient = PrivateAttr()
     _tool: Tool = PrivateAttr()
 
-    def bound_to(self, fleet: Fleet, tool: Tool) -> BaseTool:
+    def bound_to(self, fleet: AnyClient, tool: Tool) -> BaseTool:
         self._fleet, self._tool = fleet, tool
         self.response_format, self.handle_tool_error = "content_and_artifact", True
         return self

@@ -2,13 +2,14 @@
 
 import json
 import re
+import sqlite3
 from collections.abc import Callable, Coroutine
-from contextlib import suppress
+from contextlib import closing, suppress
 from functools import partial
 from typing import Any, overload
 from weakref import WeakKeyDictionary
 
-from toolq._adapters.calls import Fleet, call, is_repeatable_in, offers
+from toolq._adapters.calls import AnyClient, call, is_repeatable_in, offers, on_thread
 from toolq._adapters.extras import needs_extra
 from toolq._adapters.keys import Place, Run, run_of, warn_unsaved
 from toolq._adapters.openai_runs import running_session
@@ -35,7 +36,9 @@ _sessions: WeakKeyDictionary[Run, agents.Session | None] = WeakKeyDictionary()
 def tools(fleet: AsyncClient, *, session: _SessionOf = None) -> Coroutine[Any, Any, list[agents.Tool]]: ...
 @overload
 def tools(fleet: Client, *, session: _SessionOf = None) -> list[agents.Tool]: ...
-def tools(fleet: Fleet, *, session: _SessionOf = None) -> Coroutine[Any, Any, list[agents.Tool]] | list[agents.Tool]:
+def tools(
+    fleet: AnyClient, *, session: _SessionOf = None
+) -> Coroutine[Any, Any, list[agents.Tool]] | list[agents.Tool]:
     """Returns the tools that the fleet now offers, as `FunctionTool`s.
 
     Example:
@@ -68,7 +71,7 @@ def tools(fleet: Fleet, *, session: _SessionOf = None) -> Coroutine[Any, Any, li
 
 
 async def _invoke(
-    fleet: Fleet, catalog: Catalog, tool: Tool, session_of: _SessionOf, ctx: ToolContext[Any], arguments: str
+    fleet: AnyClient, catalog: Catalog, tool: Tool, session_of: _SessionOf, ctx: ToolContext[Any], arguments: str
 ) -> object:
     session = session_of(ctx) if callable(session_of) else session_of
     if session is None:
@@ -109,10 +112,21 @@ async def _locate(
     if not items:
         warn_unsaved("The tools' Session is empty", "Give the same one to the Runner.")
         return None
+    point: object = _settled(items, catalog)
     if isinstance(session, agents.SQLiteSession) and str(session.db_path) == ":memory:":
         warn_unsaved("This SQLiteSession ends with its process", "Give it a db_path.")
+        point = [run_of(session).name, point]  # another with the same id and items is another conversation
+    elif isinstance(session, agents.SQLiteSession):
+        point = [await on_thread(partial(_first_row, session)), point]
     # An agent that is used as a tool shares its parent's usage, so its calls count as part of the parent's step.
-    return Place([_settled(items, catalog), asked], run_of(ctx.usage))
+    return Place([point, asked], run_of(ctx.usage))
+
+
+def _first_row(session: agents.SQLiteSession) -> object:
+    """Tells a session from what it was before it was cleared, or before its file was deleted."""
+    query = f"SELECT id, created_at FROM {session.messages_table} WHERE session_id = ? ORDER BY id LIMIT 1"
+    with closing(sqlite3.connect(session.db_path)) as database:
+        return database.execute(query, [session.session_id]).fetchone()
 
 
 def _settled(items: list[Any], catalog: Catalog) -> list[Any]:

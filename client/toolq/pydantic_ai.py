@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
-from toolq._adapters.calls import Fleet, call, catalog_of, offers
+from toolq._adapters.calls import AnyClient, call, catalog_of, offers
 from toolq._adapters.extras import needs_extra
 from toolq._adapters.keys import Place, Run, warn_unsaved
 from toolq_core.tools import Tool
@@ -31,7 +31,7 @@ __all__ = ["toolset"]
 _ANY_OBJECT = SchemaValidator(core_schema.dict_schema(core_schema.str_schema()))  # the worker checks the rest
 
 
-def toolset(fleet: Fleet, *, save: Callable[[RunContext[Any]], object] | None = None) -> AbstractToolset[Any]:
+def toolset(fleet: AnyClient, *, save: Callable[[RunContext[Any]], object] | None = None) -> AbstractToolset[Any]:
     """Returns the fleet's tools as a Pydantic AI toolset. It reads the catalog at each step of a run.
 
     Example:
@@ -52,7 +52,7 @@ class _PydanticTool(ToolsetTool[Any]):
 
 @dataclass(eq=False)
 class _PydanticToolset(AbstractToolset[Any]):
-    fleet: Fleet
+    fleet: AnyClient
     save: Callable[[RunContext[Any]], object] | None
 
     @property

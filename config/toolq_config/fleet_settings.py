@@ -85,6 +85,8 @@ class AgentSettings(Block):
     """Where the gateway cuts the text of this agent's results."""
     keys_from_call_ids: bool = False
     """The gateway makes idempotency keys of the call ids that Claude Code and Codex send."""
+    resumable_streams: bool = True
+    """A 2025 client's call that is open for half a second gets an event id, with which it can resume its stream."""
     default_session: Name | None = None
     """The session on stateful servers for its MCP requests that name none and have no MCP session."""
 

@@ -117,7 +117,7 @@ class Batch(_Request):
     call: Annotated[list[Raw], Meta(max_length=MOST_NEW_CALLS, description="NewCalls to make and wait for.")] = []
     submit: Annotated[list[Raw], Meta(max_length=MOST_NEW_CALLS, description="NewCalls to make only.")] = []
     wait: Annotated[list[Name], Meta(max_length=MOST_IDS, description="The ids of calls to wait for.")] = []
-    cancel: Annotated[list[Name], Meta(max_length=MOST_IDS, description="The ids of calls to cancel first.")] = []
+    cancel: Annotated[list[Name], Meta(max_length=MOST_NEW_CALLS, description="The ids to cancel first.")] = []
 
 
 class BatchLine(_Response):
@@ -154,7 +154,7 @@ class Applied(_Response):
 
 
 class StoredArguments(_Response):
-    """The arguments that would run. They are null once the call has completed."""
+    """The arguments that the agent sent. They are null once the call has completed."""
 
     arguments: Any
 

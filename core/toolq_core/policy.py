@@ -53,6 +53,7 @@ class AgentPolicy(msgspec.Struct, frozen=True, dict=True, rename="camel", omit_d
     short_names: bool = False
     max_output_bytes: int | None = None
     keys_from_call_ids: bool = False
+    resumable_streams: bool = True
     default_session: str | None = None
 
     def decide(self, tool: Tool) -> Verdict:

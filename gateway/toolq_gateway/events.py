@@ -65,6 +65,7 @@ async def _stream(
                 await forward()
             tasks.cancel_scope.cancel()
 
+    await endpoint.fleet.catalog.fresh(recheck=True)  # so that a client hears of an outage, and can give up
     if endpoint.event_streams[agent, kind] >= (most := _MOST_STREAMS[kind]):
         raise RpcError(INVALID_REQUEST, f"An agent may have {most} streams of {kind} on one gateway.", status=429)
     endpoint.event_streams += (own := Counter([(agent, kind)]))

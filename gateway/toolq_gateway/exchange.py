@@ -67,6 +67,11 @@ class Exchange:
         return cls(request_id, message["method"], params, params.get("_meta", {}), caller, send, headers, revision)
 
     @property
+    def key(self) -> Any:
+        """The idempotency key that the request gives. It isn't validated until the call is submitted."""
+        return self.meta.get("toolq/key") or (self.headers or {}).get("idempotency-key")
+
+    @property
     def tool_session(self) -> Any:
         """The name of the session to use on stateful servers. It isn't validated until the call is submitted."""
         return self.meta.get("toolq/session") or (self.headers or {}).get(TOOL_SESSION_HEADER) or self.own_session

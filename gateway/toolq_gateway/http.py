@@ -149,7 +149,7 @@ class HttpApp:
 
     async def _serve_batch(self, body: bytes, reply: Reply, headers: Headers, caller: Caller) -> None:
         endpoint, session = self._endpoint, await self._session(headers, caller)
-        send, stream = reply.post if reply.may_stream else discard, self._resumable(reply, headers)
+        send, stream = reply.post if reply.may_stream else discard, self._resumable(reply, headers, caller)
 
         async def respond(message: Json) -> Json | None:
             if "id" in message and "method" in message:
@@ -189,10 +189,11 @@ class HttpApp:
         await reply.during(asyncio.gather(*map(respond, exchanges)))
         return await reply.finish(200)
 
-    def _resumable(self, reply: Reply, headers: Headers) -> ResumableStream | None:
+    def _resumable(self, reply: Reply, headers: Headers, caller: Caller) -> ResumableStream | None:
         """A client that doesn't name event streams, such as curl with its `*/*`, wouldn't resume one."""
         is_wanted = reply.may_stream and "text/event-stream" in headers.get("accept", "")
-        return ResumableStream(reply, self._endpoint.leaving) if is_wanted else None
+        is_on = self._fleet.manifest.policy.of(caller.agent).resumable_streams
+        return ResumableStream(reply, self._endpoint.leaving) if is_wanted and is_on else None
 
     async def _serve(self, message: Json, reply: Reply, headers: Headers, caller: Caller) -> None:
         endpoint, send = self._endpoint, reply.post if reply.may_stream else discard
@@ -211,7 +212,7 @@ class HttpApp:
             exchange = endpoint.modern(message, caller, send, headers)
         else:
             exchange = endpoint.legacy(message, caller, send, headers, session)
-            if stream := self._resumable(reply, headers):
+            if stream := self._resumable(reply, headers, caller):
                 stream.add(exchange)
         try:
             status, response = await reply.during(endpoint.respond(exchange))

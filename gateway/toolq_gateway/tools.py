@@ -7,7 +7,7 @@ import msgspec
 from mcp.shared.inbound import validate_mcp_param_headers
 from mcp_types import INVALID_PARAMS
 
-from toolq_broker.backend.requests import audit_refusal
+from toolq_broker.backend.requests import audit_refusal, mention_key_holder
 from toolq_core.apps import app_uri, declared_apps, is_visible_to
 from toolq_core.arguments import read_object
 from toolq_core.calls import CallOptions, CallRequest
@@ -62,7 +62,7 @@ class ToolMethods:
                 return results.error_result(error)  # the model chose this name, so let it read the error
             if name == tool_views.DESCRIBE:
                 return view.describe(tool)
-        key = exchange.meta.get("toolq/key") or headers.get("idempotency-key")
+        key = exchange.key
         if key is None and settings.keys_from_call_ids:
             key = key_from_call_id(exchange.meta, tool, arguments)
         if isinstance(arguments, dict):
@@ -84,6 +84,7 @@ class ToolMethods:
         if isinstance(refusal, UnknownTool) or is_elsewhere or current.find(agent, public):
             refusal = unknown_tool(name, view.by_name())  # suggests names in the form that this caller uses
         await audit_refusal(self._fleet.catalog, agent, public, arguments, refusal)
+        await mention_key_holder(self._fleet.catalog, agent, exchange.key, refusal)
         raise refusal
 
     async def _view(self, exchange: Exchange, *, recheck: bool = False) -> tool_views.View:

@@ -66,7 +66,8 @@ def held_calls(running):
         slow("openai_agents", "streamed", "Go on."),
         slow("openai_agents", "session from context", None),
         slow("openai_agents", "subagent", None),
-        ("adk", None, "Pay."),
+        ("adk", "words first", "Pay."),
+        slow("adk", None, "Pay."),
         slow("adk", None, None),
         slow("adk", "resumable", None),
         slow("adk", "subagent", None),
@@ -239,9 +240,24 @@ async def test_equal_calls_in_one_reply_all_run(agent, running, tag, variant):
 
 
 @pytest.mark.parametrize("framework", ["openai_agents"])
-async def test_a_cleared_session_with_another_prompt_shares_no_call_with_its_past(agent, running, tag):
+async def test_a_cleared_session_shares_no_call_with_its_past(agent, running, tag):
     await agent.turn([charge(tag)])
-    await agent.turn([charge(tag)], prompt="Pay again.", variant="cleared")
+    await agent.turn([charge(tag)], variant="cleared")
+    assert running.runs(tag) == 2
+
+
+@pytest.mark.parametrize("framework", ["openai_agents"])
+@pytest.mark.filterwarnings("ignore::toolq.ResumeWarning")
+async def test_sessions_in_memory_share_no_call_though_their_ids_are_the_same(agent, running, tag):
+    for _ in range(2):
+        await agent.turn([charge(tag)], variant="in memory")
+    assert running.runs(tag) == 2
+
+
+@pytest.mark.parametrize("framework", ["openai_agents"])
+async def test_a_subagent_that_asks_again_after_an_error_makes_a_new_call(agent, running, tag):
+    failing = [("mcp__p__act", {"tag": tag, "error": "Out of order"})]
+    await agent.turn(failing, failing, variant="subagent")
     assert running.runs(tag) == 2
 
 

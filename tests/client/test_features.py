@@ -127,6 +127,21 @@ def test_watch_yields_each_new_generation(running):
     assert next(catalog for catalog in catalogs if "mcp__more__echo" in catalog) is running.client.tools()
 
 
+@pytest.mark.cluster_too
+def test_a_key_whose_tool_has_gone_isnt_said_never_to_have_run(running):
+    running.configure(SERVERS | {"brief": puppet()})
+    running.wait_for("brief")
+    first = running.client.call("mcp__brief__echo", key="before it went")
+    running.configure(SERVERS)
+    until(lambda: "mcp__brief__echo" not in running.client.tools())
+    errors = []
+    for key in ("before it went", "never used"):
+        with pytest.raises((toolq.UnknownTool, toolq.ServerUnavailable)) as caught:
+            running.client.call("mcp__brief__echo", key=key)
+        errors.append((caught.value.call_id == first.call_id, caught.value.may_have_run))
+    assert errors == [(True, True), (False, False)]
+
+
 def test_the_command_line_makes_finds_and_cancels_calls(running):
     assert running.run("call", "mcp__p__typed", "count=2").stdout == '{"count": 2}\n'
     assert "mcp__p__typed" in running.run("tools", "typed").stdout

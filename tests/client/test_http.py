@@ -204,6 +204,33 @@ async def test_a_submission_that_is_never_answered_says_that_it_may_have_run(run
         assert "unanswered" in (await fleet.get(caught.value.call_id).result()).text
 
 
+async def test_an_unanswered_call_with_a_key_is_to_be_sent_again(running):
+    async with (
+        losing_replies(running.gateway, first(10**6)) as url,
+        client(url, toolq.AsyncClient, outage_timeout=0) as fleet,
+    ):
+        with pytest.raises(toolq.BrokerUnavailable, match="send it again with its key") as caught:
+            await fleet.submit("mcp__p__echo", key="unanswered")
+    assert (caught.value.may_have_run, caught.value.call_id) == (True, None)
+
+
+async def test_an_unanswered_retry_says_that_it_may_have_run(running):
+    async with (
+        losing_replies(running.gateway, first(10**6)) as url,
+        client(url, toolq.AsyncClient, outage_timeout=0) as fleet,
+    ):
+        with pytest.raises(toolq.BrokerUnavailable) as caught:
+            await fleet.get("any").retry()
+    assert caught.value.may_have_run
+
+
+async def test_a_call_with_a_huge_key_costs_no_other(running):
+    async with client(running.gateway, toolq.AsyncClient) as fleet:
+        calls = (fleet.call("mcp__p__echo", key=key) for key in (None, "k" * 20 * 2**20, None))
+        outcomes = await asyncio.gather(*calls, return_exceptions=True)
+    assert list(map(type, outcomes)) == [toolq.Result, toolq.TooLarge, toolq.Result]
+
+
 @pytest.mark.parametrize("death", [signal.SIGKILL, signal.SIGTERM])
 def test_waits_and_events_survive_their_gateway(running, death):
     tag, gateway = f"survives {death.name}", running.start_gateway()
@@ -246,9 +273,9 @@ def test_a_wait_and_a_submission_ride_out_a_redis_outage_longer_than_the_gateway
             until(lambda: fleet.runs("outage"))
             redis.kill()
             new = threads.submit(agent.call, "mcp__p__echo", {"tag": "during"})
-            for _ in range(2):
+            for ask in (hasty.tools, lambda: next(hasty.events(after="0"))):
                 with pytest.raises(toolq.BrokerUnavailable, match="Redis"):
-                    hasty.tools()
+                    ask()
             redis.start()
             fleet.release("outage")
             assert (waiting.result(PATIENCE).text, new.result(PATIENCE).is_error) == ("released outage", False)

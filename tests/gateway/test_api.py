@@ -9,7 +9,7 @@ import pytest
 from openapi_spec_validator import validate
 
 import toolq
-from tests.support.harness import Fleet, puppet
+from tests.support.harness import ROOT, Fleet, puppet
 from tests.support.mcp_over_http import MODERN
 from tests.support.openapi import DescribedApi, items_of
 from tests.support.skill_files import write
@@ -32,7 +32,9 @@ def running(tmp_path_factory, redis_server):
     agents = {name: own | {"token": f"token-of-{name}"} for name, own in AGENTS.items()}
     with Fleet(folder, redis_server) as fleet:
         servers = {"p": puppet(script={"library": "p"}), "new": puppet(script={"revision": MODERN})}
-        fleet.start(servers, agents=agents, skills=[{"path": "skills"}])
+        fleet.env["PYTHONPATH"] = str(ROOT)
+        hooks = [{"use": "tests.support.servers.extensions:hooks", "config": {"name": "h"}}]
+        fleet.start(servers, agents=agents, plugins=hooks, skills=[{"path": "skills"}])
         until(lambda: "skill" in fleet.client_of("ann").tools())
         fleet.gateway = fleet.start_gateway()
         yield fleet
@@ -188,6 +190,24 @@ def test_a_request_id_gives_no_other_calls_result(api_of, agent, arguments):
     request_id = str(uuid.uuid4())
     make(api_of("ann"), requestId=request_id, arguments={"n": 1})
     assert code_of(make(api_of(agent), requestId=request_id, arguments=arguments)) == (409, "key_conflict")
+
+
+def test_a_refused_request_doesnt_get_the_result_of_another_with_its_id(api):
+    request_id = str(uuid.uuid4())
+    make(api, requestId=request_id, arguments={"n": 1})
+    assert code_of(make(api, requestId=request_id, arguments={"n": 2}, key="")) == (400, "invalid_arguments")
+
+
+def test_an_agent_doesnt_see_what_hooks_made_of_its_arguments(running, api_of):
+    api, given = api_of("careful"), {"hook": "rewrite", "to": 7}
+    call = running.client.get(make(api, 0, arguments=given).json()["id"])
+    until(lambda: call.state() == "held")
+    assert (call.arguments()["count"], api.get(f"calls/{call.id}/arguments").json()) == (7, {"arguments": given})
+
+
+def test_a_batch_may_name_one_call_as_often_as_it_likes(running, api):
+    call_id = make(api, 0, tool="mcp__p__wait", arguments={"tag": "often"}).json()["id"]
+    assert items_of(api.post("batch", json={"wait": [call_id] * 100_000}, params={"wait": 0.01})) == []
 
 
 @pytest.mark.cluster_too

@@ -28,6 +28,7 @@ AGENTS = {
     "default": {"allow": ["*"]},
     "other": {"allow": ["*"], "token": "token-of-other"},
     "brief": {"allow": ["*"], "token": "token-of-brief", "maxOutputBytes": 10},
+    "plain": {"allow": ["*"], "token": "token-of-plain", "resumableStreams": False},
 }
 exhaustive = pytest.mark.exhaustive
 
@@ -211,6 +212,11 @@ asyncio.run(main())
 
 def test_a_quick_call_still_gets_json(wire):
     until(lambda: wire.post(wire.url, json=acting()).headers["Content-Type"] == "application/json")
+
+
+def test_an_agent_without_resumable_streams_gets_json_for_a_slow_call(first):
+    with connect(first, agent="plain") as wire:
+        assert text_of(wire.post(wire.url, json=acting(sleep=1, size=1)).json()) == "x"
 
 
 @exhaustive

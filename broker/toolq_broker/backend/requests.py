@@ -10,7 +10,7 @@ from toolq_broker.calls import submit
 from toolq_broker.calls.submit import Submission, session_digest
 from toolq_core.arguments import encode_arguments
 from toolq_core.calls import CallRequest
-from toolq_core.errors import BrokerUnavailable, InvalidArguments, ServerUnavailable, ToolqError
+from toolq_core.errors import BrokerUnavailable, Denied, InvalidArguments, ServerUnavailable, ToolqError, UnknownTool
 from toolq_core.skill_catalog import SKILL_TOOL
 from toolq_core.tools import Tool, server_unavailable, session_required
 
@@ -40,8 +40,19 @@ async def prepare(catalog: LiveCatalog, request: CallRequest, *, is_retry: bool 
             raise session_required(submission.tool.server)
     except ToolqError as refusal:
         await audit_refusal(catalog, agent, name, request.arguments, refusal)
+        await mention_key_holder(catalog, agent, request.options.key, refusal)
         raise
     return submission
+
+
+async def mention_key_holder(catalog: LiveCatalog, agent: str | None, key: object, refusal: ToolqError) -> None:
+    """A resumed agent repeats its key. If its tool has gone since, it mustn't be told that the call never ran."""
+    is_about_the_tool = isinstance(refusal, Denied | ServerUnavailable | UnknownTool)
+    if not (is_about_the_tool and isinstance(key, str) and key):
+        return
+    if holder := await submit.find_key_holder(catalog.link, agent, key):
+        refusal.message += f" An earlier call with this key, {holder}, was accepted and may have run."
+        refusal.args, refusal.call_id, refusal.may_have_run = (refusal.message,), holder, True
 
 
 async def audit_refusal(catalog: LiveCatalog, agent: str | None, name: str, given: object, refusal: ToolqError) -> None:

@@ -67,11 +67,12 @@ async def read_questions(link: Link, call_id: str) -> dict[str, Any]:
     return {name: msgspec.json.decode(question) for name, question in stored.items() if question}
 
 
-async def read_arguments(link: Link, call_id: str) -> bytes | None:
-    """Returns the arguments that the server would get. For a held call, hooks may have changed the caller's."""
+async def read_arguments(link: Link, call_id: str, *, as_given: bool = False) -> bytes | None:
+    """Returns the arguments that the server would get, unless `as_given`. Hooks may have changed a held call's."""
     if not (record := await read_record(link, call_id)):
         return None
-    return await read_payload(link, call_id, record, "approved" if record.has_payload("approved") else "arguments")
+    name = "approved" if record.has_payload("approved") and not as_given else "arguments"
+    return await read_payload(link, call_id, record, name)
 
 
 class _Outcome(msgspec.Struct):

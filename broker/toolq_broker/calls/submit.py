@@ -24,6 +24,7 @@ from toolq_core.text import one_line
 from toolq_core.tools import Tool
 
 _LONGEST_AUDITED = 8192
+_FINGERPRINT_LENGTH = 8  # as in lib/idempotency.lua
 
 
 class Submission(NamedTuple):
@@ -126,6 +127,14 @@ async def audit_refusal(
     await link.run("calls/submit", id=error.call_id, call=record.as_given(), arguments=start, code=error.code)
 
 
+async def find_key_holder(link: Link, agent: str | None, key: str) -> str | None:
+    """The id of the call that has this idempotency key, in whichever partition."""
+    field = key_digest(agent, key)
+    asked = {each.command("HGET", link.keys.keys, field): each for each in await placement.in_use(link)}
+    found = await placement.first_to_answer(asked)
+    return found[1][_FINGERPRINT_LENGTH:].partition(b"\t")[0].decode() if found else None
+
+
 async def _require_same_call(link: Link, call_id: str, given: Record) -> None:
     """A caller of /v1 names its own requests, and may have given one name to two."""
     if not (stored := await read_record(link, call_id)):
@@ -150,7 +159,7 @@ def key_digest(agent: str | None, key: object) -> str | None:
 def fingerprint(record: Record) -> str:
     """Tells whether a call that repeats a key has the same tool and arguments."""
     digest = hashlib.sha1(f"{record.tool}{record.digest}".encode(), usedforsecurity=False).digest()
-    return b64encode(digest)[:8].decode()
+    return b64encode(digest)[:_FINGERPRINT_LENGTH].decode()
 
 
 def session_digest(agent: str | None, name: object, server: str) -> str:

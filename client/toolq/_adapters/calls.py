@@ -18,7 +18,7 @@ from toolq_core.schemas.vendors import anthropic_schema
 from toolq_core.tools import Catalog, Tool
 
 T = TypeVar("T")
-Fleet = AsyncClient | Client
+AnyClient = AsyncClient | Client
 
 
 class Offer(NamedTuple):
@@ -38,12 +38,12 @@ def is_repeatable_in(catalog: Catalog, name: str | None) -> bool:
     return name is not None and name in catalog and catalog[name].repeatable
 
 
-async def catalog_of(fleet: Fleet) -> Catalog:
+async def catalog_of(fleet: AnyClient) -> Catalog:
     return await fleet.tools() if isinstance(fleet, AsyncClient) else await on_thread(fleet.tools)
 
 
 async def call(
-    fleet: Fleet,
+    fleet: AnyClient,
     tool: Tool,
     arguments: Arguments,
     conversation: str | None,
@@ -80,13 +80,13 @@ def _session_name(conversation: str | None, server: str) -> str | None:
     return name if len(name) <= LONGEST_NAME and name.isprintable() else digest(name)
 
 
-async def _call(fleet: Fleet, name: str, arguments: Arguments, **options: Any) -> Result:
+async def _call(fleet: AnyClient, name: str, arguments: Arguments, **options: Any) -> Result:
     if isinstance(fleet, AsyncClient):
         return await fleet.call(name, arguments, **options)
     return await on_thread(partial(fleet.call, name, arguments, **options))
 
 
-async def _close(fleet: Fleet, session: str) -> None:
+async def _close(fleet: AnyClient, session: str) -> None:
     if isinstance(fleet, AsyncClient):
         await fleet.session(session).aclose()
     else:

@@ -15,6 +15,8 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import NamedTuple, Self
 
+from toolq_core.errors import BrokerUnavailable, ToolqError
+
 
 class ResumeWarning(UserWarning):
     """An agent calls a tool that isn't repeatable, and its framework has saved too little to resume that call.
@@ -56,8 +58,9 @@ class Run:
             self._keys.add(key)
         try:
             yield key
-        except BaseException:
-            self._keys.discard(key)  # nobody got the result, so the next equal call is a retry
+        except BaseException as error:
+            if not isinstance(error, ToolqError) or isinstance(error, BrokerUnavailable) or not error.may_have_run:
+                self._keys.discard(key)  # it didn't run, or nobody got its outcome: the next equal call is a retry
             raise
 
 

@@ -8,7 +8,7 @@ shorter ones, so calls that wait for hours end up in a single request.
 
 import asyncio
 import time
-from itertools import islice
+from itertools import chain, islice
 
 import anyio
 import msgspec
@@ -22,7 +22,7 @@ from toolq_core.loops import silence
 from toolq_core.results import Result
 
 _WAITS = (30.0, 5.0, 0.5, 0.05, 0.0)
-_BYTES_IN_A_BATCH = 256 * 1024  # of arguments; a larger call goes alone
+_BYTES_IN_A_BATCH = 256 * 1024  # of new calls; a larger call goes alone
 _CANCEL_SECONDS = 2.0
 _MAYBE_ACCEPTED = "may have been accepted; ask for it before you send it again"
 
@@ -36,6 +36,7 @@ class _Entry:
     def __init__(self, call_id: str, new: NewCall | None, on_update: OnUpdate | None, *, waits: bool) -> None:
         self.call_id = call_id
         self.new = new  # until it is accepted
+        self.size = len(new.tool) + len(new.arguments) + len(new.key or "") if new else 0
         self.on_update = on_update
         self.waits = waits
         self.done: asyncio.Future[Result | str] = asyncio.get_running_loop().create_future()
@@ -62,11 +63,15 @@ class _Entry:
         """Ends with an error that is about the request. If the call exists or may exist, the error says so."""
         if isinstance(error, ToolqError):
             kind, message = error_class(error.code), error.message
-            if not self.new or self.may_have_run or error.may_have_run:
+            if self.new and not (self.may_have_run or error.may_have_run):
+                error = kind(message, retry_after=error.retry_after)
+            elif self.new and self.new.key:  # the key may belong to an earlier call, whose id we haven't heard
+                error = kind(
+                    f"{message} The call may have been accepted; send it again with its key.", may_have_run=True
+                )
+            else:
                 fate = _MAYBE_ACCEPTED if self.new else "goes on, and can be asked for later"
                 error = kind(f"{message} Call {self.call_id} {fate}.", call_id=self.call_id, may_have_run=True)
-            else:
-                error = kind(message, retry_after=error.retry_after)
         self.finish(error)
 
     def encode(self, new: NewCall) -> msgspec.Raw:
@@ -88,6 +93,8 @@ class Batches:
     def __init__(self, gateway: Gateway) -> None:
         self._gateway = gateway
         self._connections = [_Connection(wait) for wait in _WAITS]
+        # A cancel fails if its call's shard is down, and would take a whole batch with it.
+        self._canceller = _Connection(0)
         self._to_make: dict[_Entry, None] = {}
         self._to_wait: dict[_Entry, None] = {}
         self._to_cancel: dict[_Entry, None] = {}
@@ -123,13 +130,13 @@ class Batches:
         for entry in self._entries():
             entry.may_have_run |= entry.first_sent is not None
             entry.fail(BrokerUnavailable("The client was closed."))
-        tasks = [connection.task for connection in self._connections if connection.task]
+        tasks = [connection.task for connection in (*self._connections, self._canceller) if connection.task]
         for task in tasks:
             task.cancel()
         await asyncio.gather(*tasks, return_exceptions=True)
 
     def _entries(self) -> list[_Entry]:
-        queues = [self._to_make, self._to_wait, self._to_cancel, self._pausing]
+        queues = [self._to_make, self._to_wait, self._to_cancel, self._pausing, self._canceller.entries]
         return [entry for holder in (*queues, *(each.entries for each in self._connections)) for entry in holder]
 
     async def _run(self, entry: _Entry) -> Result | str:
@@ -159,34 +166,38 @@ class Batches:
 
     def _dispatch(self) -> None:
         self._is_dispatch_due = False
+        if self._gateway.is_closed:
+            return
+        if not self._canceller.task and (cancels := list(islice(self._to_cancel, MOST_NEW_CALLS))):
+            self._start(self._canceller, Batch(cancel=[each.call_id for each in cancels]), cancels)
         for place, connection in enumerate(self._connections):
-            if connection.task or self._gateway.is_closed:
+            if connection.task:
                 continue
             new, waits = self._take_new(), []
             # If the gateway refuses a request for its size, no other call may be in it.
-            is_large = bool(new and new[0].new and len(new[0].new.arguments) > _BYTES_IN_A_BATCH)
-            cancels = [] if is_large else list(islice(self._to_cancel, MOST_NEW_CALLS))
-            if connection.wait and not is_large:
+            if connection.wait and not (new and new[0].size > _BYTES_IN_A_BATCH):
                 shorter = (entry for each in self._connections[place + 1 :] for entry in each.entries if entry.is_slow)
-                waits = list(islice(self._to_wait, MOST_IDS))
-                waits += islice(shorter, MOST_IDS - len(waits))
-            calls, submits = [each for each in new if each.waits], [each for each in new if not each.waits]
-            if entries := [*calls, *submits, *waits, *cancels]:
+                waits = list(islice(chain(self._to_wait, shorter), MOST_IDS))
+            if new or waits:
+                calls, submits = [each for each in new if each.waits], [each for each in new if not each.waits]
                 made, submitted = ([each.encode(each.new) for each in some if each.new] for some in (calls, submits))
-                batch = Batch(made, submitted, [each.call_id for each in waits], [each.call_id for each in cancels])
-                for entry in entries:
-                    entry.move_to(connection.entries)
-                connection.task = asyncio.create_task(self._send(connection, batch, entries))
+                batch = Batch(made, submitted, [each.call_id for each in waits])
+                self._start(connection, batch, [*calls, *submits, *waits])
 
     def _take_new(self) -> list[_Entry]:
         taken, size = list[_Entry](), 0
         for entry in islice(self._to_make, MOST_NEW_CALLS):
-            size += len(entry.new.arguments) if entry.new else 0
+            size += entry.size
             if taken and size > _BYTES_IN_A_BATCH:
                 break
             if not entry.done.done():  # or its caller has given up, and has yet to take it out
                 taken.append(entry)
         return taken
+
+    def _start(self, connection: _Connection, batch: Batch, entries: list[_Entry]) -> None:
+        for entry in entries:
+            entry.move_to(connection.entries)
+        connection.task = asyncio.create_task(self._send(connection, batch, entries))
 
     async def _send(self, connection: _Connection, batch: Batch, entries: list[_Entry]) -> None:
         try:
@@ -209,8 +220,10 @@ class Batches:
     async def _exchange(self, connection: _Connection, batch: Batch, entries: list[_Entry]) -> None:
         async with self._gateway.open("POST", "/v1/batch", body=batch, params={"wait": connection.wait}) as response:
             if not response.headers.get("content-type", "").startswith(JSON_LINES):
+                for entry in entries:
+                    entry.may_have_run = True  # a proxy may have replaced the gateway's answer
                 raise self._gateway.not_a_gateway("its answer can't be read")
-            for entry in entries[len(entries) - len(batch.cancel) :]:
+            for entry in entries if batch.cancel else ():
                 entry.finish(entry.call_id)
             is_in_hand, unread = False, bytearray()
             async for chunk in response.aiter_bytes():

@@ -91,7 +91,7 @@ class Gateway:
     async def send(self, method: str, path: str, *, takes: float = 0, **options: Any) -> httpx2.Response:
         """A request that `takes` up to some seconds gets a connection of its own. The others share a few."""
         options["silence"] = SILENCE_SECONDS + takes
-        outage = Outage(self)
+        outage, went_unanswered = Outage(self), False
         while True:
             try:
                 with self.until_closed():
@@ -101,7 +101,12 @@ class Gateway:
                         response = await stack.enter_async_context(self.open(method, path, **options))
                         await response.aread()
                         return response
-            except BrokerUnavailable as error:
+            except ToolqError as error:
+                is_outage = isinstance(error, BrokerUnavailable)
+                went_unanswered |= method == "POST" and is_outage and not isinstance(error, Undelivered)
+                error.may_have_run |= went_unanswered
+                if not is_outage:
+                    raise
                 await outage.pause(error)
 
     @contextmanager
@@ -180,7 +185,7 @@ class Gateway:
         try:
             token = await asyncio.to_thread(function)  # it may ask an issuer, and mustn't hold up other calls
             return _as_bearer(await token if inspect.isawaitable(token) else token)
-        except Exception as error:  # its message may hold a secret
+        except Exception as error:  # its text may hold a secret, and a message may reach a model
             raise Undelivered(f"The token's function failed with {type(error).__name__}.") from error
 
     async def _refusal(self, response: httpx2.Response) -> ToolqError:

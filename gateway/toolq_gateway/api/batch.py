@@ -2,6 +2,7 @@
 
 import asyncio
 from collections import deque
+from contextlib import suppress
 
 import anyio
 import msgspec
@@ -9,7 +10,7 @@ import msgspec
 from toolq_broker.calls import records
 from toolq_broker.redis.pacing import for_each
 from toolq_core.api import JSON_LINES, Batch, BatchLine, Error, NewCall
-from toolq_core.errors import InvalidArguments, ToolqError
+from toolq_core.errors import Interrupted, InvalidArguments, ToolqError
 from toolq_core.results import Result
 from toolq_core.wakeup import Wakeup
 from toolq_gateway.api.calls import as_call_request
@@ -37,11 +38,17 @@ async def run_batch(request: ApiRequest, query: WaitQuery, batch: Batch) -> None
     The response ends when every entry has had its last line, or after `wait`, but not before every new call has been
     accepted or refused. An empty line says that all the entries are in hand, and is repeated every five seconds.
     """
-    await for_each(batch.cancel, lambda call_id: cancel_own(request.fleet, request.agent, call_id))
+
+    async def cancel(call_id: str) -> None:
+        with suppress(Interrupted):  # its record is damaged, so it has ended or is about to
+            await cancel_own(request.fleet, request.agent, call_id)
+
+    await for_each(batch.cancel, cancel)
     request.reply.stream_as(JSON_LINES)
     stream = _BatchStream(request, batch)
     try:
-        await request.reply.during(stream.run(query.wait))
+        with request.waits.room_for(request.agent, len(batch.call) + len(batch.submit) + len(batch.wait)):
+            await request.reply.during(stream.run(query.wait))
     finally:
         stream.is_open = False
     await request.reply.finish_stream(bytes(stream.unsent))

@@ -8,6 +8,7 @@ from typing import Annotated
 import msgspec
 
 from toolq_broker import tracing
+from toolq_broker.calls import records
 from toolq_core import api
 from toolq_core.api import CallStatus, Error, NewCall
 from toolq_core.calls import CallContext, CallFilter, CallOptions, CallRequest, State, unknown_call
@@ -49,9 +50,10 @@ class SessionQuery(Parameters):
 
 def as_call_request(call: NewCall, agent: str | None, trace: Mapping[str, object]) -> CallRequest:
     options = CallOptions._make(_options_of(call))
-    request = CallRequest(agent, call.tool, bytes(call.arguments), options, resent_after_ms=call.resent_after_ms)
+    request = CallRequest(agent, call.tool, bytes(call.arguments), options)
     if call.request_id:
         request.id = api.call_id_for(call.request_id, call.tool)
+        request.resent_after_ms = call.resent_after_ms or 0  # a caller may send it again without saying so
     if (meta := tracing.context_in(call.trace or trace)) or call.answers:
         request.context = CallContext({kind: {} for kind in call.answers}, log_level="info", meta=meta)
     return request
@@ -99,8 +101,6 @@ async def make_call(request: ApiRequest, query: WaitQuery, call: NewCall) -> Cal
     """
     call.key = _one_of("key", call.key, request.headers.get("idempotency-key"))
     call.session = _one_of("session", call.session, request.headers.get(TOOL_SESSION_HEADER))
-    if call.request_id and call.resent_after_ms is None:
-        call.resent_after_ms = 0  # it may be a second sending, from a caller that doesn't say so
     with closing(_OneCall()) as watcher:
         request.waits.call(as_call_request(call, request.agent, request.headers), watcher, 0, waits=True)
         await request.reply.during(watcher.watch(request, query.wait))
@@ -142,9 +142,10 @@ async def get_call_info(request: ApiRequest, query: CallQuery) -> CallStatus:
 
 @routes.add("GET /v1/calls/{id}/arguments", api.StoredArguments, query=CallQuery)
 async def get_arguments(request: ApiRequest, query: CallQuery) -> api.StoredArguments:
-    """Gives the arguments that would run. For a held call, they are what hooks made of the caller's."""
+    """Gives the arguments as the agent sent them, and not what hooks have added, which may be secret."""
     await own_call(request.fleet, request.agent, query.id)
-    return api.StoredArguments(msgspec.Raw(await request.fleet.arguments(query.id) or b"null"))
+    given = await records.read_arguments(request.fleet.link, query.id, as_given=True)
+    return api.StoredArguments(msgspec.Raw(given or b"null"))
 
 
 @routes.add("GET /v1/calls/{id}/late-result", CallStatus, query=CallQuery)

@@ -12,7 +12,8 @@ from typing import Any, Protocol
 
 import anyio
 
-from toolq_broker.calls import records
+from toolq_broker.calls.record import read_record
+from toolq_core.arguments import WIDEST_LIMITS, encode_arguments
 from toolq_core.backend import Json
 from toolq_core.calls import CallInfo, CallRequest
 from toolq_core.errors import BrokerUnavailable, KeyConflict, ToolqError
@@ -53,6 +54,7 @@ class Waits:
         self._followed: set[_FollowedCall] = set()
         self._joinable: dict[str, _FollowedCall] = {}
         self._counts: Counter[str | None] = Counter()
+        self._entries: Counter[str | None] = Counter()
         self._scopes: set[anyio.CancelScope] = set()
         self._is_closing = False
 
@@ -65,6 +67,17 @@ class Waits:
                 yield scope
             finally:
                 self._scopes.remove(scope)
+
+    @contextmanager
+    def room_for(self, agent: str | None, entries: int) -> Iterator[None]:
+        """Counts a batch's entries while it is open. Many may be for one call, which is followed only once."""
+        if self._entries[agent] + entries > 2 * _MOST_FOR_AN_AGENT:  # a client may wait twice for a moment
+            raise _too_many()
+        self._entries += (own := Counter({agent: entries}))
+        try:
+            yield
+        finally:
+            self._entries -= own
 
     def close(self) -> None:
         self._is_closing = True
@@ -97,7 +110,9 @@ class Waits:
         followed = self._joinable.get(call_id)
         if followed is None or followed.agent != agent:
             return False
-        followed.watchers = [each for each in followed.watchers if each[0].is_open] + [(watcher, entry)]
+        while followed.watchers and not followed.watchers[-1][0].is_open:
+            followed.watchers.pop()
+        followed.watchers.append((watcher, entry))
         followed.was_unwatched = False
         return True
 
@@ -109,8 +124,7 @@ class Waits:
 
     def _has_room(self, agent: str | None, watcher: Watcher, entry: int) -> bool:
         if is_full := self._counts[agent] >= _MOST_FOR_AN_AGENT:
-            message = f"An agent may wait for {_MOST_FOR_AN_AGENT:,} calls at one gateway."
-            watcher.on_end(entry, BrokerUnavailable(message, retry_after=_UNWATCHED_SECONDS))
+            watcher.on_end(entry, _too_many())
         return not is_full
 
     def _start(self, followed: _FollowedCall, work: Coroutine[Any, Any, None]) -> None:
@@ -152,8 +166,9 @@ class Waits:
         """A refusal says that the call didn't run, which isn't true if an earlier sending of it got through."""
         if request.resent_after_ms is None or isinstance(refusal, BrokerUnavailable | KeyConflict):
             return False
-        if info := await records.read_info(self._fleet.link, request.id):
-            return info.agent == request.agent
+        if record := await read_record(self._fleet.link, request.id):
+            digest = encode_arguments(request.arguments, WIDEST_LIMITS, schema={}).digest
+            return (record.agent, record.digest) == (request.agent, digest)
         # The earlier sending may still be on its way through another gateway, and must not run after this refusal.
         return bool(request.resent_after_ms) and await self._fleet.cancel(request.id) is not None
 
@@ -184,3 +199,9 @@ class Waits:
     def _close_to_others(self, followed: _FollowedCall) -> None:
         if followed.call_id and self._joinable.get(followed.call_id) is followed:
             del self._joinable[followed.call_id]
+
+
+def _too_many() -> BrokerUnavailable:
+    """Clients try again after this error, as they should."""
+    message = f"An agent may wait for {_MOST_FOR_AN_AGENT:,} calls at one gateway."
+    return BrokerUnavailable(message, retry_after=_UNWATCHED_SECONDS)

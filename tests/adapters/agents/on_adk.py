@@ -34,6 +34,8 @@ class Scripted(BaseLlm):
             types.Part(function_call=types.FunctionCall(id=call_id, name=name, args=arguments))
             for call_id, name, arguments in self.turn.ask([seen_in(each) for each in results], schemas)
         ]
+        if parts and self.turn.variant == "words first":
+            yield LlmResponse(content=types.Content(role="model", parts=[types.Part(text="One moment.")]))
         yield LlmResponse(content=types.Content(role="model", parts=parts or [types.Part(text="Done.")]))
 
 
