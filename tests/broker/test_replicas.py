@@ -6,6 +6,7 @@ from contextlib import ExitStack, contextmanager
 import pytest
 
 import toolq
+from tests.support.cluster import Cluster
 from tests.support.harness import Fleet, RedisServer, puppet
 from tests.support.matrix import exhaustive
 from tests.support.programs import redis_program
@@ -173,6 +174,17 @@ def test_killing_a_master_whose_replication_is_delayed_loses_and_repeats_nothing
         ids = [wait.result(PATIENCE).call_id for wait in waits]
         assert [fleet.client.get(call_id).state() for call_id in ids] == ["completed"] * 10
         assert [fleet.runs(tag) for tag in (*tags, "running", "held")] == [1] * 10
+
+
+@pytest.mark.on_cluster
+@pytest.mark.cluster_too
+def test_a_replica_that_the_cluster_didnt_list_yet_is_found_when_its_master_dies(tmp_path):
+    with Shard(tmp_path) as redis, Fleet(tmp_path, redis) as fleet:
+        master, replica = redis.nodes
+        Cluster.ask(master, "FORGET", replica.id)  # for a minute, and it goes on replicating
+        fleet.start({"p": puppet()}).client.call("mcp__p__echo")
+        redis.kill_master()
+        assert not fleet.client.call("mcp__p__echo", queue_timeout=PATIENCE).is_error
 
 
 def test_a_replica_that_falls_behind_is_left_out_until_it_catches_up(tmp_path):
