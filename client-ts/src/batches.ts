@@ -29,6 +29,8 @@ interface Connection {
 export class Batches {
   readonly #gateway: Gateway;
   readonly #connections: Connection[] = WAITS.map((wait) => ({ wait, entries: new Set() }));
+  /** A cancel fails if its call's shard is down, and would take a whole batch with it. */
+  readonly #canceller: Connection = { wait: 0, entries: new Set() };
   readonly #toMake = new Set<Entry>();
   readonly #toWait = new Set<Entry>();
   readonly #toCancel = new Set<Entry>();
@@ -82,7 +84,7 @@ export class Batches {
     this.#isDispatchDue = true;
     queueMicrotask(() => {
       this.#isDispatchDue = false;
-      for (const connection of this.#connections) {
+      for (const connection of [...this.#connections, this.#canceller]) {
         if (!connection.request) this.#start(connection);
         // A request that nobody waits for would keep the program from exiting.
         else if (!connection.entries.size && connection.request.sent.some((entry) => entry.isAbandoned)) {
@@ -93,7 +95,8 @@ export class Batches {
   }
 
   #start(connection: Connection): void {
-    const made = this.#takeNew();
+    const cancels = connection === this.#canceller;
+    const made = cancels ? [] : this.#takeNew();
     const isShared = !made[0]?.goesAlone;
     const shorter = this.#connections.filter(({ wait }) => wait < connection.wait);
     const waits = () => [...this.#toWait, ...shorter.flatMap(({ entries }) => [...entries].filter((e) => e.isSlow))];
@@ -102,7 +105,7 @@ export class Batches {
       call: made.filter(({ goal }) => goal !== "accepted"),
       submit: made.filter(({ goal }) => goal === "accepted"),
       wait: isShared && connection.wait ? waits().slice(0, MOST_IDS) : [],
-      cancel: isShared ? [...this.#toCancel].slice(0, MOST_NEW_CALLS) : [],
+      cancel: cancels ? [...this.#toCancel].slice(0, MOST_NEW_CALLS) : [],
     };
     const sent = Object.values(batch).flat();
     if (!sent.length) return;

@@ -117,14 +117,14 @@ async def _locate(
         warn_unsaved("This SQLiteSession ends with its process", "Give it a db_path.")
         point = [run_of(session).name, point]  # another with the same id and items is another conversation
     elif isinstance(session, agents.SQLiteSession):
-        point = [await on_thread(partial(_first_row, session)), point]
+        point = [await on_thread(partial(_time_of_creation, session)), point]
     # An agent that is used as a tool shares its parent's usage, so its calls count as part of the parent's step.
     return Place([point, asked], run_of(ctx.usage))
 
 
-def _first_row(session: agents.SQLiteSession) -> object:
+def _time_of_creation(session: agents.SQLiteSession) -> object:
     """Tells a session from what it was before it was cleared, or before its file was deleted."""
-    query = f"SELECT id, created_at FROM {session.messages_table} WHERE session_id = ? ORDER BY id LIMIT 1"
+    query = f"SELECT created_at FROM {session.sessions_table} WHERE session_id = ?"
     with closing(sqlite3.connect(session.db_path)) as database:
         return database.execute(query, [session.session_id]).fetchone()
 

@@ -57,7 +57,11 @@ export async function tools(fleet: Client, options: Options = {}): Promise<Recor
           if (!(error instanceof ToolqError || (signal?.aborted && error === signal.reason))) throw error;
           // After a tool's timeout the run goes on, so the model has to hear that the call may too.
           const aborted = { code: "aborted", message: "The wait for the tool was given up.", mayHaveRun: true };
-          const failure = fromError(error instanceof ToolqError ? error : aborted, isRepeatable, error);
+          const known = error instanceof ToolqError ? error : aborted;
+          // A resumed run can't tell whether the key's earlier call ran.
+          const unsure = key &&
+            known.code === "broker_unavailable" && { ...known, message: known.message, mayHaveRun: true };
+          const failure = fromError(unsure || known, isRepeatable, error);
           if (key && leavesKeyFree(failure.message)) keys.giveBack(key);
           if (session && error instanceof ToolqError && error.code === "session_lost") {
             const lost = fleet.session(session);

@@ -1,3 +1,4 @@
+import asyncio
 import base64
 import inspect
 import json
@@ -55,6 +56,7 @@ async def converse(fleet, turn):
         session = stored if turn.conversation else None
         if turn.variant == "cleared":
             await session.clear_session()
+            await asyncio.sleep(1)  # SQLite's times are whole seconds, and a real model's turn takes longer
         given = {"session from context": lambda ctx: ctx.context, "session not run": session}.get(turn.variant)
         tools = toolq.openai_agents.tools(fleet, session=given)
         agent = Agent("clerk", model=Scripted(turn), tools=await tools if inspect.isawaitable(tools) else tools)
