@@ -129,7 +129,7 @@ async def audit_refusal(
 
 async def find_key_holder(link: Link, agent: str | None, key: str) -> str | None:
     """The id of the call that has this idempotency key, in whichever partition."""
-    field = key_digest(agent, key)
+    field = str(key_digest(agent, key))
     asked = {each.command("HGET", link.keys.keys, field): each for each in await placement.in_use(link)}
     found = await placement.first_to_answer(asked)
     return found[1][_FINGERPRINT_LENGTH:].partition(b"\t")[0].decode() if found else None
