@@ -125,7 +125,7 @@ def test_a_session_keeps_its_state_while_redis_refuses_scripts(fleet, redis_serv
     worker = fleet.start({"p": puppet(sessions=True)}, leaseMs=600_000).workers[0]
     session = fleet.client.session()
     session.call(ECHO)
-    with refused(redis_server, "evalsha"):
+    with refused(redis_server, "evalsha"), refused(redis_server, "eval"):  # a new connection starts with EVAL
         until(lambda: "Checking on a session failed" in worker.log)
     assert not session.call(ECHO).is_error
 
