@@ -71,6 +71,18 @@ def test_a_shard_that_is_down_is_asked_for_its_counts_once_and_not_for_each_call
     assert sum(command.startswith(b"HGET") and command.endswith(b"open-counts calls\t") for command in commands) == 1
 
 
+@pytest.mark.exhaustive
+async def test_a_wait_over_http_for_a_shard_that_is_down_holds_up_no_other_in_its_batch(fleet):
+    fleet.through(fleet.start({"p": puppet(), "q": puppet()}).start_gateway())
+    ids = [fleet.client.call(f"mcp__{name}__echo").call_id for name in "pq"]
+    shard_of(fleet, "p").kill()
+    async with fleet.async_client(outage_timeout=0) as client:
+        waits = asyncio.as_completed([client.get(call_id).result() for call_id in ids])
+        assert (await next(waits)).call_id == ids[1]
+        with pytest.raises(toolq.BrokerUnavailable, match=ids[0]):
+            await next(waits)
+
+
 async def test_calls_go_on_if_the_registry_dies_between_copying_a_policy_and_publishing_it(fleet):
     fleet.start({"p": puppet()}).registry.stop()
     stricter = fleet.configure({"p": puppet()}, fleet.folder / "stricter.json", agents={"somebody": ALL})

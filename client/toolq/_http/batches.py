@@ -66,9 +66,7 @@ class _Entry:
             if self.new and not (self.may_have_run or error.may_have_run):
                 error = kind(message, retry_after=error.retry_after)
             elif self.new and self.new.key:  # the key may belong to an earlier call, whose id we haven't heard
-                error = kind(
-                    f"{message} The call may have been accepted; send it again with its key.", may_have_run=True
-                )
+                error = kind(f"{message} It may have been accepted; send it again with its key.", may_have_run=True)
             else:
                 fate = _MAYBE_ACCEPTED if self.new else "goes on, and can be asked for later"
                 error = kind(f"{message} Call {self.call_id} {fate}.", call_id=self.call_id, may_have_run=True)

@@ -1,6 +1,5 @@
 """Takes a request under /v1 to its route, and an error to its HTTP status."""
 
-import logging
 import math
 import re
 from collections.abc import Awaitable, Callable, Mapping
@@ -20,13 +19,11 @@ from toolq_gateway.access import Access
 from toolq_gateway.api import batch, calls, catalog, events
 from toolq_gateway.api.openapi import describe_routes
 from toolq_gateway.api.routes import JSON, ApiRequest, Route
-from toolq_gateway.api.waits import Waits
+from toolq_gateway.api.waits import Waits, as_toolq_error
 from toolq_gateway.endpoint import Endpoint
 from toolq_gateway.exchange import RpcError
 from toolq_gateway.messages import ENVELOPE_BYTES
 from toolq_gateway.reply import Disconnected, Message, Reply
-
-log = logging.getLogger("toolq.gateway")
 
 ROUTES = [*calls.routes, *batch.routes, *catalog.routes, *events.routes]
 
@@ -77,9 +74,8 @@ class Api:
             await _refuse(reply, _STATUS_OF_CODE.get(error.code, 502), error)
         except Disconnected:
             raise
-        except Exception:
-            log.exception("A request under /v1 met an unexpected error")
-            await _refuse(reply, 500, ToolqError("The gateway met an unexpected error.", may_have_run=True))
+        except Exception as bug:
+            await _refuse(reply, 500, as_toolq_error(bug))
 
     async def _serve(self, scope: Message, reply: Reply, headers: Mapping[str, str]) -> None:
         self._access.check_site(headers)

@@ -2,12 +2,13 @@
 
 import asyncio
 from collections import deque
-from contextlib import suppress
+from collections.abc import Coroutine
+from contextlib import closing, suppress
+from typing import Any
 
 import anyio
 import msgspec
 
-from toolq_broker.calls import records
 from toolq_broker.redis.pacing import for_each
 from toolq_core.api import JSON_LINES, Batch, BatchLine, Error, NewCall
 from toolq_core.errors import Interrupted, InvalidArguments, ToolqError
@@ -16,13 +17,14 @@ from toolq_core.wakeup import Wakeup
 from toolq_gateway.api.calls import as_call_request
 from toolq_gateway.api.ownership import cancel_own, own_call
 from toolq_gateway.api.routes import ApiRequest, Routes, WaitQuery
+from toolq_gateway.api.waits import as_toolq_error
 
 _HEARTBEAT_SECONDS = 5.0
 # A quick call's `accepted` goes out with its result, which saves a write.
 _HOLD_BACK_SECONDS = 0.05
 # Past this, results are dropped from memory, and read from Redis again when the caller has caught up.
 _MOST_UNSENT_BYTES = 4 * 1024 * 1024
-_RECORDS_AT_ONCE = 500
+_WAITS_AT_ONCE = 500
 _RESULTS_AT_ONCE = 16
 
 routes = Routes()
@@ -45,12 +47,9 @@ async def run_batch(request: ApiRequest, query: WaitQuery, batch: Batch) -> None
 
     await for_each(batch.cancel, cancel)
     request.reply.stream_as(JSON_LINES)
-    stream = _BatchStream(request, batch)
-    try:
-        with request.waits.room_for(request.agent, len(batch.call) + len(batch.submit) + len(batch.wait)):
-            await request.reply.during(stream.run(query.wait))
-    finally:
-        stream.is_open = False
+    entries = len(batch.call) + len(batch.submit) + len(batch.wait)
+    with request.waits.room_for(request.agent, entries), closing(_BatchStream(request, batch)) as stream:
+        await request.reply.during(stream.run(query.wait))
     await request.reply.finish_stream(bytes(stream.unsent))
 
 
@@ -64,20 +63,27 @@ class _BatchStream:
         self._unaccepted = set(range(self._first_wait))
         self._unfinished = self._first_wait + len(batch.wait)
         self._ended: deque[tuple[int, str]] = deque()  # the calls whose outcomes are still to be read from Redis
+        self._lookups: set[asyncio.Task[None]] = set()
+        self._reads: set[asyncio.Task[None]] = set()
         self._is_urgent = False  # whether there is news that shouldn't be held back
         self._news = Wakeup()
+
+    @property
+    def _is_starting(self) -> bool:
+        return bool(self._unaccepted or self._lookups or self._ended or self._reads)
 
     async def run(self, seconds: float) -> None:
         self._start_calls()
         await self._start_waits()
-        await self._read_ended()
-        while self._unaccepted:
+        while self._is_starting:
+            self._start_reads()
             await self._news.wait()
-            if self._unaccepted:
+            if self._is_starting:
                 await self._flush()
         self.unsent += b"\n"
         deadline, pause = anyio.current_time() + seconds, _HOLD_BACK_SECONDS
         while self._unfinished:
+            self._start_reads()
             with self._request.waits.at_most(deadline - anyio.current_time()) as waiting:
                 if not self._is_urgent:
                     await self._news.wait(pause)
@@ -85,8 +91,12 @@ class _BatchStream:
                 return
             self.unsent += b"" if self.unsent else b"\n"
             await self._flush()
-            await self._read_ended()
             pause = _HEARTBEAT_SECONDS
+
+    def close(self) -> None:
+        self.is_open = False
+        for task in self._lookups | self._reads:
+            task.cancel()
 
     def on_accepted(self, entry: int, call_id: str) -> None:
         self._unaccepted.discard(entry)
@@ -111,6 +121,7 @@ class _BatchStream:
 
     def _finish(self, entry: int, outcome: Result | ToolqError) -> None:
         self._unfinished -= 1
+        self._is_urgent = True
         if isinstance(outcome, Result):
             self._post(BatchLine("result", entry, outcome.call_id, outcome.raw, outcome.summary))
         else:
@@ -129,41 +140,39 @@ class _BatchStream:
         batch.call, batch.submit = [], []  # they would keep the whole body in memory
 
     async def _start_waits(self) -> None:
-        request, entries = self._request, enumerate(self._batch.wait, self._first_wait)
-        new = [(entry, each) for entry, each in entries if not request.waits.join(request.agent, each, self, entry)]
-        for start in range(0, len(new), _RECORDS_AT_ONCE):
-            some = new[start : start + _RECORDS_AT_ONCE]
-            try:
-                infos = {info.id: info for info in await records.read_infos(request.fleet.link, dict(some).values())}
-            except ToolqError as error:
-                for entry, _ in new[start:]:
-                    self.on_end(entry, error)
-                return
-            for entry, call_id in some:
-                info = infos.get(call_id)
-                if info and info.agent == request.agent and not info.state.final:
-                    request.waits.follow(info, self, entry)
-                else:
-                    self._ended.append((entry, call_id))
+        """Each call is looked up by itself, so that one whose shard is down holds up no other."""
+        for entry, call_id in enumerate(self._batch.wait, self._first_wait):
+            if not self._request.waits.join(self._request.agent, call_id, self, entry):
+                self._start(self._lookups, self._look_up(entry, call_id))
+            if not (entry + 1) % _WAITS_AT_ONCE:
+                await asyncio.sleep(0)
 
-    async def _read_ended(self) -> None:
-        """A record that wasn't found comes here too: it may be damaged, or on a shard that is down."""
-        request = self._request
+    def _start_reads(self) -> None:
+        """It is called between writes, so results are read no faster than the caller takes them."""
+        while self._ended and len(self._reads) < _RESULTS_AT_ONCE:
+            self._start(self._reads, self._read(*self._ended.popleft()))
 
-        async def read(entry: int, call_id: str) -> None:
-            try:
-                if (info := await own_call(request.fleet, request.agent, call_id)).state.final:
-                    self._finish(entry, await request.fleet.wait(call_id))
-                else:
-                    request.waits.follow(info, self, entry)
-            except ToolqError as error:
-                self._finish(entry, error)
+    def _start(self, tasks: set[asyncio.Task[None]], work: Coroutine[Any, Any, None]) -> None:
+        tasks.add(task := asyncio.create_task(work))
+        task.add_done_callback(tasks.remove)
+        task.add_done_callback(self._news.set)
 
-        while self._ended:
-            await self._flush()
-            some = [self._ended.popleft() for _ in range(min(len(self._ended), _RESULTS_AT_ONCE))]
-            await asyncio.gather(*(read(*each) for each in some))
-            self._is_urgent = True
+    async def _look_up(self, entry: int, call_id: str) -> None:
+        try:
+            info = await own_call(self._request.fleet, self._request.agent, call_id)
+        except Exception as error:
+            self._finish(entry, as_toolq_error(error, call_id))
+            return
+        if info.state.final:
+            self._ended.append((entry, call_id))
+        else:
+            self._request.waits.follow(info, self, entry)
+
+    async def _read(self, entry: int, call_id: str) -> None:
+        try:
+            self._finish(entry, await self._request.fleet.wait(call_id))
+        except Exception as error:
+            self._finish(entry, as_toolq_error(error, call_id))
 
     def _post(self, line: BatchLine) -> None:
         if self.is_open:

@@ -190,15 +190,22 @@ class Waits:
 
     def _end(self, followed: _FollowedCall, outcome: Result | Exception) -> None:
         self._close_to_others(followed)
-        if not isinstance(outcome, Result | ToolqError):
-            log.error("A call met an unexpected error", exc_info=outcome)
-            outcome = ToolqError("The gateway met an unexpected error.", call_id=followed.call_id, may_have_run=True)
+        if not isinstance(outcome, Result):
+            outcome = as_toolq_error(outcome, followed.call_id)
         for watcher, entry in followed.watchers:
             watcher.on_end(entry, outcome)
 
     def _close_to_others(self, followed: _FollowedCall) -> None:
         if followed.call_id and self._joinable.get(followed.call_id) is followed:
             del self._joinable[followed.call_id]
+
+
+def as_toolq_error(error: Exception, call_id: str | None = None) -> ToolqError:
+    """Any other error is a bug. It is logged, and its caller is told that nothing is certain."""
+    if isinstance(error, ToolqError):
+        return error
+    log.error("A request under /v1 met an unexpected error", exc_info=error)
+    return ToolqError("The gateway met an unexpected error.", call_id=call_id, may_have_run=True)
 
 
 def _too_many() -> BrokerUnavailable:
