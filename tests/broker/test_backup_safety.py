@@ -187,6 +187,27 @@ def test_a_call_that_waited_in_a_lost_session_fails_and_gives_up_its_key(fleet):
         assert new.client.session("another").submit("mcp__s__echo", key="unsent").id != waiting.id
 
 
+@pytest.mark.parametrize("open_calls", [0, pytest.param(1, marks=pytest.mark.exhaustive), 2])
+def test_a_key_that_two_partitions_had_leads_to_both_calls_once_they_are_one(fleet, tmp_path, open_calls):
+    def submit_both(to):
+        return [to.client.submit(f"mcp__{name}__echo", key="order 17").id for name in servers]
+
+    servers, path = {"p": puppet(), "q": puppet()}, tmp_path / "fleet.backup"
+    (elsewhere := tmp_path / "old").mkdir()
+    with Cluster(elsewhere, shards=1) as cluster, Fleet(elsewhere, cluster) as old:
+        old.start(servers)
+        for name in list(servers)[:open_calls]:
+            old.set_paused("server", name, True)
+        ids = submit_both(old)
+        for call_id in ids[open_calls:]:
+            old.client.get(call_id).result()
+        assert old.run("backup", path).returncode == 0
+    assert fleet.run("restore", path).returncode == 0
+    assert (submit_both(fleet), len(set(ids))) == (ids, 2)
+    with pytest.raises(toolq.KeyConflict):
+        fleet.client.submit("mcp__p__echo", {"other": "arguments"}, key="order 17")
+
+
 def test_only_its_owner_can_read_the_file(running, tmp_path):
     (path := tmp_path / "fleet.backup").touch(0o666)
     running.run("backup", path, umask=0)

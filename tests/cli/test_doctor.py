@@ -6,7 +6,7 @@ from functools import partial
 import pytest
 
 from tests.support.cluster import Cluster
-from tests.support.harness import Fleet, RedisServer, puppet, toolq_command
+from tests.support.harness import DURABLE, Fleet, RedisServer, puppet, toolq_command
 from tests.support.programs import redis_program
 from tests.support.waiting import until
 from toolq_broker.operate.actions import set_paused
@@ -72,6 +72,16 @@ def test_a_cluster_is_checked_master_by_master(tmp_path):
         said = " ".join(toolq_command("doctor", "--redis", cluster.url).stdout.split())
     assert f"At 127.0.0.1:{cluster.nodes[0].port}: Redis has maxmemory-policy allkeys-lru" in said
     assert "Set TOOLQ_CELERY_URL" in said
+
+
+def test_a_shard_without_a_replica_and_celerys_redis_without_a_log_are_named(tmp_path):
+    with Cluster(tmp_path, *DURABLE, shards=2) as cluster, Fleet(tmp_path, cluster) as fleet:
+        fleet.start({"p": puppet(), "q": puppet()})
+        covered, bare = cluster.nodes
+        cluster.add_node(replica_of=covered)
+        findings = until(lambda: "Other shards" in (found := examine(fleet.run))["replicas"] and found)
+    assert f"127.0.0.1:{bare.port} has none" in findings["replicas"]
+    assert f"fail: At Celery's Redis, 127.0.0.1:{cluster.celery.port}: AOF is off" in findings["persistence"]
 
 
 def test_a_cluster_that_stops_with_one_shard_is_named(tmp_path):

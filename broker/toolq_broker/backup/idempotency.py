@@ -33,9 +33,7 @@ async def save_keys(old: OldFleet) -> AsyncIterator[SavedKey]:
         async for agent, time, digests in read_retained(link, "keys"):
             changes = [(agent, time, digest, number) for digest in digests]
             old.scratch.executemany("UPDATE keys SET agent = ?, time = ? WHERE digest = ? AND link = ?", changes)
-    # Two partitions may have the same key. If they become one, it must last as long as the later of the two.
-    query = "SELECT digest, value, agent, max(time) OVER (PARTITION BY digest) AS latest FROM keys ORDER BY latest"
-    for row in old.scratch.execute(query):
+    for row in old.scratch.execute("SELECT digest, value, agent, time FROM keys ORDER BY time"):
         yield SavedKey(*row)
 
 

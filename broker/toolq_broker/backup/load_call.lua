@@ -83,9 +83,10 @@ local function store_open(call, request)
     call.key = nil
     end_call(call, {state = code == 'cancelled' and code or 'failed', code = code, message = message})
     return 'refused'
-  elseif call.key and (read_key(call.key) or call.id) ~= call.id then
-    call.key = nil  -- on a Cluster, calls to two servers may have had the same key
   elseif call.key then
+    if (read_key(call.key) or call.id) ~= call.id then
+      call.key = second_key(call.key, request.fingerprint)
+    end
     write_key(call.key, key_value(request.fingerprint, call.id, call.server))
   end
   renew_deadline(call, request)

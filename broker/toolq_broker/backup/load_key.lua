@@ -5,16 +5,21 @@
 -- needs: backup/lib/restoring calls/lib/idempotency storage/lib/retention
 
 local function run(request)
-  if read_key(request.digest) then
+  local digest, fingerprint = request.digest, request.value:sub(1, FINGERPRINT_LENGTH)
+  local holder, held_for = read_key(digest)
+  if holder and held_for ~= fingerprint then
+    digest = second_key(digest, fingerprint)
+  end
+  if read_key(digest) then
     return
   end
-  write_key(request.digest, request.value)
-  local id = read_key(request.digest)
+  write_key(digest, request.value)
+  local id = read_key(digest)
   -- A key with no agent was an open call's. If the restore has failed that call unsent, it has given the key up.
   local call = request.agent == '\t' and load(id)
   if call and call.attempt == 0 then
-    write_key(request.digest, nil)
+    write_key(digest, nil)
   else
-    retain_key(request.digest, request.agent, id, request.time)
+    retain_key(digest, request.agent, id, request.time)
   end
 end

@@ -248,18 +248,27 @@ class Sender:
         self._disconnect()
         is_transient = isinstance(error, OSError) and (self._to.connects > 0 or isinstance(error, Loading | Redirected))
         if is_transient and failures == (_QUIET_REDIRECTS if isinstance(error, Redirected) else 1):
-            log.warning("Redis at %s is unreachable (%s); retrying", self._address, describe(error))
+            log.warning("Redis at %s is unreachable (%s); retrying", self._place, describe(error))
         oldest_kept = time.monotonic() - self._to.outage_timeout if is_transient else math.inf
         while self._waiting and self._waiting[0].made_at < oldest_kept:
             _fail(self._waiting.popleft(), self._explain(error))
         if self._waiting:
             await asyncio.sleep(reconnect_delay(failures))
 
+    @property
+    def _place(self) -> str:
+        """On a Cluster, the URL may name another node than the one that has failed."""
+        master = self._to.nodes.master_of(self._to.tag) if self._to.nodes.is_cluster else None
+        return f"{master[0]}:{master[1]}" if master else str(self._address)
+
     def _explain(self, error: Exception) -> str:
         if isinstance(error, BrokerUnavailable):
             return error.message
+        if isinstance(error, Redirected):
+            advice = "If a slot is half moved, run `redis-cli --cluster fix`."
+            return f"Redis at {self._place} isn't serving this slot: {describe(error).rstrip('.')}. {advice}"
         advice = "the user and password in its URL" if isinstance(error, BadLogin) else "that it runs, and its URL"
-        return f"Can't reach Redis at {self._address}: {describe(error).rstrip('.')}. Check {advice}."
+        return f"Can't reach Redis at {self._place}: {describe(error).rstrip('.')}. Check {advice}."
 
     def _disconnect(self) -> None:
         connection, self._connection = self._connection, None

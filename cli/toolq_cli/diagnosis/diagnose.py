@@ -1,6 +1,6 @@
 """Runs the checks in turn, for as long as the earlier ones let the later ones run."""
 
-from contextlib import aclosing
+from contextlib import aclosing, suppress
 
 from toolq_broker.catalog.manifests import read_manifest
 from toolq_broker.operate.status import read_status
@@ -26,7 +26,10 @@ async def diagnose(address: Address) -> list[Finding]:
             findings += await of_redis.rights(link)
             if link.tag:
                 infos = {f"{host}:{port}": await survey(address, (host, port)) for host, port in link.nodes.masters}
-                findings += _of_other_masters(infos, findings)
+                findings += _of_others(infos, findings)
+            if celery := address.celery:
+                with suppress(BrokerUnavailable):  # `rights` has reported that
+                    findings += _of_others({f"Celery's Redis, {celery}": await survey(celery)}, [])
             fleet, manifest = await read_status(link), await read_manifest(link)
     except BrokerUnavailable as error:
         if any(map(checks.defects, infos.values())):
@@ -36,8 +39,8 @@ async def diagnose(address: Address) -> list[Finding]:
     return [*findings, *of_fleet.check(fleet, manifest.version)]
 
 
-def _of_other_masters(infos: dict[object, of_redis.Info], known: list[Finding]) -> list[Finding]:
-    """What is wrong with a Cluster's masters, unless the same is wrong with the node that the URL names."""
+def _of_others(infos: dict[object, of_redis.Info], known: list[Finding]) -> list[Finding]:
+    """What is wrong with the settings of other nodes, unless it is `known` of the one that the URL names."""
     return [
         Finding(finding.level, finding.check, f"At {place}: {finding.message}", finding.remedy)
         for place, info in infos.items()

@@ -41,8 +41,9 @@ def _servers(fleet: FleetStatus) -> list[Finding]:
 def _problem_with(server: ServerStatus) -> Finding | None:
     name = server.name
     if server.state == UNREACHABLE:
-        problem = f"The shard that has {name}, {server.node}, doesn't answer, so its calls wait."
-        return Finding("fail", "servers", problem, "Bring it back, or promote its replica.")
+        problem = f"The shard that has {name}, {server.node}, doesn't answer for its slot, so its calls wait."
+        remedy = "If it is down, bring it back or promote its replica. If the slot is half moved, run `--cluster fix`."
+        return Finding("fail", "servers", problem, remedy)
     if not server.replicas:
         problem = f"No worker serves {name}. Calls that wait: {server.queued}."
         remedy = f"Start `toolq worker CONFIG --server {name}`, or take it out of the registry's config."

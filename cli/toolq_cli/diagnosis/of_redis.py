@@ -60,6 +60,10 @@ async def rights(link: Link) -> list[Finding]:
 def replicas(masters: list[Replication]) -> list[Finding]:
     if problems := [Finding("warn", "replicas", *problem) for master in masters if (problem := master.problem())]:
         return problems
+    bare = [master.node for master in masters if not master.healthy and master.min_replicas is None]
+    if bare and any(master.healthy for master in masters):
+        message = f"Other shards have replicas, but {', '.join(bare)} has none. Its calls are lost if it fails."
+        return [Finding("warn", "replicas", message, "Give it one, or bring its own back.")]
     if not (least := min(master.healthy for master in masters)):
         return [Finding("ok", "replicas", "None is expected, so no step waits for one.")]
     return [

@@ -22,7 +22,11 @@ end
 -- Returns the id of the call that has this idempotency key, and an error code and message if it can't be reused.
 local function key_holder(call, request)
   local id, fingerprint = read_key(call.key)
-  if id and fingerprint ~= request.fingerprint then
+  local second = fingerprint ~= request.fingerprint and read_key(second_key(call.key, request.fingerprint))
+  if second then
+    id = second
+  end
+  if id and not second and fingerprint ~= request.fingerprint then
     return id, 'key_conflict',
       'This key belongs to call ' .. id .. ', which has another tool or other arguments. Use a new key.'
   elseif id and not packed_record(id) then

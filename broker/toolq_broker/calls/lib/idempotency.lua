@@ -15,6 +15,12 @@ local function read_key(digest)
   end
 end
 
+-- Two partitions may have one key, each for a call to another server. If a restore joins them, the second call's key
+-- gets this name.
+local function second_key(digest, fingerprint)
+  return digest .. fingerprint
+end
+
 local function key_value(fingerprint, id, server)
   return fingerprint .. id .. (server and '\t' .. redis.sha1hex(server):sub(1, 4) or '')
 end
