@@ -35,4 +35,6 @@ def ask(model, question=None):
 
 
 if __name__ == "__main__":
+    if len(sys.argv) not in (2, 3):
+        sys.exit(__doc__)
     print(ask(*sys.argv[1:]))

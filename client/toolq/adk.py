@@ -1,13 +1,13 @@
 """The fleet's tools for Google's Agent Development Kit."""
 
+from collections.abc import Callable
 from functools import partial
 from itertools import pairwise
 from typing import Any
 
-from toolq._adapters.calls import AnyClient, Offer, call, catalog_of, is_repeatable_in, offers
+from toolq._adapters.calls import AnyClient, Offer, call, catalog_of, offers
 from toolq._adapters.extras import needs_extra
-from toolq._adapters.keys import Place, run_of, warn_unsaved
-from toolq_core.tools import Catalog
+from toolq._adapters.keys import Place, as_meant, digest, run_of, warn_unsaved
 
 with needs_extra("adk"):
     from google.adk.agents.readonly_context import ReadonlyContext
@@ -19,6 +19,8 @@ with needs_extra("adk"):
     from google.genai import types
 
 __all__ = ["toolset"]
+
+_ABORTED = "INVOCATION_ABORTED"  # marks the responses that ADK makes up for the open calls of a cancelled run
 
 
 def toolset(fleet: AnyClient, *, tool_filter: ToolPredicate | list[str] | None = None) -> BaseToolset:
@@ -40,16 +42,14 @@ class _AdkToolset(BaseToolset):
         self._fleet = fleet
 
     async def get_tools(self, readonly_context: ReadonlyContext | None = None) -> list[BaseTool]:
-        catalog = await catalog_of(self._fleet)
-        every = [_AdkTool(self._fleet, catalog, offer) for offer in offers(catalog)]
+        every = [_AdkTool(self._fleet, offer) for offer in offers(await catalog_of(self._fleet))]
         return [tool for tool in every if self._is_tool_selected(tool, readonly_context)]
 
 
 class _AdkTool(BaseTool):
-    def __init__(self, fleet: AnyClient, catalog: Catalog, offer: Offer) -> None:
+    def __init__(self, fleet: AnyClient, offer: Offer) -> None:
         super().__init__(name=offer.tool.name, description=offer.tool.description)
         self._fleet = fleet
-        self._catalog = catalog
         self._tool, self._schema = offer
 
     def _get_declaration(self) -> types.FunctionDeclaration:
@@ -60,7 +60,7 @@ class _AdkTool(BaseTool):
     async def run_async(self, *, args: dict[str, Any], tool_context: ToolContext) -> dict[str, Any]:
         session = tool_context.session
         conversation = f"{session.app_name}/{session.user_id}/{session.id}"
-        reply = await call(self._fleet, self._tool, args, conversation, partial(_locate, tool_context, self._catalog))
+        reply = await call(self._fleet, self._tool, args, conversation, partial(_locate, tool_context, self._schema))
         if reply.is_error:
             return {"error": reply.text}
         response: dict[str, Any] = {"result": reply.value} if reply.text else {}
@@ -71,7 +71,7 @@ class _AdkTool(BaseTool):
         return response
 
 
-async def _locate(context: ToolContext, catalog: Catalog) -> Place | None:
+async def _locate(context: ToolContext, schema: object) -> Place | None:
     """ADK saves each event before it goes on. A resumed run may leave an unanswered reply, and ask the model again."""
     events = context.session.events
     # The order of other agents' events isn't the same after a resume.
@@ -82,7 +82,13 @@ async def _locate(context: ToolContext, catalog: Catalog) -> Place | None:
         return None
     reply, earlier = events[replies[-1]], [at for at in own if at < replies[-1]]
     asked = next(each for each in reply.get_function_calls() if each.id == context.function_call_id)
-    rank = [each.id for each in _equal_calls(reply, asked)].index(asked.id)
+    meant = digest([asked.name, as_meant(asked.args, schema)])
+
+    def equal_calls(event: Event) -> list[str | None]:
+        calls = event.get_function_calls()
+        return [each.id for each in calls if digest([each.name, as_meant(each.args, schema)]) == meant]
+
+    rank = equal_calls(reply).index(asked.id)
 
     # A resume gives a single-turn agent its input again, and its model starts over. So calls count from there.
     inputs = [at for at, each in enumerate(events) if each.author == "user" and _is_same_node(each, reply)]
@@ -91,14 +97,15 @@ async def _locate(context: ToolContext, catalog: Catalog) -> Place | None:
         earlier = [at for at in earlier if events[at].invocation_id == reply.invocation_id]
         start = max((at for at in earlier if events[at].node_info.output_for), default=0)  # where its last job ended
         attempt = max([start, *(at for at in inputs if at < replies[-1])])
-        rank += sum(len(_equal_calls(events[at], asked)) for at in earlier if at >= attempt)
+        rank += sum(len(equal_calls(events[at])) for at in earlier if at >= attempt)
         point = [reply.invocation_id, reply.node_info.path, events[start].id]
     else:
-        preambles = _preambles(events, own)
-        start = max((at for at in earlier if at not in preambles and _is_settled(events[at], catalog)), default=0)
+        preambles = _preambles(events, own)  # any other text is a final answer, and calls count from the last
+        start = max((at for at in earlier if at not in preambles and _is_text(events[at])), default=0)
+        rank += _count_answered([events[at] for at in earlier if at >= start], equal_calls)
         point = [events[start].id]
     _warn_if_unsaved(context, is_subagent=bool(context.branch or inputs), needed_events=len(events) - start)
-    return Place([context.agent_name, context.branch, point, asked.name, asked.args, rank], run_of(reply))
+    return Place([context.agent_name, context.branch, point, meant, rank], run_of(reply))
 
 
 def _warn_if_unsaved(context: ToolContext, *, is_subagent: bool, needed_events: int) -> None:
@@ -118,8 +125,15 @@ def _is_same_node(one: Event, other: Event) -> bool:
     return bool(one.node_info.path) and (one.node_info.path, one.branch) == (other.node_info.path, other.branch)
 
 
-def _equal_calls(event: Event, asked: types.FunctionCall) -> list[types.FunctionCall]:
-    return [each for each in event.get_function_calls() if (each.name, each.args) == (asked.name, asked.args)]
+def _count_answered(events: list[Event], equal_calls: Callable[[Event], list[str | None]]) -> int:
+    """A response belongs to the last reply before it, since a model may reuse its call ids."""
+    count, open_ids = 0, list[str | None]()
+    for event in events:
+        if event.get_function_calls():
+            open_ids = equal_calls(event)
+        elif event.error_code != _ABORTED:
+            count += sum(each.id in open_ids for each in event.get_function_responses())
+    return count
 
 
 def _preambles(events: list[Event], own: list[int]) -> set[int]:
@@ -128,17 +142,10 @@ def _preambles(events: list[Event], own: list[int]) -> set[int]:
     for at, following in reversed(list(pairwise(own))):
         is_one_reply = events[at].invocation_id == events[following].invocation_id
         leads_to_call = following in found or events[following].get_function_calls()
-        if (
-            is_one_reply
-            and leads_to_call
-            and not (events[at].get_function_calls() or events[at].get_function_responses())
-        ):
+        if is_one_reply and leads_to_call and _is_text(events[at]):
             found.add(at)
     return found
 
 
-def _is_settled(event: Event, catalog: Catalog) -> bool:
-    """Whether it is a final answer, or the result of a call that a resumed run wouldn't simply make anew."""
-    if responses := event.get_function_responses():
-        return not all(is_repeatable_in(catalog, each.name) for each in responses)
-    return bool(event.content) and not event.get_function_calls()
+def _is_text(event: Event) -> bool:
+    return bool(event.content) and not (event.get_function_calls() or event.get_function_responses())

@@ -7,9 +7,9 @@ from typing import Any, overload
 import anyio
 from anyio.from_thread import start_blocking_portal
 
-from toolq._adapters.calls import AnyClient, call, offers, on_thread
+from toolq._adapters.calls import AnyClient, ToolsAtHand, call, offers, on_thread
 from toolq._adapters.extras import needs_extra
-from toolq._adapters.keys import Place, run_of, warn_unsaved
+from toolq._adapters.keys import Place, Run, as_meant, run_of, warn_unsaved
 from toolq._async_client import AsyncClient
 from toolq._sync_client import Client
 from toolq_core.tools import Catalog, Tool
@@ -39,7 +39,7 @@ _Read = Callable[[BaseCheckpointSaver[Any], RunnableConfig], Awaitable[Checkpoin
 @overload
 def tools(fleet: AsyncClient) -> Coroutine[Any, Any, list[BaseTool]]: ...
 @overload
-def tools(fleet: Client) -> list[BaseTool]: ...
+def tools(fleet: Client) -> ToolsAtHand[BaseTool]: ...
 def tools(fleet: AnyClient) -> Coroutine[Any, Any, list[BaseTool]] | list[BaseTool]:
     """Returns the tools that the fleet now offers, as LangChain tools.
 
@@ -47,7 +47,7 @@ def tools(fleet: AnyClient) -> Coroutine[Any, Any, list[BaseTool]] | list[BaseTo
         agent = create_agent(model, await toolq.langchain.tools(fleet), checkpointer=saver)
 
     Args:
-        fleet: With an `AsyncClient`, await this, and use `ainvoke`. With a `Client`, don't await it; its tools serve
+        fleet: With an `AsyncClient`, await this, and use `ainvoke`. A `Client` needs no `await`, and its tools serve
             both `invoke` and `ainvoke`.
     """
 
@@ -60,7 +60,7 @@ def tools(fleet: AnyClient) -> Coroutine[Any, Any, list[BaseTool]] | list[BaseTo
     async def fetch(client: AsyncClient) -> list[BaseTool]:
         return convert(await client.tools())
 
-    return fetch(fleet) if isinstance(fleet, AsyncClient) else convert(fleet.tools())
+    return fetch(fleet) if isinstance(fleet, AsyncClient) else ToolsAtHand(convert(fleet.tools()))
 
 
 class _LangChainTool(BaseTool):
@@ -86,7 +86,7 @@ class _LangChainTool(BaseTool):
 
     async def _call(self, arguments: dict[str, Any], config: RunnableConfig, read: _Read) -> tuple[Any, Any]:
         task = config.get("configurable", {})
-        locate = partial(_locate, task, read, [self._tool.name, arguments])
+        locate = partial(_locate, task, read, [self._tool.name, as_meant(arguments, self.args_schema)])
         reply = await call(self._fleet, self._tool, arguments, _conversation(task), locate)
         if reply.is_error:
             raise ToolException(reply.text)
@@ -104,10 +104,10 @@ async def _read_on_thread(saver: BaseCheckpointSaver[Any], place: RunnableConfig
     return await on_thread(partial(saver.get_tuple, place))
 
 
-def _conversation(task: dict[str, Any]) -> str | None:
+def _conversation(task: dict[str, Any]) -> str | Run | None:
     if task.get("thread_id") is not None:
         return str(task["thread_id"])
-    return run_of(task[_RUNTIME].stream_writer).name if _READ in task else None  # each run has its own writer
+    return run_of(task[_RUNTIME].stream_writer) if _READ in task else None  # each run has its own writer
 
 
 async def _locate(task: dict[str, Any], read: _Read, asked: object) -> Place | None:
@@ -121,7 +121,9 @@ async def _locate(task: dict[str, Any], read: _Read, asked: object) -> Place | N
     else:
         if type(saver) is InMemorySaver:
             warn_unsaved("An InMemorySaver ends with its process", "Use a checkpointer that has a database.")
-        for namespace in task["checkpoint_map"]:
+        # A `@task` has a namespace too, but shares its entrypoint's checkpoint.
+        outermost = {checkpoint: namespace for namespace, checkpoint in reversed(task["checkpoint_map"].items())}
+        for namespace in outermost.values():
             await _until_saved(task, namespace, partial(read, saver))
     execution = task[_RUNTIME].execution_info
     return Place([execution.task_id, asked], run_of(task[_READ]).attempt(execution.node_attempt))
@@ -133,7 +135,7 @@ async def _until_saved(
     """By default LangGraph saves in the background, so a kill could lose the model's reply, and steps before it."""
     checkpoints, start = task["checkpoint_map"], anyio.current_time()
     while True:
-        latest = await read({"configurable": {"thread_id": task["thread_id"], "checkpoint_ns": namespace}})
+        latest = await read({"configurable": {"thread_id": str(task["thread_id"]), "checkpoint_ns": namespace}})
         if latest and latest.checkpoint["id"] >= checkpoints[namespace]:
             return
         waited = anyio.current_time() - start

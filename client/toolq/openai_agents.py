@@ -1,21 +1,21 @@
 """The fleet's tools for the OpenAI Agents SDK."""
 
-import json
 import re
 import sqlite3
+import time
 from collections.abc import Callable, Coroutine
-from contextlib import closing, suppress
+from contextlib import closing
 from functools import partial
 from typing import Any, overload
 from weakref import WeakKeyDictionary
 
-from toolq._adapters.calls import AnyClient, call, is_repeatable_in, offers, on_thread
+from toolq._adapters.calls import AnyClient, Offer, ToolsAtHand, call, offers, on_thread
 from toolq._adapters.extras import needs_extra
-from toolq._adapters.keys import Place, Run, run_of, warn_unsaved
+from toolq._adapters.keys import Place, Run, as_meant, digest, run_of, warn_unsaved
 from toolq._adapters.openai_runs import running_session
 from toolq._async_client import AsyncClient
 from toolq._sync_client import Client
-from toolq_core.tools import Catalog, Tool
+from toolq_core.tools import Catalog
 
 with needs_extra("openai-agents"):
     import agents
@@ -35,7 +35,7 @@ _sessions: WeakKeyDictionary[Run, agents.Session | None] = WeakKeyDictionary()
 @overload
 def tools(fleet: AsyncClient, *, session: _SessionOf = None) -> Coroutine[Any, Any, list[agents.Tool]]: ...
 @overload
-def tools(fleet: Client, *, session: _SessionOf = None) -> list[agents.Tool]: ...
+def tools(fleet: Client, *, session: _SessionOf = None) -> ToolsAtHand[agents.Tool]: ...
 def tools(
     fleet: AnyClient, *, session: _SessionOf = None
 ) -> Coroutine[Any, Any, list[agents.Tool]] | list[agents.Tool]:
@@ -46,7 +46,7 @@ def tools(
         await Runner.run(agent, "Refund order 17.", session=session)
 
     Args:
-        fleet: With an `AsyncClient`, await this. With a `Client`, don't.
+        fleet: With an `AsyncClient`, await this. A `Client` needs no `await`.
         session: The `Session` that the `Runner` gets, or a function that finds it from the tool's context. By default
             the tools look it up in the Runner, which relies on the SDK's internals.
     """
@@ -57,7 +57,7 @@ def tools(
                 tool.name,
                 tool.description,
                 schema,
-                partial(_invoke, fleet, catalog, tool, session),
+                partial(_invoke, fleet, catalog, Offer(tool, schema), session),
                 strict_json_schema=False,  # few servers' schemas meet the rules of strict mode
                 custom_data_extractor=lambda done: _custom_data.pop(done.tool_context, None),
             )
@@ -67,24 +67,19 @@ def tools(
     async def fetch(client: AsyncClient) -> list[agents.Tool]:
         return convert(await client.tools())
 
-    return fetch(fleet) if isinstance(fleet, AsyncClient) else convert(fleet.tools())
+    return fetch(fleet) if isinstance(fleet, AsyncClient) else ToolsAtHand(convert(fleet.tools()))
 
 
 async def _invoke(
-    fleet: AnyClient, catalog: Catalog, tool: Tool, session_of: _SessionOf, ctx: ToolContext[Any], arguments: str
+    fleet: AnyClient, catalog: Catalog, offer: Offer, session_of: _SessionOf, ctx: ToolContext[Any], arguments: str
 ) -> object:
     session = session_of(ctx) if callable(session_of) else session_of
     if session is None:
         session = _running_session(ctx)
-    if session is not None:
-        conversation = session.session_id
-    else:
-        conversation = (ctx.run_config and ctx.run_config.group_id) or run_of(ctx.usage).name
-    asked: object = arguments
-    with suppress(ValueError, RecursionError):
-        asked = json.loads(arguments or "{}")
-    locate = partial(_locate, session, ctx, catalog, [tool.name, asked])
-    reply = await call(fleet, tool, arguments, conversation, locate)
+    group = ctx.run_config and ctx.run_config.group_id
+    conversation = (group or run_of(ctx.usage)) if session is None else session.session_id
+    locate = partial(_locate, session, ctx, catalog, offer, arguments)
+    reply = await call(fleet, offer.tool, arguments, conversation, locate)
     if reply.structured is not None:
         _custom_data[ctx] = {"structured_content": reply.structured}
     if not reply.images:
@@ -101,7 +96,7 @@ def _running_session(ctx: ToolContext[Any]) -> agents.Session | None:
 
 
 async def _locate(
-    session: agents.Session | None, ctx: ToolContext[Any], catalog: Catalog, asked: object
+    session: agents.Session | None, ctx: ToolContext[Any], catalog: Catalog, offer: Offer, arguments: str
 ) -> Place | None:
     """The SDK saves a run's input at its start, and a reply once its tools have answered. Items have no ids."""
     if session is None:
@@ -112,41 +107,54 @@ async def _locate(
     if not items:
         warn_unsaved("The tools' Session is empty", "Give the same one to the Runner.")
         return None
-    point: object = _settled(items, catalog)
-    if isinstance(session, agents.SQLiteSession) and str(session.db_path) == ":memory:":
+    point, answered = _since_settled(items, catalog)
+    database = getattr(session, "db_path", None) if hasattr(session, "sessions_table") else None
+    if str(database) == ":memory:":
         warn_unsaved("This SQLiteSession ends with its process", "Give it a db_path.")
         point = [run_of(session).name, point]  # another with the same id and items is another conversation
-    elif isinstance(session, agents.SQLiteSession):
+    elif database:
         point = [await on_thread(partial(_time_of_creation, session)), point]
+    asked = digest([offer.tool.name, as_meant(arguments, offer.schema)])
+    equal = sum(digest([each["name"], as_meant(each.get("arguments"), offer.schema)]) == asked for each in answered)
     # An agent that is used as a tool shares its parent's usage, so its calls count as part of the parent's step.
-    return Place([point, asked], run_of(ctx.usage))
+    return Place([point, asked], run_of(ctx.usage), equal)
 
 
-def _time_of_creation(session: agents.SQLiteSession) -> object:
-    """Tells a session from what it was before it was cleared, or before its file was deleted."""
-    query = f"SELECT created_at FROM {session.sessions_table} WHERE session_id = ?"
+def _time_of_creation(session: Any) -> object:
+    """Tells a session from what it was before it was cleared, or before its file was deleted.
+
+    The time is in whole seconds. So that no later session has the same, this returns only once that second is over.
+    """
+    query = f"SELECT created_at, created_at = CURRENT_TIMESTAMP FROM {session.sessions_table} WHERE session_id = ?"
     with closing(sqlite3.connect(session.db_path)) as database:
-        return database.execute(query, [session.session_id]).fetchone()
+        created, is_now = database.execute(query, [session.session_id]).fetchone() or (None, False)
+    time.sleep(1.01 - time.time() % 1 if is_now else 0)
+    return created
 
 
-def _settled(items: list[Any], catalog: Catalog) -> list[Any]:
-    """Leaves out the last items, if a resumed run could add them anew: more prompts, handoffs and repeatable calls."""
-    names: dict[str, str] = {}
-    end, is_between_turns = 0, True
+def _since_settled(items: list[Any], catalog: Catalog) -> tuple[list[Any], list[Any]]:
+    """Returns the items that no resumed run could add anew, and the fleet's calls that were answered after them.
+
+    A resumed run may add prompts, handoffs and the fleet's calls, in any order. Any other tool may be an agent, whose
+    own calls the session doesn't show, so its output is a point to count from.
+    """
+    calls: dict[str, Any] = {}
+    end, answered, is_between_turns = 0, list[Any](), True
     for count, item in enumerate(items, 1):
         match item:
             case {"role": "assistant"}:
                 is_between_turns = True  # unless a call follows
             case {"role": "user"} if is_between_turns:
-                end, is_between_turns = count, False
+                end, answered, is_between_turns = count, [], False
             case {"role": _} | {"type": "reasoning"}:
                 pass
-            case {"type": "function_call", "call_id": call_id, "name": name}:
-                names[call_id], is_between_turns = name, False
-            case {"type": "function_call_output", "call_id": call_id}:
-                name = names.get(call_id, "")
-                is_handoff = name not in catalog and _HANDOFF.fullmatch(str(item.get("output")))
-                end = end if is_handoff or is_repeatable_in(catalog, name) else count
+            case {"type": "function_call", "call_id": call_id}:
+                calls[call_id], is_between_turns = item, False
+            case {"type": "function_call_output", "call_id": call_id} if calls.get(call_id, {}).get("name") in catalog:
+                answered.append(calls[call_id])
+            case {"type": "function_call_output", "output": str(output)} if _HANDOFF.fullmatch(output):
+                pass
             case _:
-                end = count
-    return items if is_between_turns else items[:end]
+                end, answered = count, []
+    # A session that keeps only its last items may have lost the start of the turn.
+    return (items[:end], answered) if end and not is_between_turns else (items, [])

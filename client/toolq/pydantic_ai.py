@@ -8,7 +8,7 @@ from typing import Any
 
 from toolq._adapters.calls import AnyClient, call, catalog_of, offers
 from toolq._adapters.extras import needs_extra
-from toolq._adapters.keys import Place, Run, warn_unsaved
+from toolq._adapters.keys import Place, Run, as_meant, digest, warn_unsaved
 from toolq_core.tools import Tool
 
 with needs_extra("pydantic-ai"):
@@ -75,7 +75,13 @@ class _PydanticToolset(AbstractToolset[Any]):
         self, name: str, tool_args: dict[str, Any], ctx: RunContext[Any], tool: ToolsetTool[Any]
     ) -> ToolReturn[Any]:
         assert isinstance(tool, _PydanticTool)
-        reply = await call(self.fleet, tool.tool, tool_args, ctx.conversation_id, partial(self._locate, ctx))
+        reply = await call(
+            self.fleet,
+            tool.tool,
+            tool_args,
+            ctx.conversation_id,
+            partial(self._locate, ctx, tool.tool_def.parameters_json_schema),
+        )
         if reply.is_error:
             raise ToolFailed(reply.text)  # ModelRetry would tell the model to try again
         parts = [reply.value] if reply.text else []
@@ -83,8 +89,8 @@ class _PydanticToolset(AbstractToolset[Any]):
         metadata = None if reply.structured is None else {"structured_content": reply.structured}
         return ToolReturn(parts if len(parts) > 1 else parts[0], metadata=metadata)
 
-    async def _locate(self, ctx: RunContext[Any]) -> Place | None:
-        if not (identity := _identity(ctx)):
+    async def _locate(self, ctx: RunContext[Any], schema: object) -> Place | None:
+        if not (identity := _identity(ctx, schema)):
             warn_unsaved("The call isn't in the model's last reply", "Let the model call this tool itself.")
             return None
         if not self.save:
@@ -94,7 +100,7 @@ class _PydanticToolset(AbstractToolset[Any]):
         return Place(identity, Run())
 
 
-def _identity(ctx: RunContext[Any]) -> object:
+def _identity(ctx: RunContext[Any], schema: object) -> object:
     """The time of the part that the model replied to outlives a resume and any trimming. Its message's doesn't."""
     answered, calls, pending = None, [], None
     for message in ctx.messages:
@@ -107,6 +113,6 @@ def _identity(ctx: RunContext[Any]) -> object:
     own = next((each for each in calls if each.tool_call_id == ctx.tool_call_id), None)
     if not own or not answered:
         return None
-    asked = own.args_as_dict()
-    equal = [each.tool_call_id for each in calls if (each.tool_name, each.args_as_dict()) == (own.tool_name, asked)]
+    asked, alike = as_meant(own.args_as_dict(), schema), [each for each in calls if each.tool_name == own.tool_name]
+    equal = [each.tool_call_id for each in alike if digest(as_meant(each.args_as_dict(), schema)) == digest(asked)]
     return [answered.timestamp(), own.tool_name, asked, equal.index(own.tool_call_id)]

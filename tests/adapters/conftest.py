@@ -15,8 +15,9 @@ AWKWARD = {
     "name": "awkward",
     "inputSchema": {"oneOf": [{"properties": {"$filter": {}, "rows": {"type": "array"}, "runtime": {}, "config": {}}}]},
 }
+PAYMENT = {"name": "wait_for_payment", "inputSchema": {"type": "object", "properties": {"amount": {"type": "number"}}}}
 SERVERS = {
-    "p": puppet(script={"tools": [AWKWARD]}),
+    "p": puppet(script={"tools": [AWKWARD, PAYMENT]}),
     "fragile": puppet(),
     "brief": puppet(maxOutputBytes=20),
     "browser": puppet(sessions=True),

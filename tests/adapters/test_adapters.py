@@ -2,6 +2,7 @@
 
 import asyncio
 import base64
+import gc
 import inspect
 import json
 from contextlib import aclosing
@@ -10,6 +11,7 @@ import pytest
 
 import toolq
 from tests.adapters.agents import FRAMEWORKS
+from tests.support.harness import is_alive
 from tests.support.stored import delete_keys
 from tests.support.waiting import until
 
@@ -57,6 +59,7 @@ def held_calls(running):
         slow("langchain", None, None),
         slow("langchain", "tool node", None),
         slow("langchain", "one node", None),
+        slow("langchain", "tasks", None),
         slow("langchain", "subagent", None),
         ("pydantic_ai", None, None),
         ("pydantic_ai", "reply not saved", None),
@@ -90,6 +93,40 @@ async def test_a_model_that_is_asked_again_may_read_before_it_makes_the_same_cal
     running.release(f"{tag}-read")
     await agent.turn([("mcp__p__wait_safely", {"tag": f"{tag}-read"})], [slow_charge(tag)])
     assert (running.runs(f"{tag}-read"), running.runs(tag)) == (1, 1)
+
+
+async def cancel_when(condition, turn):
+    """As Ctrl-C does."""
+    running = asyncio.create_task(turn)
+    await asyncio.to_thread(until, condition)
+    running.cancel()
+    await asyncio.wait([running])
+
+
+@pytest.mark.parametrize("framework", ["openai_agents", "adk"])
+@pytest.mark.parametrize("change", ["none", "one by one", "a mistake first", "another write first", "numbers"])
+async def test_a_model_that_is_asked_again_after_a_cancel_may_go_about_it_otherwise(agent, running, tag, change):
+    def pay(amount):
+        return "mcp__p__wait_for_payment", {"tag": tag, "amount": amount}
+
+    await cancel_when(lambda: running.runs(tag) == 3, agent.turn([pay(1), pay(2), pay(2)]))
+    running.release(tag)
+    replies = {
+        "none": [[pay(1), pay(2), pay(2)]],
+        "one by one": [[pay(2)], [pay(1)], [pay(2)]],
+        "a mistake first": [[pay("much")], [pay(1), pay(2), pay(2)]],
+        "another write first": [[charge("other")], [pay(1), pay(2), pay(2)]],
+        "numbers": [[pay(1.0), pay("2"), pay(2)]],
+    }[change]
+    resumed = await agent.turn(*replies, [pay(2)])
+    assert (running.runs(tag), resumed.texts[-4:]) == (4, [f"released {tag}"] * 4)
+
+
+@pytest.mark.parametrize("framework", ["langchain"])
+@pytest.mark.filterwarnings("ignore:An InMemorySaver")
+async def test_a_threads_id_may_be_a_number(agent, running, tag):
+    await agent.turn([charge(tag)], conversation=int(tag, 16), variant="in memory")
+    assert running.runs(tag) == 1
 
 
 @pytest.mark.exhaustive
@@ -371,6 +408,13 @@ async def test_a_run_without_a_conversation_has_one_session_of_its_own(agent):
     turns = [await agent.turn(*[[("mcp__shell__act", {})]] * 2, conversation=None) for _ in range(2)]
     a, b, c, d = (json.loads(text)["pid"] for turn in turns for text in turn.texts)
     assert a == b != c == d
+
+
+@pytest.mark.parametrize("framework", ["langchain", "openai_agents"])
+@pytest.mark.filterwarnings("ignore::toolq.ResumeWarning")
+async def test_the_session_of_a_run_without_a_conversation_ends_with_the_run(agent):
+    pid = await pid_on(agent, "browser", conversation=None)
+    await asyncio.to_thread(until, lambda: gc.collect() is not None and not is_alive(pid))
 
 
 @pytest.mark.parametrize("framework", ["pydantic_ai"])

@@ -1,17 +1,20 @@
 """Offers a fleet's tools to a model, and makes its calls, through the public methods of either client."""
 
-from collections.abc import Awaitable, Callable
+import asyncio
+import threading
+import weakref
+from collections.abc import Awaitable, Callable, Generator
 from contextlib import nullcontext, suppress
 from functools import lru_cache, partial
 from typing import Any, NamedTuple, TypeVar
 
 import anyio.to_thread
 
-from toolq._adapters.keys import Place, digest
+from toolq._adapters.keys import Place, Run, digest
 from toolq._adapters.replies import ToolReply, from_error, from_result
 from toolq._async_client import Arguments, AsyncClient
 from toolq._sync_client import Client
-from toolq_core.errors import BrokerUnavailable, SessionLost, ToolqError
+from toolq_core.errors import BrokerUnavailable, KeyConflict, SessionLost, ToolqError
 from toolq_core.names import LONGEST_NAME
 from toolq_core.results import Result
 from toolq_core.schemas.vendors import anthropic_schema
@@ -34,6 +37,14 @@ def offers(catalog: Catalog) -> list[Offer]:
     ]
 
 
+class ToolsAtHand(list[T]):
+    """A sync client's tools. They may be awaited all the same, so that one line serves both clients."""
+
+    def __await__(self) -> Generator[None, None, list[T]]:
+        yield from ()
+        return list(self)
+
+
 def is_repeatable_in(catalog: Catalog, name: str | None) -> bool:
     return name is not None and name in catalog and catalog[name].repeatable
 
@@ -46,51 +57,76 @@ async def call(
     fleet: AnyClient,
     tool: Tool,
     arguments: Arguments,
-    conversation: str | None,
+    conversation: str | Run | None,
     locate: Callable[[], Awaitable[Place | None]],
 ) -> ToolReply:
     """Makes a model's call. `locate` is asked only if the call needs a key, and gives None if nothing is saved.
+
+    A run that belongs to no conversation stands in for one.
 
     Raises:
         BrokerUnavailable: The fleet can't be reached, and the call has a key. A resumed run will find the call by that
             key, whereas a model that was told of the error would try again under a new one.
     """
-    session = _session_name(conversation, tool.server)
+    if isinstance(run := conversation, Run):
+        conversation = run.name
+        _close_with(run, fleet, _session_name(conversation, tool.server))
+    assert not isinstance(conversation, Run)
+    session = None if conversation is None else _session_name(conversation, tool.server)
     is_repeatable, place = tool.repeatable, None
     try:
         if is_repeatable:  # it was when the tools were listed, which may be long ago
             is_repeatable = is_repeatable_in(await catalog_of(fleet), tool.name)
         place = None if is_repeatable else await locate()
-        with place.run.next_key([conversation, place.identity]) if place else nullcontext() as key:
+        with place.run.next_key([conversation, place.identity], place.answered) if place else nullcontext() as key:
             return from_result(await _call(fleet, tool.name, arguments, key=key, session=session), tool)
     except ToolqError as error:
         if place and isinstance(error, BrokerUnavailable):
             raise
         if session and isinstance(error, SessionLost):
-            with suppress(ToolqError):  # then the next call is told again
-                await _close(fleet, session)
+            await _close(fleet, session)
         return from_error(error, is_repeatable=is_repeatable)
 
 
-def _session_name(conversation: str | None, server: str) -> str | None:
+def _session_name(conversation: str, server: str) -> str:
     """Each server has its own, so that closing a lost one doesn't silently end the conversation's others."""
-    if conversation is None:
-        return None
     name = f"{conversation}/{server}"
     return name if len(name) <= LONGEST_NAME and name.isprintable() else digest(name)
 
 
 async def _call(fleet: AnyClient, name: str, arguments: Arguments, **options: Any) -> Result:
-    if isinstance(fleet, AsyncClient):
-        return await fleet.call(name, arguments, **options)
-    return await on_thread(partial(fleet.call, name, arguments, **options))
+    try:
+        if isinstance(fleet, AsyncClient):
+            return await fleet.call(name, arguments, **options)
+        return await on_thread(partial(fleet.call, name, arguments, **options))
+    except KeyConflict as conflict:  # the key covers what the arguments mean, so only their form differs
+        earlier = str(conflict.call_id)
+    return await (
+        fleet.get(earlier).result() if isinstance(fleet, AsyncClient) else on_thread(fleet.get(earlier).result)
+    )
 
 
 async def _close(fleet: AnyClient, session: str) -> None:
-    if isinstance(fleet, AsyncClient):
-        await fleet.session(session).aclose()
-    else:
-        await on_thread(fleet.session(session).close)
+    with suppress(ToolqError, RuntimeError):  # it then ends when it has been idle; the client may be closed by now
+        if isinstance(fleet, AsyncClient):
+            await fleet.session(session).aclose()
+        else:
+            await on_thread(fleet.session(session).close)
+
+
+def _close_with(run: Run, fleet: AnyClient, session: str) -> None:
+    """Nobody else knows the session's name, and it would keep one of the server's few slots until it has been idle."""
+    loop = asyncio.get_running_loop()
+
+    def close() -> None:  # the garbage collector calls it, on any thread
+        if isinstance(fleet, Client):
+            threading.Thread(target=lambda: asyncio.run(_close(fleet, session)), daemon=True).start()
+        elif loop.is_running():
+            loop.call_soon_threadsafe(lambda: loop.create_task(_close(fleet, session)))
+
+    if session not in run.sessions:
+        run.sessions.add(session)
+        weakref.finalize(run, close).atexit = False
 
 
 async def on_thread(work: Callable[[], T]) -> T:

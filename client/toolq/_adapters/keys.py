@@ -12,7 +12,7 @@ import threading
 import warnings
 import weakref
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from typing import NamedTuple, Self
 
 from toolq_core.errors import BrokerUnavailable, ToolqError
@@ -34,11 +34,26 @@ def digest(value: object) -> str:
     return hashlib.sha256(json.dumps(value, sort_keys=True, default=str).encode()).hexdigest()
 
 
+def as_meant(value: object, schema: object) -> object:
+    """Gives one form to what the worker takes for one value. A model that is asked again may write 1 as 1.0 or "1"."""
+    schema = schema if isinstance(schema, dict) else {}
+    if isinstance(value, str) and schema.get("type") in ("integer", "number", "boolean", "array", "object"):
+        with suppress(ValueError):
+            value = json.loads(value or "{}")
+    if isinstance(value, dict):
+        properties = known if isinstance(known := schema.get("properties"), dict) else {}
+        return {name: as_meant(each, properties.get(name)) for name, each in value.items()}
+    if isinstance(value, list):
+        return [as_meant(each, schema.get("items")) for each in value]
+    return int(value) if isinstance(value, float) and value.is_integer() else value
+
+
 class Run:
     """What is remembered for as long as one of a framework's objects lives. A resumed run has a new object."""
 
     def __init__(self) -> None:
         self.name = secrets.token_hex(16)
+        self.sessions: set[str] = set()  # those that end with it, since it has no conversation
         self._keys: set[str] = set()
         self._attempt = 1
 
@@ -50,11 +65,11 @@ class Run:
         return self
 
     @contextmanager
-    def next_key(self, identity: object) -> Iterator[str]:
+    def next_key(self, identity: object, first: int = 0) -> Iterator[str]:
         """Numbers equal calls. Nothing tells them apart, so it doesn't matter if a resumed run has another order."""
         start = digest(identity)
         with _lock:
-            key = next(key for rank in itertools.count() if (key := f"{start}-{rank}") not in self._keys)
+            key = next(key for rank in itertools.count(first) if (key := f"{start}-{rank}") not in self._keys)
             self._keys.add(key)
         try:
             yield key
@@ -82,7 +97,9 @@ class Place(NamedTuple):
     Attributes:
         identity: JSON values that name the saved point, and what the model asked for there.
         run: Numbers the calls that have the same identity.
+        answered: How many such calls have their results saved since that point. The numbers start after theirs.
     """
 
     identity: object
     run: Run
+    answered: int = 0

@@ -25,6 +25,7 @@ T = TypeVar("T")
 SILENCE_SECONDS = 20.0
 _CONNECT_SECONDS = 5.0
 _QUICK_REQUESTS_AT_ONCE = 8
+_NO_TOKEN = "The gateway wants an agent's token. Set TOOLQ_TOKEN, or give the client a `token`."
 _LONGEST_REFUSAL = 1024 * 1024
 
 
@@ -70,7 +71,7 @@ class Gateway:
         self.is_closed = False
         self._base = _base_of(url)
         self._token = token
-        self._bearer = _as_bearer(token) if isinstance(token, str) else None
+        self._bearer = None if token is None or callable(token) else _as_bearer(token)
         self._renewing = anyio.Lock()
         self._quick_requests = anyio.Semaphore(_QUICK_REQUESTS_AT_ONCE)
         self._scopes: set[anyio.CancelScope] = set()
@@ -196,7 +197,7 @@ class Gateway:
         with suppress(ValueError):
             error = msgspec.json.decode(body, type=RefusedRequest).error.as_exception()
             self.was_reached = True
-            return error
+            return Denied(_NO_TOKEN) if status == 401 and self._token is None else error
         # This is from a proxy, or from something else that isn't the gateway.
         said = f"{self._base} answered HTTP {status}"
         if status in (401, 403):
@@ -224,6 +225,7 @@ def _base_of(url: str) -> str:
 
 
 def _as_bearer(token: str) -> dict[str, str]:
-    if not (token := token.strip().removeprefix("Bearer ")) or not token.isascii() or not token.isprintable():
-        raise UsageError("The token must be printable ASCII, and not empty.")
+    token = token.strip().removeprefix("Bearer ") if isinstance(token, str) else ""
+    if not (token and token.isascii() and token.isprintable()):
+        raise UsageError("The token must be a string of printable ASCII, and not an empty one.")
     return {"authorization": f"Bearer {token}"}

@@ -1,6 +1,5 @@
 import asyncio
 import base64
-import inspect
 import sqlite3
 from contextlib import asynccontextmanager, closing
 from dataclasses import replace
@@ -17,6 +16,7 @@ from langchain_core.utils.function_calling import convert_to_openai_tool
 from langgraph.checkpoint.memory import InMemorySaver
 from langgraph.checkpoint.sqlite import SqliteSaver
 from langgraph.checkpoint.sqlite.aio import AsyncSqliteSaver
+from langgraph.func import entrypoint, task
 from langgraph.graph import START, MessagesState, StateGraph
 from langgraph.prebuilt import ToolNode, tools_condition
 from langgraph.types import RetryPolicy
@@ -130,7 +130,25 @@ def with_branches(model, tools, saver):
     return graph.compile(saver)
 
 
+def with_tasks(model, tools, saver):
+    """The functional API."""
+    by_name = {each.name: each for each in tools}
+
+    @task
+    async def use(call):
+        return await by_name[call["name"]].ainvoke(call)
+
+    @entrypoint(checkpointer=saver)
+    async def work(state):
+        messages = state["messages"]
+        while calls := (await model.ainvoke(messages)).tool_calls:
+            messages = [await use(call) for call in calls]
+
+    return work
+
+
 GRAPHS = {
+    "tasks": with_tasks,
     "tool node": with_tool_node,
     "one node": with_one_node,
     "retried node": with_one_node,
@@ -141,8 +159,7 @@ GRAPHS = {
 
 
 async def converse(fleet, turn):
-    tools = toolq.langchain.tools(fleet)
-    tools = await tools if inspect.isawaitable(tools) else tools
+    tools = await toolq.langchain.tools(fleet)
     given = turn.prompt and {"messages": [HumanMessage(turn.prompt)]}
     config = {"configurable": {"thread_id": turn.conversation}} if turn.conversation else None
     async with saver_for(turn) as saver:

@@ -1,6 +1,4 @@
-import asyncio
 import base64
-import inspect
 import json
 from contextlib import closing
 from itertools import takewhile
@@ -56,10 +54,9 @@ async def converse(fleet, turn):
         session = stored if turn.conversation else None
         if turn.variant == "cleared":
             await session.clear_session()
-            await asyncio.sleep(1)  # SQLite's times are whole seconds, and a real model's turn takes longer
         given = {"session from context": lambda ctx: ctx.context, "session not run": session}.get(turn.variant)
-        tools = toolq.openai_agents.tools(fleet, session=given)
-        agent = Agent("clerk", model=Scripted(turn), tools=await tools if inspect.isawaitable(tools) else tools)
+        tools = await toolq.openai_agents.tools(fleet, session=given)
+        agent = Agent("clerk", model=Scripted(turn), tools=tools)
         if turn.variant == "subagent":
             lead = Scripted(Turn(None, None, [[("delegate", {"input": "Pay."})]]))
             agent = Agent("lead", model=lead, tools=[agent.as_tool("delegate", "Hands the work on.")])
