@@ -10,6 +10,7 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import asynccontextmanager
 from types import SimpleNamespace
 
+import httpx2
 import psutil
 import pytest
 
@@ -17,10 +18,11 @@ import toolq
 from tests.support.harness import DURABLE, ROOT, SCRIPTS, Fleet, RedisServer, clean_environment, puppet
 from tests.support.issuer import running_issuer, token_from
 from tests.support.relay import relay
+from tests.support.stored import redis_of
 from tests.support.waiting import PATIENCE, until
 from toolq_cli.stack.ports import free_port
 
-SERVERS = {"p": puppet(), "narrow": puppet(concurrency=1)}
+SERVERS = {"p": puppet(), "other": puppet()}
 AGENTS = {name: {"allow": ["*"], "token": f"token-of-{name}"} for name in ("ann", "bob")}
 
 
@@ -174,10 +176,10 @@ async def test_a_submission_that_is_resent_after_lost_replies_is_one_call(runnin
 async def test_a_resent_call_gets_its_result_though_its_tool_has_since_been_denied(running):
     def deny():
         until(lambda: running.runs("since denied"))
-        agents = AGENTS | {"ann": AGENTS["ann"] | {"deny": ["mcp__narrow__echo"]}}
+        agents = AGENTS | {"ann": AGENTS["ann"] | {"deny": ["mcp__other__echo"]}}
         running.configure(SERVERS, **running.settings | {"agents": agents})
         with client(running.gateway) as other:
-            until(lambda: "mcp__narrow__echo" not in other.tools())
+            until(lambda: "mcp__other__echo" not in other.tools())
 
     async def should_lose(data):
         return await is_first(data) and not await asyncio.to_thread(deny)
@@ -185,11 +187,11 @@ async def test_a_resent_call_gets_its_result_though_its_tool_has_since_been_deni
     is_first = first(1)
     try:
         async with losing_replies(running.gateway, should_lose) as url, client(url, toolq.AsyncClient) as fleet:
-            assert "since denied" in (await fleet.call("mcp__narrow__echo", {"tag": "since denied"})).text
+            assert "since denied" in (await fleet.call("mcp__other__echo", {"tag": "since denied"})).text
     finally:
         running.configure(SERVERS, **running.settings)
     with client(running.gateway) as other:
-        until(lambda: "mcp__narrow__echo" in other.tools())
+        until(lambda: "mcp__other__echo" in other.tools())
 
 
 async def test_a_submission_that_is_never_answered_says_that_it_may_have_run(running):
@@ -287,13 +289,12 @@ async def test_ten_thousand_waiting_calls_take_five_connections(running):
         return sum(each.raddr[1:] == (running.gateway.port,) for each in psutil.Process().net_connections())
 
     async with client(running.gateway, toolq.AsyncClient) as fleet:
-        await fleet.submit("mcp__narrow__wait", {"tag": "crowd"})
-        await asyncio.to_thread(until, lambda: running.runs("crowd"))
-        crowd = asyncio.gather(*(fleet.call("mcp__narrow__echo", {"n": n}) for n in range(10_000)))
-        await asyncio.to_thread(until, lambda: running.server("narrow")["queued"] == 10_000)
+        running.set_paused("server", "other", True)
+        crowd = asyncio.gather(*(fleet.call("mcp__other__echo", {"n": n}) for n in range(10_000)))
+        await asyncio.to_thread(until, lambda: running.server("other")["queued"] == 10_000)
         assert (await fleet.call("mcp__p__echo")).text == "{}"
         assert connections() <= 5
-        running.release("crowd")
+        running.set_paused("server", "other", False)
         assert [result.structured["arguments"]["n"] for result in await crowd] == list(range(10_000))
 
 
@@ -320,3 +321,16 @@ print({"toolq-client", "celery", "flower", "mcp", "redis"} & {each.name for each
     env = clean_environment(TOOLQ_URL=running.gateway.url, TOOLQ_TOKEN="token-of-ann", PYTHONPATH="")
     printed = subprocess.check_output([python, "-c", program], env=env, cwd=tmp_path, text=True)
     assert printed == "{} True\n{'toolq-client'}\n"
+
+
+@pytest.mark.exhaustive
+@pytest.mark.plain_only("each partition remembers its own")
+def test_an_agents_cancels_dont_push_out_an_operators(fleet):
+    gateway = fleet.start(SERVERS, retention={"maxBytes": 16 * 2**20}).start_gateway()
+    with pytest.raises(toolq.UnknownCall):
+        fleet.client.get("a Celery message").cancel()
+    for batch in range(3):
+        ids = [f"{batch}-{number}" for number in range(1000)]
+        httpx2.post(f"{gateway.url}/v1/batch", json={"cancel": ids}, timeout=PATIENCE).raise_for_status()
+    revoked = redis_of(fleet, "p").zrange(f"{fleet.namespace}toolq:revoked", 0, -1)
+    assert (len(revoked) < 3000, b"a Celery message" in revoked) == (True, True)

@@ -15,12 +15,14 @@ from toolq_core.loops import silence
 from toolq_core.text import one_line
 
 
-async def cancel(link: Link, call_id: str, *, spare_running: bool = False, by: str | None = None) -> State | None:
+async def cancel(
+    link: Link, call_id: str, *, spare_running: bool = False, by: str | None = None, revoked_ms: int | None = None
+) -> State | None:
     """Returns the call's state afterwards, or None if it has no record. A Celery message with that id won't run."""
     # On a Cluster, a call that has no record yet may come to any partition, so none may wait for another to be asked.
     known = placement.known_place(link, call_id)
     links = [known] if known else await placement.in_use(link)
-    fields = {"id": call_id, "spare_running": 1 if spare_running else None, "by": by}
+    fields = {"id": call_id, "spare_running": 1 if spare_running else None, "by": by, "revoked_ms": revoked_ms}
     found = await placement.first_to_answer({each.run("calls/cancel", **fields): each for each in links})
     return State(found[1].decode()) if found else None
 

@@ -149,7 +149,7 @@ class _Stack:
                     elif kind is not signal.SIGINT or not _is_in_foreground():  # else it got the Ctrl-C too
                         self._command.send_signal(kind)
             elif not self.running.cancel_called:
-                say("Stopping once the running calls have finished. Ctrl-C again to stop now.")
+                say("Stopping once the running calls and open sessions have finished. Ctrl-C again to stop now.")
                 self.running.cancel()
             else:
                 for child in (*self._workers, *self._services):

@@ -18,6 +18,7 @@ from toolq_core.backend import Json
 from toolq_core.calls import CallInfo, CallRequest
 from toolq_core.errors import BrokerUnavailable, KeyConflict, ToolqError
 from toolq_core.results import Result
+from toolq_gateway.api.ownership import cancel_own
 from toolq_gateway.fleet import Fleet
 
 log = logging.getLogger("toolq.gateway")
@@ -170,7 +171,7 @@ class Waits:
             digest = encode_arguments(request.arguments, WIDEST_LIMITS, schema={}).digest
             return (record.agent, record.digest) == (request.agent, digest)
         # The earlier sending may still be on its way through another gateway, and must not run after this refusal.
-        return bool(request.resent_after_ms) and await self._fleet.cancel(request.id) is not None
+        return bool(request.resent_after_ms) and await cancel_own(self._fleet, request.agent, request.id) is not None
 
     def _on_update(self, followed: _FollowedCall, call_id: str, update: Json) -> None:
         if update["type"] == "accepted":
