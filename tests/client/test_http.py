@@ -332,5 +332,5 @@ def test_an_agents_cancels_dont_push_out_an_operators(fleet):
     for batch in range(3):
         ids = [f"{batch}-{number}" for number in range(1000)]
         httpx2.post(f"{gateway.url}/v1/batch", json={"cancel": ids}, timeout=PATIENCE).raise_for_status()
-    revoked = redis_of(fleet, "p").zrange(f"{fleet.namespace}toolq:revoked", 0, -1)
+    revoked = redis_of(fleet, "p").zrange(f"{fleet.namespace}toolq:revocations", 0, -1)
     assert (len(revoked) < 3000, b"a Celery message" in revoked) == (True, True)

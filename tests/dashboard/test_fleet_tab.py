@@ -295,7 +295,7 @@ def test_a_read_only_flower_under_a_prefix_from_an_empty_fleet_to_a_lost_redis(t
             expect(page.get_by_role("button", name="Resume")).to_have_count(0)
             assert post(flower, {"action": "resume", "kind": "agent", "name": "loud"}) == "403"
             assert flower.page("/api/task/revoke/any", b"") == "403"
-            assert (fleet.status()["pausedAgents"], server.client.keys("*:revoked:*")) == (["loud"], [])
+            assert (fleet.status()["pausedAgents"], server.client.keys("*:revocations")) == (["loud"], [])
             server.kill()
             look_again(page)
             expect(page.locator("#alerts")).to_contain_text(re.compile("Redis.*What follows is from"))
