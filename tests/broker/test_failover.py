@@ -4,9 +4,10 @@ import asyncio
 import itertools
 import sys
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import asynccontextmanager
+from contextlib import asynccontextmanager, suppress
 
 import pytest
+import redis
 from celery import chain, chord, current_app
 
 import toolq
@@ -89,6 +90,23 @@ def test_a_node_that_sentinel_names_is_refused_if_it_is_no_master(tmp_path):
         redis.master.client.replicaof("127.0.0.1", free_port())
         with pytest.raises(toolq.BrokerUnavailable, match="the node that Sentinel names is a replica"):
             fleet.client.tools()
+
+
+def test_a_master_that_comes_back_empty_during_its_failover_isnt_believed(tmp_path):
+    def is_promoting():
+        with suppress(redis.ResponseError):  # it has yet to hear from the replica, or has begun
+            group.sentinels[0].execute_command("SENTINEL", "FAILOVER", "main")
+        return b"wait_promotion" in group.sentinels[0].execute_command("SENTINEL", "MASTER", "main")
+
+    with UnderSentinels(tmp_path, replicas=1) as group:
+        master, replica = group.nodes
+        replica.client.execute_command("ACL", "SETUSER", "default", "-slaveof", "-replicaof")  # stalls the promotion
+        until(is_promoting)
+        master.kill()
+        master.start()
+        with toolq.Client(group.url, outage_timeout=0.5) as client, pytest.raises(toolq.ToolqError) as caught:
+            client.call("mcp__p__echo")  # the empty node would say that there is no such tool
+    assert (caught.type, "promoting" in caught.value.message) == (toolq.BrokerUnavailable, True)
 
 
 @pytest.mark.parametrize("is_celerys_own", [False, *exhaustive(True)])

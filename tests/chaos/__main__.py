@@ -74,7 +74,7 @@ def check_ledger(outcomes, runs):
             n for n, each in errors.items() if runs[n] and not each.may_have_run
         ],
         "calls with an error that no fault explains": [
-            f"{number}: {each.code}"
+            f"{number}: {each.code}: {each.message}"
             for number, each in errors.items()
             if each.code != ("server_error" if is_repeatable(number) else "interrupted")
         ],

@@ -10,7 +10,7 @@ from weakref import WeakKeyDictionary
 
 from toolq_broker.redis.address import Address
 from toolq_broker.redis.checks import UnsuitableRedis
-from toolq_broker.redis.protocol import BadLogin, Node, Redirected, RedisProtocol, ReplyError
+from toolq_broker.redis.protocol import BadLogin, Loading, Node, Redirected, RedisProtocol, ReplyError
 from toolq_broker.redis.sentinel import Sentinels, require_master
 
 SLOTS = 16_384
@@ -129,6 +129,8 @@ class Nodes:
         try:
             self._leave_old_master()  # the switch may have come meanwhile
             await require_master(connection)
+            if sentinels.is_promoting:  # if it died and is back already, it may have lost what its replicas have
+                raise Loading("Sentinel is promoting a replica in its place")
         except BaseException:
             connection.abort()
             raise

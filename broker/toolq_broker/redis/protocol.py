@@ -63,7 +63,7 @@ class BadLogin(ConnectionError):
 
 
 class Loading(ConnectionError):
-    """Redis is still reading its data."""
+    """Redis will soon be usable: it is still reading its data, or its successor is being promoted."""
 
 
 class Redirected(ConnectionError):
