@@ -22,7 +22,7 @@ class LeftToAnother(Exception):
 class ResumableStream:
     """It leaves the reply alone for half a second, so that a quick request still gets JSON."""
 
-    __slots__ = ("_has_ids", "_leaving", "_open", "_ready", "_reply", "_revision")
+    __slots__ = ("_leaving", "_open", "_ready", "_reply", "_revision", "has_ids")
 
     def __init__(self, reply: Reply, leaving: asyncio.Event) -> None:
         # The reply refers to this too, and a cycle would keep each request's body until the next garbage collection.
@@ -30,20 +30,16 @@ class ResumableStream:
         self._leaving = leaving
         self._open: dict[object, Exchange] = {}  # by request id, until the response is written
         self._ready: list[Json] = []  # a batch's responses, while they may yet go out together
-        self._has_ids = False
+        self.has_ids = False
         self._revision = ""
         reply.late_helper = self._run
-
-    @property
-    def has_ids(self) -> bool:
-        return self._has_ids
 
     def add(self, exchange: Exchange) -> None:
         self._open[exchange.id], self._revision = exchange, exchange.revision
 
     def answer(self, response: Json) -> None:
         """Takes the response to one of several requests. If the stream ends with no ids, the caller has to send it."""
-        if self._has_ids:
+        if self.has_ids:
             self._reply.post(response)
         else:
             self._ready.append(response)
@@ -54,7 +50,7 @@ class ResumableStream:
         """Sends an event for the sake of its id, provided that every open request has become a call."""
         if not self._open or not all(each.accepted_id for each in self._open.values()) or not self._next_id():
             return
-        reply, self._has_ids = self._reply, True
+        reply, self.has_ids = self._reply, True
         while self._ready:
             reply.post(self._ready.pop(0))
         reply.as_event = self._as_event
@@ -68,10 +64,10 @@ class ResumableStream:
         for exchange in (watched := list(self._open.values())):
             exchange.on_accepted = self.send_id
         try:
-            if not self._has_ids:
+            if not self.has_ids:
                 self.send_id()
             await self._leaving.wait()
-            if not self._has_ids:
+            if not self.has_ids:
                 await asyncio.Future()  # the client has no id to resume from
         finally:
             for exchange in watched:

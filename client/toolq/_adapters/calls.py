@@ -45,10 +45,6 @@ class ToolsAtHand(list[T]):
         return list(self)
 
 
-def is_repeatable_in(catalog: Catalog, name: str | None) -> bool:
-    return name is not None and name in catalog and catalog[name].repeatable
-
-
 async def catalog_of(fleet: AnyClient) -> Catalog:
     return await fleet.tools() if isinstance(fleet, AsyncClient) else await on_thread(fleet.tools)
 
@@ -68,17 +64,17 @@ async def call(
         BrokerUnavailable: The fleet can't be reached, and the call has a key. A resumed run will find the call by that
             key, whereas a model that was told of the error would try again under a new one.
     """
-    if isinstance(run := conversation, Run):
-        conversation = run.name
-        _close_with(run, fleet, _session_name(conversation, tool.server))
-    assert not isinstance(conversation, Run)
-    session = None if conversation is None else _session_name(conversation, tool.server)
+    name = conversation.name if isinstance(conversation, Run) else conversation
+    session = None if name is None else _session_name(name, tool.server)
+    if session and isinstance(conversation, Run):
+        _close_with(conversation, fleet, session)
     is_repeatable, place = tool.repeatable, None
     try:
         if is_repeatable:  # it was when the tools were listed, which may be long ago
-            is_repeatable = is_repeatable_in(await catalog_of(fleet), tool.name)
+            catalog = await catalog_of(fleet)
+            is_repeatable = tool.name in catalog and catalog[tool.name].repeatable
         place = None if is_repeatable else await locate()
-        with place.run.next_key([conversation, place.identity], place.answered) if place else nullcontext() as key:
+        with place.run.next_key([name, place.identity], place.answered) if place else nullcontext() as key:
             return from_result(await _call(fleet, tool.name, arguments, key=key, session=session), tool)
     except ToolqError as error:
         if place and isinstance(error, BrokerUnavailable):

@@ -74,11 +74,11 @@ class Waits:
         """Counts a batch's entries while it is open. Many may be for one call, which is followed only once."""
         if self._entries[agent] + entries > 2 * _MOST_FOR_AN_AGENT:  # a client may wait twice for a moment
             raise _too_many()
-        self._entries += (own := Counter({agent: entries}))
+        _tally(self._entries, agent, entries)
         try:
             yield
         finally:
-            self._entries -= own
+            _tally(self._entries, agent, -entries)
 
     def close(self) -> None:
         self._is_closing = True
@@ -131,11 +131,9 @@ class Waits:
     def _start(self, followed: _FollowedCall, work: Coroutine[Any, Any, None]) -> None:
         def forget(_: object) -> None:
             self._followed.remove(followed)
-            self._counts[followed.agent] -= 1
-            if not self._counts[followed.agent]:
-                del self._counts[followed.agent]
+            _tally(self._counts, followed.agent, -1)
 
-        self._counts[followed.agent] += 1
+        _tally(self._counts, followed.agent, 1)
         self._followed.add(followed)
         followed.task = asyncio.create_task(work)
         followed.task.add_done_callback(forget)
@@ -207,6 +205,13 @@ def as_toolq_error(error: Exception, call_id: str | None = None) -> ToolqError:
         return error
     log.error("A request under /v1 met an unexpected error", exc_info=error)
     return ToolqError("The gateway met an unexpected error.", call_id=call_id, may_have_run=True)
+
+
+def _tally(counts: Counter[str | None], agent: str | None, change: int) -> None:
+    """Keeps no entry for an agent that is at zero. Counter's own `+=` would go through every agent to do that."""
+    counts[agent] += change
+    if not counts[agent]:
+        del counts[agent]
 
 
 def _too_many() -> BrokerUnavailable:
