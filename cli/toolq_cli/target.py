@@ -2,15 +2,17 @@
 
 import asyncio
 import inspect
+import os
 from collections.abc import Awaitable, Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property, wraps
 from typing import Any
 
 from toolq import AsyncClient
 from toolq_broker.backend.redis_backend import RedisBackend
+from toolq_broker.credentials import SECRET_KEY_VARIABLE
 from toolq_broker.redis.address import Address
-from toolq_broker.redis.discovery import locate
+from toolq_broker.redis.discovery import DataFolder, locate
 from toolq_broker.redis.link import Link
 from toolq_cli import options
 from toolq_core.errors import UsageError
@@ -29,7 +31,9 @@ class Target:
 
     @property
     def address(self) -> Address:
-        return locate(self.redis, self.namespace, self.data_dir)
+        url = self.redis or os.environ.get("TOOLQ_REDIS_URL") or None
+        keys = os.environ.get(SECRET_KEY_VARIABLE) or DataFolder(self.data_dir).secret_key_for(url)
+        return replace(locate(url, self.namespace, self.data_dir), secret_keys=keys)
 
     @cached_property
     def backend(self) -> RedisBackend:

@@ -11,6 +11,7 @@ export type ErrorCode =
   | "interrupted"
   | "invalid_arguments"
   | "key_conflict"
+  | "login_required"
   | "overloaded"
   | "rate_limited"
   | "server_error"
@@ -67,6 +68,7 @@ export type CallInfo = {
   decidedBy?: string | null | undefined;
   heldDigest?: string | null | undefined;
   upstream?: string | null | undefined;
+  user?: string | null | undefined;
 };
 
 export type CallStatus = {
@@ -115,6 +117,7 @@ export type NewCall = {
   queueTimeout?: number | null | undefined;
   priority?: number | undefined;
   session?: string | null | undefined;
+  user?: string | null | undefined;
   answers?: Array<string> | undefined;
   requestId?: string | null | undefined;
   resentAfterMs?: number | null | undefined;

@@ -106,6 +106,7 @@ class Client:
         queue_timeout: float | None = None,
         priority: int = 0,
         session: str | None = None,
+        user: str | None = None,
     ) -> Result:
         """Submits a call, and waits for its result. Cancelling the wait cancels the call, unless it has a key.
 
@@ -117,6 +118,7 @@ class Client:
             queue_timeout: For how many seconds the call may wait for a worker. By default, its server's config says.
             priority: From 0, which runs first, to 9.
             session: The name of the session to run in, for a server that keeps state.
+            user: The person to make the call for, with their own credentials, keys and sessions.
 
         Returns:
             The tool's result. A tool's own failure is a result too, with `is_error` set.
@@ -137,6 +139,7 @@ class Client:
         queue_timeout: float | None = None,
         priority: int = 0,
         session: str | None = None,
+        user: str | None = None,
         answers: Collection[str] = (),
     ) -> "Call":
         """Submits a call. Once this returns, the call is accepted, and will reach a final state.
@@ -149,6 +152,7 @@ class Client:
             queue_timeout: For how many seconds the call may wait for a worker. By default, its server's config says.
             priority: From 0, which runs first, to 9.
             session: The name of the session to run in, for a server that keeps state.
+            user: The person to make the call for, with their own credentials, keys and sessions.
             answers: The kinds of question that you will answer for the server: `elicitation`, `sampling` and `roots`.
 
         Returns:

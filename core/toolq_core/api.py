@@ -49,6 +49,7 @@ class NewCall(_Request):
     - `key` is an idempotency key: the agent's calls with one key are one call.
     - `timeout` is the seconds that it may run, and `queueTimeout` those that it may wait. `priority` 0 runs first.
     - `session` names the session to run in, on a server that keeps state.
+    - `user` is the person to make it for. The token must allow that name.
     - `answers` has the kinds of question that the caller will answer: `elicitation`, `sampling` and `roots`.
     - `requestId` is a random UUID. A request that is sent again with the same one makes no second call.
     - `resentAfterMs`, in such a request, is the age of its first sending.
@@ -62,6 +63,7 @@ class NewCall(_Request):
     queue_timeout: Seconds | None = None
     priority: Annotated[int, Meta(ge=0, le=9)] = 0
     session: Name | None = None
+    user: Name | None = None
     answers: tuple[str, ...] = ()
     request_id: Annotated[str, Meta(min_length=32, max_length=LONGEST_NAME)] | None = None
     resent_after_ms: Annotated[int, Meta(ge=0, le=2**40)] | None = None

@@ -10,6 +10,7 @@ from typing import Any, NamedTuple, Self
 import msgspec
 
 from toolq_core.errors import InvalidArguments, ToolqError, UnknownCall, error_class
+from toolq_core.names import checked_name
 
 TOOLS_CALL = "tools/call"
 
@@ -93,6 +94,7 @@ class CallOptions(NamedTuple):
     queue_timeout: float | None = None
     priority: int = 0
     session: str | None = None
+    user: str | None = None
 
     @classmethod
     def among(cls, parameters: Mapping[str, Any]) -> Self:
@@ -105,6 +107,8 @@ class CallOptions(NamedTuple):
             raise InvalidArguments("`priority` must be a whole number from 0, the first, to 9.")
         if self.key is not None:
             checked_key(self.key)
+        if self.user is not None:
+            checked_name("user", self.user)
         milliseconds("timeout", self.timeout)
         milliseconds("queue_timeout", self.queue_timeout)
 
@@ -176,6 +180,7 @@ class CallInfo(msgspec.Struct, frozen=True, rename="camel"):
         decided_by: The operator who approved or denied it.
         held_digest: The SHA-256 of the arguments that were held for approval.
         upstream: The server's own JSON-RPC error as JSON text, if that is why the call failed.
+        user: The person that the agent made it for, if it named one.
     """
 
     id: str
@@ -197,6 +202,7 @@ class CallInfo(msgspec.Struct, frozen=True, rename="camel"):
     decided_by: str | None = None
     held_digest: str | None = None
     upstream: str | None = None
+    user: str | None = None
 
     @property
     def may_have_run(self) -> bool:

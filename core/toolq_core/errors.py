@@ -72,6 +72,20 @@ class Denied(ToolqError):
     code = "denied"
 
 
+class LoginRequired(ToolqError):
+    """The server needs a login or a secret that is missing, or that it no longer accepts.
+
+    The tool didn't run. If the credential is the user's own, send the user to `login_url`, and then make the call
+    again. Otherwise the message names the command for an operator to run.
+
+    Attributes:
+        login_url: A single-use link at which the user connects their account, where the gateway may give one.
+    """
+
+    code = "login_required"
+    login_url: str | None = None
+
+
 class RateLimited(ToolqError):
     """The agent is past its `rate` or `maxPending`, or the server kept answering HTTP 429.
 

@@ -35,6 +35,7 @@ class Event(msgspec.Struct, frozen=True, rename="camel", omit_defaults=True):
         total: The value of `progress` at which the tool will be done, if it says.
         generation: The new generation, in a `tools_changed` or a `skills_changed`.
         by: The operator who acted.
+        user: The user that the call was made for, or whose login or secret it is about.
     """
 
     id: str
@@ -55,6 +56,7 @@ class Event(msgspec.Struct, frozen=True, rename="camel", omit_defaults=True):
     total: float | None = None
     generation: int | None = None
     by: str | None = None
+    user: str | None = None
 
     def to_json(self) -> dict[str, Any]:
         """Returns the event as a JSON-ready dict, with camelCase keys and without the fields that are None."""

@@ -8,7 +8,8 @@ import socket
 import subprocess
 import sys
 import sysconfig
-from contextlib import ExitStack, suppress
+from contextlib import ExitStack, aclosing, suppress
+from dataclasses import replace
 from functools import cache, partial
 from pathlib import Path
 
@@ -22,8 +23,10 @@ from redis.retry import Retry
 import toolq
 from tests.support.waiting import PATIENCE, until
 from toolq_broker.catalog.manifests import read_manifest
+from toolq_broker.credentials.vault import Vault
 from toolq_broker.operate import actions, audit
 from toolq_broker.operate.status import read_status
+from toolq_broker.redis.link import Link
 from toolq_cli.stack import embedded_redis
 from toolq_cli.stack.ports import free_port
 from toolq_worker.process import warden_program
@@ -33,6 +36,7 @@ SCRIPTS = Path(sysconfig.get_path("scripts"))
 PUPPET = ROOT / "tests/support/servers/puppet.py"
 # For a Redis that a test kills. With `everysec`, a slow disk makes it hold back writes that it has answered.
 DURABLE = ("--appendonly", "yes", "--appendfsync", "always")
+SECRET_KEY = "the key of every fleet in these tests"
 
 
 def is_alive(pid):
@@ -161,7 +165,7 @@ class Fleet(ExitStack):
         self.url = url
         self.namespace = f"t{secrets.token_hex(4)}:" if namespace is None else namespace
         self.config = folder / "toolq.json"
-        self.env = clean_environment(TOOLQ_REDIS_URL=url, TOOLQ_NAMESPACE=self.namespace)
+        self.env = clean_environment(TOOLQ_REDIS_URL=url, TOOLQ_NAMESPACE=self.namespace, TOOLQ_SECRET_KEY=SECRET_KEY)
         self.celery_url = celery_url or url
         self.env |= {"TOOLQ_CELERY_URL": celery_url} if celery_url else {}
         self.processes = []
@@ -248,6 +252,15 @@ class Fleet(ExitStack):
 
     def on_link(self, read, *arguments):
         return self.operator._portal.run(read(self.operator._client._backend.link, *arguments))
+
+    def on_vault(self, use, *arguments, keys=SECRET_KEY, **options):
+        """Runs a method of `Vault`, or a function that takes one, without starting a process."""
+
+        async def run(link):
+            async with aclosing(Link(replace(link.address, secret_keys=keys))) as own:
+                return await use(Vault(own), *arguments, **options)
+
+        return self.on_link(run)
 
     def set_paused(self, kind, name, paused):
         """`toolq pause` or `toolq resume` of a server or an agent, without starting a process."""

@@ -26,6 +26,7 @@ class Copied(NamedTuple):
 COPIED = {
     "pauses": Copied("home", is_prefix=False),
     "pauses_version": Copied("home", is_prefix=False),
+    "credentials": Copied("home", is_prefix=False),  # still encrypted
     "revoked": Copied("everywhere", is_prefix=False),
     "agent_rate": Copied("home"),
     "server_rate": Copied("server"),

@@ -17,7 +17,7 @@ _IN_ORDER = (
     *("lane", "lease", "deliveries", "deadline", "state", "attempt", "started", "worker", "repeatable", "summary"),
     *("common", "created", "finished", "generation", "outcome_bytes", "waiters", "key", "digest", "arguments"),
 )
-_COMMON = ("server", "tool", "agent", "method", "priority", "timeout_ms", "wait", "is_task", "is_bridged")
+_COMMON = ("server", "tool", "agent", "user", "method", "priority", "timeout_ms", "wait", "is_task", "is_bridged")
 
 
 class Record(msgspec.Struct, omit_defaults=True, kw_only=True):
@@ -30,6 +30,7 @@ class Record(msgspec.Struct, omit_defaults=True, kw_only=True):
     server: str
     tool: str
     agent: str | None = None
+    user: str | None = None
     method: str = TOOLS_CALL
     summary: str | None = None  # of the tool, once a catalog or a worker has known it
     digest: str | None = None  # of the arguments

@@ -34,6 +34,7 @@ class Address:
     sentinel_password: str | None = field(default=None, repr=False)
     celery: "Address | None" = None  # set when Celery's own traffic goes to another Redis
     is_for_restore: bool = False  # no other may connect to a fleet whose restore is unfinished
+    secret_keys: str | None = field(default=None, repr=False)  # for the fleet's credentials; they are never sent
 
     @classmethod
     def parse(cls, url: str, namespace: str = "") -> Self:

@@ -2,6 +2,7 @@
 
 import fcntl
 import os
+import secrets
 import time
 from contextlib import suppress
 from pathlib import Path
@@ -31,6 +32,7 @@ class DataFolder:
         self.path = Path(os.path.expanduser(given)).absolute()  # noqa: PTH111 - pathlib's raises for an unknown user
         self._note = self.path / "stack.json"
         self._lock = self.path / "stack.lock"
+        self._secret_key = self.path / "secret.key"
 
     def read(self) -> StackNote:
         if not self._note.exists():
@@ -46,10 +48,20 @@ class DataFolder:
         return note
 
     def write(self, note: StackNote) -> None:
-        draft = self._note.with_suffix(".new")
-        draft.touch(0o600)
-        draft.write_bytes(msgspec.json.encode(note))
-        draft.replace(self._note)
+        _write_privately(self._note, msgspec.json.encode(note))
+
+    def make_secret_key(self) -> str:
+        """Returns the key for the stack's credentials. The first use makes it."""
+        if not self._secret_key.exists():
+            _write_privately(self._secret_key, secrets.token_hex(32).encode())
+        return self._secret_key.read_text()
+
+    def secret_key_for(self, url: str | None) -> str | None:
+        """The stack's key, unless `url` names another Redis than the stack's."""
+        with suppress(OSError, UsageError):
+            if url in (None, self.read().redis_url):
+                return self._secret_key.read_text()
+        return None
 
     def occupy(self) -> None:
         """Marks the folder as this process's until it exits, however it exits."""
@@ -77,6 +89,16 @@ class DataFolder:
             f"No local stack is running in {self.path}. Start one with `toolq up CONFIG`, "
             "or name a Redis with --redis or TOOLQ_REDIS_URL."
         )
+
+
+def _write_privately(path: Path, content: bytes) -> None:
+    draft = path.with_suffix(".new")
+    draft.touch(0o600)
+    with draft.open("wb") as file:
+        file.write(content)
+        file.flush()
+        os.fsync(file.fileno())
+    draft.replace(path)
 
 
 def locate(url: str | None = None, namespace: str | None = None, data_dir: str | Path | None = None) -> Address:

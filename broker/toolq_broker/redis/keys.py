@@ -156,6 +156,14 @@ class Keys:
         # + server. Sorted set of digests of the URIs that its results link to, by time. Keeps 20,000, for a day.
         self.linked_resources = own + "linked-resources:"
 
+        # Hash: a kind, a server or a secret's name, and a user, to an encrypted login or secret. Each is kept until it
+        # is removed, and is never evicted. New ones are refused past a quarter of the budget.
+        self.credentials = own + "credentials"
+        # + digest. String: an encrypted step of a login that is under way. Expires in minutes.
+        self.login_step = own + "login-step:"
+        # Sorted set of those digests, by expiry. Keeps at most 20,000, and expires with the last.
+        self.login_steps = own + "login-steps"
+
         # Sorted set of workers' leases, by expiry; 0 while one is being recovered. Emptied by recovery.
         self.leases = own + "leases"
         # + lease. Sets of the calls that it holds, and of the sessions that it hosts. Deleted with the lease.

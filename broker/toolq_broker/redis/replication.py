@@ -37,7 +37,9 @@ class Needs(Enum):
 
 
 # What the other scripts write is either written again by itself, or of no effect until one of these follows it.
-NEEDS_OF_SCRIPT = dict.fromkeys(("calls/submit", "delivery/claim", "delivery/finish", "calls/decide"), Needs.MINIMUM)
+NEEDS_OF_SCRIPT = dict.fromkeys(
+    ("calls/submit", "delivery/claim", "delivery/finish", "calls/decide", "credentials/write"), Needs.MINIMUM
+)
 NEEDS_OF_SCRIPT |= dict.fromkeys(
     (
         *("calls/answer", "calls/await", "calls/cancel", "calls/close_session", "celery/adopt"),

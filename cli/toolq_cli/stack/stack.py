@@ -13,6 +13,7 @@ import anyio
 from anyio.abc import Process, TaskGroup
 from msgspec.structs import replace
 
+from toolq_broker.credentials import SECRET_KEY_VARIABLE
 from toolq_broker.redis.address import Address
 from toolq_broker.redis.discovery import DataFolder, StackNote
 from toolq_broker.redis.link import Link
@@ -101,6 +102,7 @@ class _Stack:
         environment = os.environ | {"TOOLQ_REDIS_URL": note.redis_url, "TOOLQ_NAMESPACE": note.namespace}
         environment.pop("TOOLQ_URL", None)  # or a client would prefer that fleet to this one
         environment["TOOLQ_GATEWAY_URL"] = gateway_url
+        environment[SECRET_KEY_VARIABLE] = os.environ.get(SECRET_KEY_VARIABLE) or self._folder.make_secret_key()
 
         async with aclosing(Link(address)) as link, anyio.create_task_group() as tasks:
             await ping(link)

@@ -33,6 +33,7 @@ _STATUS_OF_CODE = {
     "invalid_arguments": 400,
     "session_required": 400,
     "denied": 403,
+    "login_required": 403,
     "unknown_call": 404,
     "unknown_skill": 404,
     "unknown_tool": 404,

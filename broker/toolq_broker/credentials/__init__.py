@@ -1,0 +1,3 @@
+"""Logins and users' secrets, which Redis holds only encrypted."""
+
+SECRET_KEY_VARIABLE = "TOOLQ_SECRET_KEY"
