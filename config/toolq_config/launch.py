@@ -5,7 +5,8 @@ import os
 import re
 import shutil
 import sysconfig
-from dataclasses import dataclass, field
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -16,7 +17,8 @@ from toolq_config.loading import ServerEntry
 from toolq_config.masking import secrets_of
 from toolq_config.server_settings import ServerSettings
 from toolq_config.urls import check_url, checked_headers, transport_of_url
-from toolq_config.variables import Variables, path_from
+from toolq_config.variables import UserTemplate, Variables, path_from, user_secrets_in
+from toolq_core.fleet import UserNeeds
 from toolq_core.text import Masker
 
 _INHERITED = re.compile(
@@ -40,6 +42,26 @@ class Launch:
     settings: ServerSettings = field(repr=False)
     identity: str
     secrets: frozenset[str] = field(repr=False)
+    user_needs: UserNeeds | None = None
+    # By name, the entries of `env` or of `headers` that hold a user's secret. `settings` lacks them.
+    templates: Mapping[str, UserTemplate] = field(default_factory=dict, repr=False)
+
+    def with_secrets(self, secrets: Mapping[str, str]) -> "Launch":
+        """How to connect as the user who has these secrets. Raises `LaunchError` if one of them can't be sent."""
+        is_remote = self.settings.url is not None
+        for name, secret in secrets.items():
+            if "\0" in secret or (is_remote and not (secret.isascii() and secret.isprintable())):
+                fault = "must be one line of ASCII text" if is_remote else "must not hold a NUL character"
+                raise LaunchError(f"the secret {name!r} {fault}")
+        filled = {name: template.fill(secrets) for name, template in self.templates.items()}
+        own = (
+            {"headers": self.settings.headers | checked_headers(filled)}
+            if is_remote
+            else {"env": self.settings.env | filled}
+        )
+        settings = self.settings.model_copy(update=own)
+        hidden = {*self.secrets, *secrets.values(), *secrets_of(settings, {})}
+        return replace(self, settings=settings, secrets=frozenset(hidden), templates={})
 
     @cached_property
     def mask(self) -> Masker:
@@ -81,7 +103,11 @@ def resolve(entry: ServerEntry) -> Launch:
     variables = Variables(os.environ, entry.folder)
     from_file = _read_env_file(env_file(entry))
     variables.environment = from_file | variables.environment
-    expanded = {key: _expand(getattr(written, key), variables) for key in _EXPANDED}
+    given = {key: getattr(written, key) for key in _EXPANDED}
+    table = "headers" if written.url else "env"
+    templates = {name: variables.template(text) for name, text in given[table].items() if any(user_secrets_in(text))}
+    given[table] = {name: text for name, text in given[table].items() if name not in templates}
+    expanded = _expand(given, variables)
     if variables.missing:
         raise LaunchError(f"set the variable {' and '.join(sorted(variables.missing))} in the worker's environment")
     passed = {name: os.environ[name] for name in written.pass_env if name in os.environ}
@@ -89,6 +115,7 @@ def resolve(entry: ServerEntry) -> Launch:
     try:
         expanded["headers"] = checked_headers(expanded["headers"])
         if expanded["url"] is not None:
+            checked_headers({name: "-".join(template.texts) for name, template in templates.items()})
             check_url(expanded["url"], written.transport)
     except ValueError as error:
         raise LaunchError(error) from None
@@ -101,6 +128,8 @@ def resolve(entry: ServerEntry) -> Launch:
         settings,
         identity=hashlib.sha256(repr(target).encode()).hexdigest()[:8],
         secrets=frozenset(secrets_of(settings, variables.used)),
+        user_needs=written.user_needs,
+        templates=templates,
     )
 
 

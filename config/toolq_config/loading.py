@@ -15,7 +15,7 @@ from toolq_config.fleet_settings import FleetSettings
 from toolq_config.server_settings import ServerSettings
 from toolq_config.urls import check_url, transport_of_url
 from toolq_config.values import Block
-from toolq_config.variables import has_placeholder
+from toolq_config.variables import has_placeholder, refuse_user_secrets
 from toolq_core.limits import Limits, Retention
 from toolq_core.policy import Policy
 
@@ -102,9 +102,12 @@ def load(paths: Sequence[Path]) -> Config:
         plugin_folder = _folder_of(path) if "plugins" in own else plugin_folder
         skills_folder = _folder_of(path) if "skills" in own else skills_folder
         try:
+            refuse_user_secrets(own)
             settings = FleetSettings.model_validate(fleet)
         except ValidationError as error:
             raise ConfigError(f"{path}: {_describe(error, '')}.") from None
+        except ValueError as error:
+            raise ConfigError(f"{path}: {error}.") from None
     try:
         # Built after the last file, because an agent may extend one that a later file defines.
         policy = agents.policy_of(settings)

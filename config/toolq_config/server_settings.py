@@ -5,7 +5,9 @@ from typing import Annotated, Literal, Self
 from pydantic import BeforeValidator, Discriminator, Field, Tag, model_validator
 
 from toolq_config.values import Block, Count, Milliseconds, RateText, Text, not_boolean, parse_rate
+from toolq_config.variables import refuse_user_secrets, user_secrets_in
 from toolq_core import limits
+from toolq_core.fleet import UserNeeds
 from toolq_core.risk import Risk
 
 Transport = Literal["stdio", "streamable-http", "sse", "websocket", "python"]
@@ -164,6 +166,21 @@ class ServerSettings(Block):
         if self.python and self.sessions:
             raise ValueError("Python tools share their worker's process, so they can't have `sessions`")
         return self
+
+    @model_validator(mode="after")
+    def _user_secrets_reach_the_server(self) -> Self:
+        refuse_user_secrets(self.model_dump(by_alias=True) | {"env": [*self.env], "headers": [*self.headers]})
+        for key, target in (("env", "command"), ("headers", "url")):
+            if [*user_secrets_in(getattr(self, key))] and not getattr(self, target):
+                raise ValueError(f"`${{user:NAME}}` under `{key}` needs a server that has a `{target}`")
+        return self
+
+    @property
+    def user_needs(self) -> UserNeeds | None:
+        """None if all users share its connections."""
+        login = getattr(self.oauth, "login", None) == "user"
+        secrets = tuple(sorted(set(user_secrets_in([self.env, self.headers]))))
+        return UserNeeds(login, secrets) if login or secrets else None
 
     @property
     def queue_limits(self) -> limits.QueueLimits:

@@ -2,12 +2,16 @@
 
 import os
 import re
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from pathlib import Path
+from typing import NamedTuple
+
+from toolq_core.names import SECRET_NAME, SECRET_NAME_RULE
 
 _PLACEHOLDER = re.compile(
     r"""
     (?P<escaped> \$\$\{ )
+    | \$\{ user: (?P<user> [^}]* ) \}
     | \$\{ input: (?P<input> [^}]+ ) \}
     | \$\{ (?:env:)? (?P<name> [A-Za-z_]\w* | / ) (?: :- (?P<default> [^}]* ) )? \}
     | \{ env: (?P<braced> \w+ ) \}
@@ -22,9 +26,51 @@ def has_placeholder(text: str) -> bool:
     return bool(_PLACEHOLDER.search(text))
 
 
+def user_secrets_in(value: object) -> Iterator[str]:
+    """Yields the NAME of each `${user:NAME}`, at any depth of a setting. Raises ValueError for a malformed one."""
+    match value:
+        case dict():
+            yield from user_secrets_in([*value, *value.values()])
+        case list():
+            for inner in value:
+                yield from user_secrets_in(inner)
+        case str() if "${user:" in value:
+            for found in _PLACEHOLDER.finditer(value):
+                if found["user"] is None and "${user:" in found[0]:
+                    raise ValueError("`${user:NAME}` can't be inside another placeholder")
+                if found["user"] is not None and not SECRET_NAME.fullmatch(found["user"]):
+                    raise ValueError(f"the NAME in `${{user:NAME}}` must be {SECRET_NAME_RULE}, with no default")
+                if found["user"]:
+                    yield found["user"]
+
+
+def refuse_user_secrets(settings: Mapping[str, object]) -> None:
+    """Raises ValueError if one of these settings, which are the same for all users, names a user's secret."""
+    for key, value in settings.items():
+        if any(user_secrets_in(value)):
+            raise ValueError(
+                f"`{key}` can't have `${{user:NAME}}`; only the values of a server's `headers` and `env` can"
+            )
+
+
 def path_from(folder: Path, written: str) -> Path:
     """Resolves a path against `folder`, expanding `~`. Unlike `Path.expanduser`, it accepts an unknown `~name`."""
     return folder / os.path.expanduser(written)  # noqa: PTH111
+
+
+class UserTemplate(NamedTuple):
+    """A text whose variables are expanded, and whose user's secrets are still to come.
+
+    The two are kept apart, so nothing in a variable's or a secret's value is ever taken for a placeholder.
+    """
+
+    texts: tuple[str, ...]  # what comes before each secret, and after the last
+    names: tuple[str, ...]
+
+    def fill(self, secrets: Mapping[str, str]) -> str:
+        return self.texts[0] + "".join(
+            secrets[name] + text for name, text in zip(self.names, self.texts[1:], strict=True)
+        )
 
 
 class Variables:
@@ -43,9 +89,18 @@ class Variables:
     def expand(self, text: str) -> str:
         return _PLACEHOLDER.sub(self._value, text)
 
+    def template(self, text: str) -> UserTemplate:
+        secrets = [found for found in _PLACEHOLDER.finditer(text) if found["user"]]
+        starts, ends = [0, *(found.end() for found in secrets)], [*(found.start() for found in secrets), len(text)]
+        texts = (self.expand(text[start:end]) for start, end in zip(starts, ends, strict=True))
+        return UserTemplate(tuple(texts), tuple(found["user"] for found in secrets))
+
     def _value(self, found: re.Match[str]) -> str:
         if found["escaped"]:
             return "${"
+        if found["user"] is not None:  # no environment stands in for a user
+            self.missing.add(found[0])
+            return ""
         name = found["name"] or found["braced"] or found["other"]
         name = name or "TOOLQ_INPUT_" + re.sub(r"\W", "_", found["input"]).upper()
         if name in self._editors:

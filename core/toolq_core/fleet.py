@@ -27,6 +27,16 @@ class ServerState(StrEnum):
         return self in (ServerState.CONNECTED, ServerState.IDLE)
 
 
+class UserNeeds(msgspec.Struct, frozen=True, rename="camel"):
+    """The credentials that each user must have stored to call a server."""
+
+    login: bool = False  # their own OAuth login
+    secrets: tuple[str, ...] = ()  # their names, sorted
+
+    def __or__(self, other: "UserNeeds") -> "UserNeeds":
+        return UserNeeds(self.login or other.login, tuple(sorted({*self.secrets, *other.secrets})))
+
+
 class Replica(msgspec.Struct, frozen=True, rename="camel"):
     """One worker's report on one server."""
 
@@ -55,6 +65,7 @@ class Replica(msgspec.Struct, frozen=True, rename="camel"):
     instructions: str | None = None
     queue_limits: QueueLimits = msgspec.field(default=QueueLimits(), name="terms")
     is_pinned: bool = False
+    user_needs: UserNeeds | None = None  # None if all users share its connections
 
 
 class Listing(msgspec.Struct, frozen=True, rename="camel"):
@@ -87,6 +98,7 @@ class Manifest(msgspec.Struct, frozen=True, rename="camel"):
     limits: Limits = Limits()
     policy: Policy = Policy()
     version: str | None = None  # of the registry's toolq
+    user_needs: dict[str, UserNeeds] = {}  # of each server that takes users' own credentials, listed or not
 
     @property
     def offered(self) -> dict[str, tuple[str, tuple[str, ...]]]:

@@ -11,6 +11,8 @@ from toolq_core.errors import InvalidArguments
 
 LONGEST_NAME = 200
 MAX_LENGTH = 64
+SECRET_NAME = re.compile(r"[A-Za-z0-9_.-]{1,64}")
+SECRET_NAME_RULE = "1 to 64 letters, digits, `_`, `.` and `-`"
 _KEPT_BEFORE_HASH = 51
 _UNSAFE = re.compile(r"[^A-Za-z0-9_-]")
 

@@ -2,10 +2,12 @@
 
 from collections import defaultdict
 from collections.abc import Collection, Iterable, Mapping
+from functools import reduce
+from operator import or_
 
 from msgspec.structs import replace
 
-from toolq_core.fleet import ClosedServer, Listing, Manifest, Replica, ServerState
+from toolq_core.fleet import ClosedServer, Listing, Manifest, Replica, ServerState, UserNeeds
 from toolq_core.limits import Limits
 
 A_DAY_MS = 86_400_000
@@ -31,6 +33,7 @@ def build_manifest(
     unavailable: dict[str, str] = {}
     closed: dict[str, ClosedServer] = {}
     owners: dict[str, str] = {}
+    needs: dict[str, UserNeeds] = {}
 
     def close(server: str, reason: str) -> None:
         closed[server] = ClosedServer(reason, previous.closed[server].since if server in previous.closed else now)
@@ -59,11 +62,22 @@ def build_manifest(
             unavailable[server] = "no worker serves it; start `toolq worker CONFIG`"
         elif server in previous.closed and now - previous.closed[server].since < A_DAY_MS:
             closed[server] = previous.closed[server]
+        if (server in listed or server in unavailable) and (own := _user_needs(previous.user_needs.get(server), live)):
+            needs[server] = own
 
     # Keep a removed server in `configured` until its workers have gone, so that a later pass knows to close it.
     lingering = [server for server in previous.configured if server in listed or server in unavailable]
     in_config = tuple(sorted({*configured, *lingering}))
-    return Manifest(previous.generation, dict(sorted(listed.items())), unavailable, closed, in_config, limits)
+    listed = dict(sorted(listed.items()))
+    return Manifest(previous.generation, listed, unavailable, closed, in_config, limits, user_needs=needs)
+
+
+def _user_needs(before: UserNeeds | None, live: list[Replica]) -> UserNeeds | None:
+    """During a rollout, a call may go to a worker with either config, so a user needs what each asks for."""
+    if not live:
+        return before
+    reported = [replica.user_needs for replica in live if replica.user_needs]
+    return reduce(or_, reported) if reported else None
 
 
 def _by_precedence(

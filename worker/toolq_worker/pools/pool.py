@@ -168,7 +168,8 @@ class ServerPool:
                 if self.sessions:
                     self.sessions.tasks = tasks
                 self._has_started = True
-                self.shared.start(tasks)
+                if not self.launch.user_needs:
+                    self.shared.start(tasks)
 
         try:
             async with anyio.create_task_group() as tasks:
@@ -213,6 +214,7 @@ class ServerPool:
             instructions=latest.connection.instructions if latest else None,
             queue_limits=settings.queue_limits,
             is_pinned=settings.pin,
+            user_needs=self.launch.user_needs,
         ), tools.published if tools else None
 
     def clean(self, text: str) -> str:
