@@ -186,7 +186,7 @@ def translate(written: Entry, dialect: Dialect, warn: Callable[[str], None]) -> 
         names = entry.pop("tools")
         entry["includeTools"] = None if "*" in names else names
     oauth = entry.get("oauth")
-    is_for_a_worker = isinstance(oauth, dict) and {"issuer", "clientSecret"} & oauth.keys()
+    is_for_a_worker = isinstance(oauth, dict) and {"issuer", "clientSecret", "login"} & oauth.keys()
     if not is_for_a_worker and entry.pop("oauth", None):
         warn("`oauth` describes an interactive login, which a worker can't do; it is ignored")
     if (timeout := entry.pop("timeout", None)) is not None and dialect.timeout_key not in entry:

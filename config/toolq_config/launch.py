@@ -158,6 +158,6 @@ def _expand(value: Any, variables: Variables) -> Any:
             return [_expand(inner, variables) for inner in value]
         case dict():
             return {key: _expand(inner, variables) for key, inner in value.items()}
-        case None | bool():
+        case None | int():
             return value
     return value.model_copy(update=_expand(dict(value), variables))

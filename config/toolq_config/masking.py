@@ -52,7 +52,7 @@ def _named_values(settings: ServerSettings) -> Iterator[tuple[str, str | None]]:
         for query in re.findall(r"://[^\s?]*\?(\S+)", text):
             is_own = text == settings.url  # other URLs have many harmless parameters
             yield from (pair for pair in _pairs(query, "&") if is_own or _SECRET_NAME.search(pair[0]))
-    if oauth := settings.oauth:
+    if (oauth := settings.oauth) and oauth.client_id and oauth.client_secret:
         yield "secret", oauth.client_secret
         for encode in (str, quote_plus, lambda part: quote(part, safe="")):
             yield "secret", _basic(encode(oauth.client_id), encode(oauth.client_secret))

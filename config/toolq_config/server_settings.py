@@ -49,12 +49,39 @@ class Tls(Block):
 
 
 class OAuth(Block):
-    """The client credentials grant."""
+    """A person's login, or the client credentials grant if it has an `issuer` and a `clientSecret` but no `login`."""
 
-    issuer: Text
-    client_id: Text
-    client_secret: Text
+    login: Literal["shared", "user"] | None = None
+    """`shared` is one account for the fleet, and `user` is each user's own."""
+    issuer: Text | None = None
+    """For a login, the default is the issuer that the server names."""
+    client_id: Text | None = None
+    """A client that is registered with the issuer. Without one, toolq registers itself."""
+    client_secret: Text | None = None
+    client_metadata_url: Text | None = None
+    """A Client ID Metadata Document, for the issuers that take one."""
     scopes: list[Text] = []
+    """For a login, the default is the scopes that the server suggests."""
+    resource: Text | None = None
+    """What the tokens are for, if it isn't the server's `url`."""
+    callback_port: Annotated[Count, Field(le=65535)] | None = None
+    """Short for the `redirectUri` http://localhost:PORT/callback."""
+    redirect_uri: Text | None = None
+    """Where the issuer sends the browser during `toolq login`. By default it is a free port on loopback."""
+
+    @model_validator(mode="after")
+    def _is_coherent(self) -> Self:
+        if self.client_secret is not None and self.client_id is None:
+            raise ValueError("`clientSecret` needs a `clientId`")
+        if self.client_id is not None and self.client_metadata_url is not None:
+            raise ValueError("takes either `clientId` or `clientMetadataUrl`")
+        if self.is_client_credentials and (self.callback_port or self.redirect_uri):
+            raise ValueError("a callback is for a login, so add `login: shared` or `login: user`")
+        return self
+
+    @property
+    def is_client_credentials(self) -> bool:
+        return self.login is None and self.issuer is not None and self.client_secret is not None
 
 
 class ToolSettings(Block):
@@ -115,7 +142,8 @@ class ServerSettings(Block):
     headers: dict[str, Text] = {}
     tls: Tls = Field(default_factory=Tls)
     proxy: Text | None = None
-    oauth: OAuth | None = None
+    oauth: OAuth | Literal[False] | None = None
+    """If false, a server that answers 401 isn't offered a login."""
     python: Text | None = None
     """`module` or `module:attribute`: functions marked with `@toolq.tool`."""
 
@@ -165,6 +193,10 @@ class ServerSettings(Block):
             raise ValueError(f"the transport {self.transport} doesn't go with `{given[0]}`")
         if self.python and self.sessions:
             raise ValueError("Python tools share their worker's process, so they can't have `sessions`")
+        if self.login and not self.url:
+            raise ValueError("`oauth.login` needs a `url`")
+        if self.login and self._has_authorization_header:
+            raise ValueError("`oauth.login` would replace its Authorization header, so remove one of the two")
         return self
 
     @model_validator(mode="after")
@@ -181,6 +213,23 @@ class ServerSettings(Block):
         login = getattr(self.oauth, "login", None) == "user"
         secrets = tuple(sorted(set(user_secrets_in([self.env, self.headers]))))
         return UserNeeds(login, secrets) if login or secrets else None
+
+    @property
+    def login(self) -> Literal["shared", "user"] | None:
+        """The login that the config demands."""
+        return self.oauth.login if self.oauth else None
+
+    @property
+    def takes_login(self) -> bool:
+        """Whether a login is sent. A server with no other credentials gets a shared one, if it asks for it."""
+        if not self.url or self.oauth is False or (self.oauth and self.oauth.is_client_credentials):
+            return False
+        has_password = "@" in self.url.partition("://")[2].partition("/")[0]
+        return bool(self.login) or not (has_password or self._has_authorization_header)
+
+    @property
+    def _has_authorization_header(self) -> bool:
+        return any(name.lower() == "authorization" for name in self.headers)
 
     @property
     def queue_limits(self) -> limits.QueueLimits:

@@ -56,11 +56,11 @@ class HttpClient(httpx2.AsyncClient):
         self._extensions = {_SERVER_URL_EXTENSION: settings.url}
         self._mask = launch.mask
         auth = None
-        if settings.oauth:
+        if settings.oauth and settings.oauth.is_client_credentials:
             auth = ClientCredentialsAuth(
                 settings.url or "",
-                issuer=settings.oauth.issuer,
-                client_id=settings.oauth.client_id,
+                issuer=settings.oauth.issuer or "",
+                client_id=settings.oauth.client_id or "",
                 client_secret=settings.oauth.client_secret,
                 scopes=settings.oauth.scopes,
                 http_client_factory=lambda: httpx2.AsyncClient(transport=ProxyTransport(settings.proxy, verify=verify)),
