@@ -16,6 +16,7 @@ from toolq_core.risk import Risk, RiskSource
 from toolq_core.skill_catalog import SkillInfo
 
 AGENT_HEADER = "toolq-agent"
+USER_HEADER = "toolq-user"
 # Where a stream of events starts, so that a client can resume one that broke before its first event.
 EVENT_CURSOR_HEADER = "toolq-after"
 JSON_LINES = "application/jsonl"

@@ -1,8 +1,8 @@
 """The operations behind the client's handles. A handle knows only these, and not where the fleet is.
 
 An operation does and raises what the handle's method of that name does, unless it says otherwise here. A backend has no
-agent of its own, so that a gateway can serve many agents with one. The operations on a call's id don't check whose call
-it is: whoever serves them to others must.
+agent or user of its own, so that a gateway can serve many with one. The operations on a call's id don't check whose
+call it is: whoever serves them to others must.
 """
 
 from collections.abc import AsyncGenerator, Awaitable, Callable, Collection, Iterable, Mapping
@@ -40,8 +40,12 @@ class Backend(Protocol):
     # What the fleet offers.
     async def tools(self, agent: str | None) -> Catalog: ...
     def watch_tools(self, agent: str | None) -> AsyncGenerator[Catalog, None]: ...
-    async def list_items(self, agent: str | None, method: str, server: str | None) -> list[Json]: ...
-    async def read_item(self, agent: str | None, method: str, params: Json, server: str | None) -> Json: ...
+    async def list_items(
+        self, agent: str | None, method: str, server: str | None, user: str | None = None
+    ) -> list[Json]: ...
+    async def read_item(
+        self, agent: str | None, method: str, params: Json, server: str | None, user: str | None = None
+    ) -> Json: ...
 
     # Making calls. A request's `id` becomes the call's, so sending one request twice makes one call.
     async def call(self, request: CallRequest, on_update: OnUpdate | None = None, *, owns: bool = False) -> Result:
@@ -57,7 +61,9 @@ class Backend(Protocol):
     async def wait(self, call_id: str, on_update: OnUpdate | None = None, tool: ToolSummary | None = None) -> Result:
         """If a question is open already, `on_update` gets `question` at once, so that none is missed."""
 
-    async def close_session(self, agent: str | None, name: str, servers: Collection[str] = ()) -> bool:
+    async def close_session(
+        self, agent: str | None, name: str, servers: Collection[str] = (), user: str | None = None
+    ) -> bool:
         """By default, the session is closed on every server that may have it."""
 
     # Reading calls.
@@ -71,9 +77,14 @@ class Backend(Protocol):
 
     # Changing calls. `by` is an operator's name, for the audit trail.
     async def answer(
-        self, call_id: str, answers: Mapping[str, Json], agent: str | None, owner: str | None = None
+        self,
+        call_id: str,
+        answers: Mapping[str, Json],
+        agent: str | None,
+        owner: str | None = None,
+        user: str | None = None,
     ) -> bool:
-        """Each answer has a `result` or an `error`. `agent` and `owner` must be those of the call's request."""
+        """Each answer has a `result` or an `error`. `agent`, `owner` and `user` must be the call's own."""
 
     async def cancel(self, call_id: str, by: str | None = None) -> State | None:
         """Returns the call's state afterwards, or None if it is unknown. If it arrives later, it won't run."""

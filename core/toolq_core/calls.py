@@ -149,12 +149,13 @@ class CallRequest(msgspec.Struct):
 
 
 class CallFilter(NamedTuple):
-    """Which stored calls to find. `since` is in seconds since the epoch. An empty `agent` is callers with no name."""
+    """Which stored calls to find. `since` is in seconds since the epoch. An empty `agent` or `user` means none."""
 
     state: State | None = None
     server: str | None = None
     agent: str | None = None
     since: float | None = None
+    user: str | None = None
 
 
 class CallInfo(msgspec.Struct, frozen=True, rename="camel"):

@@ -51,6 +51,11 @@ def checked_name(what: str, name: object) -> str:
     return name
 
 
+def caller_scope(agent: str | None, user: str | None) -> str:
+    """What a digest starts with, so that it is one caller's alone. No checked name has a tab in it."""
+    return (agent or "") if user is None else f"\t{checked_name('user', user)}\t{agent or ''}"
+
+
 def operator_name(given: str | None = None) -> str:
     """The name for the audit trail, by default USER@HOST. Whoever has Redis's credentials is trusted to give it."""
     if given is not None:

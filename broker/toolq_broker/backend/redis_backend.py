@@ -45,14 +45,18 @@ class RedisBackend:
                 seen = current
                 yield catalog
 
-    async def list_items(self, agent: str | None, method: str, server: str | None) -> list[Json]:
-        return await self.resources.list_all(agent, method, server)
+    async def list_items(
+        self, agent: str | None, method: str, server: str | None, user: str | None = None
+    ) -> list[Json]:
+        return await self.resources.list_all(agent, method, server, user=user)
 
-    async def read_item(self, agent: str | None, method: str, params: Json, server: str | None) -> Json:
+    async def read_item(
+        self, agent: str | None, method: str, params: Json, server: str | None, user: str | None = None
+    ) -> Json:
         async def send(server: str, params: Json) -> Result:
-            return await self.call(CallRequest(agent, method, params, server=server))
+            return await self.call(CallRequest(agent, method, params, CallOptions(user=user), server))
 
-        return (await self.resources.route(agent, method, params, server, send)).raw
+        return (await self.resources.route(agent, method, params, server, send, user)).raw
 
     async def call(self, request: CallRequest, on_update: OnUpdate | None = None, *, owns: bool = False) -> Result:
         if request.name == SKILL_TOOL:  # it only reads from Redis, so it needs no queue
@@ -72,10 +76,12 @@ class RedisBackend:
     async def wait(self, call_id: str, on_update: OnUpdate | None = None, tool: ToolSummary | None = None) -> Result:
         return await self.listener.wait(call_id, on_update, tool)
 
-    async def close_session(self, agent: str | None, name: str, servers: Collection[str] = ()) -> bool:
+    async def close_session(
+        self, agent: str | None, name: str, servers: Collection[str] = (), user: str | None = None
+    ) -> bool:
         manifest = (await self.catalog.fresh()).manifest
         servers = servers or [*manifest.policy.stateful, *manifest.unavailable]
-        return await control.close_session(self.link, agent, name, servers)
+        return await control.close_session(self.link, agent, name, servers, user)
 
     async def info(self, call_id: str) -> CallInfo:
         return await records.require_info(self.link, call_id)
@@ -99,9 +105,14 @@ class RedisBackend:
         return events.of_call(self.link, call_id)
 
     async def answer(
-        self, call_id: str, answers: Mapping[str, Json], agent: str | None, owner: str | None = None
+        self,
+        call_id: str,
+        answers: Mapping[str, Json],
+        agent: str | None,
+        owner: str | None = None,
+        user: str | None = None,
     ) -> bool:
-        return await control.answer(self.link, call_id, answers, agent, owner)
+        return await control.answer(self.link, call_id, answers, agent, owner, user)
 
     async def cancel(self, call_id: str, by: str | None = None) -> State | None:
         return await control.cancel(self.link, call_id, by=by)
@@ -120,7 +131,8 @@ class RedisBackend:
         if info.error is None or arguments is None:
             why = f"is {info.state}" if info.error is None else "has no stored arguments"
             raise InvalidArguments(f"Call {call_id} {why}, so it can't be retried.", call_id=call_id)
-        options = CallOptions(timeout=stored.timeout_ms and stored.timeout_ms / 1000, priority=stored.priority)
+        timeout = stored.timeout_ms and stored.timeout_ms / 1000
+        options = CallOptions(timeout=timeout, priority=stored.priority, user=stored.user)
         request = CallRequest(info.agent, info.tool, arguments.decode(), options)
         again = await prepare(self.catalog, request, is_retry=True)
         return await self._submit(again._replace(session=stored.session, retry_of=call_id, retried_by=by))

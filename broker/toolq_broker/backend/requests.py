@@ -11,12 +11,15 @@ from toolq_broker.calls.submit import Submission, session_digest
 from toolq_core.arguments import encode_arguments
 from toolq_core.calls import CallRequest
 from toolq_core.errors import BrokerUnavailable, Denied, InvalidArguments, ServerUnavailable, ToolqError, UnknownTool
+from toolq_core.names import checked_name
 from toolq_core.skill_catalog import SKILL_TOOL
 from toolq_core.tools import Tool, server_unavailable, session_required
 
 
 async def prepare(catalog: LiveCatalog, request: CallRequest, *, is_retry: bool = False) -> Submission:
-    agent, name, server = request.agent, str(request.name), request.server
+    agent, user, name, server = request.agent, request.options.user, str(request.name), request.server
+    if user is not None:
+        checked_name("user", user)  # now, because a refusal is audited under it
     current = await catalog.fresh()
     if server:  # a request for resources or prompts; the caller chose its server from this same catalog
         if server not in catalog.manifest.listed:
@@ -39,28 +42,33 @@ async def prepare(catalog: LiveCatalog, request: CallRequest, *, is_retry: bool 
         if submission.queue_limits.has_sessions and not submission.session and not is_retry:
             raise session_required(submission.tool.server)
     except ToolqError as refusal:
-        await audit_refusal(catalog, agent, name, request.arguments, refusal)
-        await mention_key_holder(catalog, agent, request.options.key, refusal)
+        await audit_refusal(catalog, agent, name, request.arguments, refusal, user)
+        await mention_key_holder(catalog, agent, request.options.key, refusal, user)
         raise
     return submission
 
 
-async def mention_key_holder(catalog: LiveCatalog, agent: str | None, key: object, refusal: ToolqError) -> None:
+async def mention_key_holder(
+    catalog: LiveCatalog, agent: str | None, key: object, refusal: ToolqError, user: str | None = None
+) -> None:
     """A resumed agent repeats its key. If its tool has gone since, it mustn't be told that the call never ran."""
     is_about_the_tool = isinstance(refusal, Denied | ServerUnavailable | UnknownTool)
     if not (is_about_the_tool and isinstance(key, str) and key):
         return
-    if holder := await submit.find_key_holder(catalog.link, agent, key):
+    if holder := await submit.find_key_holder(catalog.link, agent, key, user):
         refusal.message += f" An earlier call with this key, {holder}, was accepted and may have run."
         refusal.args, refusal.call_id, refusal.may_have_run = (refusal.message,), holder, True
 
 
-async def audit_refusal(catalog: LiveCatalog, agent: str | None, name: str, given: object, refusal: ToolqError) -> None:
+async def audit_refusal(
+    catalog: LiveCatalog, agent: str | None, name: str, given: object, refusal: ToolqError, user: str | None = None
+) -> None:
     arguments = None
     with suppress(ToolqError):
         arguments = encode_arguments(given, catalog.manifest.limits)
+    tool = catalog.current.tools.get(name)
     with suppress(BrokerUnavailable):
-        await submit.audit_refusal(catalog.link, refusal, name, catalog.current.tools.get(name), agent, arguments)
+        await submit.audit_refusal(catalog.link, refusal, name, tool, agent, user, arguments)
 
 
 def _submission(catalog: LiveCatalog, request: CallRequest, tool: Tool) -> Submission:
@@ -68,5 +76,5 @@ def _submission(catalog: LiveCatalog, request: CallRequest, tool: Tool) -> Submi
     limits = manifest.listed[tool.server].queue_limits
     arguments = encode_arguments(request.arguments, manifest.limits, tool.input_schema)
     is_in_session = limits.has_sessions and session is not None
-    digest = session_digest(request.agent, session, tool.server) if is_in_session else None
+    digest = session_digest(request.agent, session, tool.server, request.options.user) if is_in_session else None
     return Submission(request, tool, arguments, limits, digest, agent_policy=manifest.policy.of(request.agent))

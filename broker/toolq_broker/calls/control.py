@@ -33,7 +33,9 @@ def cancel_soon(link: Link, call_id: str) -> None:
     link.run("calls/cancel", id=call_id).add_done_callback(silence)
 
 
-async def answer(link: Link, call_id: str, answers: Mapping[str, object], agent: str | None, owner: str | None) -> bool:
+async def answer(
+    link: Link, call_id: str, answers: Mapping[str, object], agent: str | None, owner: str | None, user: str | None
+) -> bool:
     """Each answer has a `result` or an `error`. Returns False if one of the questions isn't open to this caller."""
     link = await placement.of_call(link, call_id)
     sent = (
@@ -45,6 +47,7 @@ async def answer(link: Link, call_id: str, answers: Mapping[str, object], agent:
             name=name,
             agent=agent,
             owner=owner,
+            user=user,
         )
         for name, given in answers.items()
     )
@@ -62,10 +65,10 @@ async def decide(link: Link, call_id: str, *, approve: bool, by: str, reason: st
     return None if reply is None else bool(reply)
 
 
-async def close_session(link: Link, agent: str | None, name: str, servers: Iterable[str]) -> bool:
+async def close_session(link: Link, agent: str | None, name: str, servers: Iterable[str], user: str | None) -> bool:
     """Closes a session once its accepted calls have run. Returns False if none of these servers had it."""
     places = {server: await placement.of_server(link, server) for server in servers}
     closing = (
-        each.run("calls/close_session", id=session_digest(agent, name, server)) for server, each in places.items()
+        each.run("calls/close_session", id=session_digest(agent, name, server, user)) for server, each in places.items()
     )
     return any(await asyncio.gather(*closing))

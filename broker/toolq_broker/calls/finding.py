@@ -1,4 +1,4 @@
-"""Finding stored calls by their state, server, agent and age."""
+"""Finding stored calls by their state, server, agent, user and age."""
 
 import heapq
 from collections.abc import AsyncIterator, Iterable
@@ -32,8 +32,8 @@ class _Newest:
         return heapq.nlargest(count, self._found.values(), key=lambda info: info.created)
 
     def _matches(self, info: CallInfo) -> bool:
-        state, server, agent, _ = self._wanted
-        pairs = (state, info.state), (server, info.server), (agent, info.agent or "")
+        state, server, agent, _, user = self._wanted
+        pairs = (state, info.state), (server, info.server), (agent, info.agent or ""), (user, info.user or "")
         return info.created >= self.since_ms and all(wanted in (None, found) for wanted, found in pairs)
 
 

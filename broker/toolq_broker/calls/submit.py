@@ -18,7 +18,7 @@ from toolq_core.arguments import Arguments
 from toolq_core.calls import CallRequest, checked_key, milliseconds, new_id
 from toolq_core.errors import BrokerUnavailable, Expired, KeyConflict, Overloaded, ToolqError, error_class
 from toolq_core.limits import QueueLimits
-from toolq_core.names import LONGEST_NAME, checked_name
+from toolq_core.names import LONGEST_NAME, caller_scope, checked_name
 from toolq_core.policy import AgentPolicy
 from toolq_core.text import one_line
 from toolq_core.tools import Tool
@@ -57,7 +57,7 @@ async def submit(link: Link, call: Submission, notify: str | None) -> tuple[str,
         method=request.method,
         summary=encode_summary(call.tool.summary),
         digest=call.arguments.digest,
-        key=key_digest(request.agent, options.key),
+        key=key_digest(request.agent, options.key, options.user),
         session=call.session,
         priority=int(options.priority),
         timeout_ms=milliseconds("timeout", options.timeout),
@@ -113,7 +113,13 @@ async def submit(link: Link, call: Submission, notify: str | None) -> tuple[str,
 
 
 async def audit_refusal(
-    link: Link, error: ToolqError, name: str, tool: Tool | None, agent: str | None, arguments: Arguments | None
+    link: Link,
+    error: ToolqError,
+    name: str,
+    tool: Tool | None,
+    agent: str | None,
+    user: str | None,
+    arguments: Arguments | None,
 ) -> None:
     """Audits a call that was refused before it was submitted, and gives the error the id that it is audited under."""
     error.call_id = new_id()
@@ -121,6 +127,7 @@ async def audit_refusal(
         server=tool.server if tool else "",
         tool=one_line(name, LONGEST_NAME),
         agent=agent,
+        user=user,
         summary=encode_summary(tool.summary) if tool else None,
         digest=arguments.digest if arguments else None,
     )
@@ -128,9 +135,9 @@ async def audit_refusal(
     await link.run("calls/submit", id=error.call_id, call=record.as_given(), arguments=start, code=error.code)
 
 
-async def find_key_holder(link: Link, agent: str | None, key: str) -> str | None:
+async def find_key_holder(link: Link, agent: str | None, key: str, user: str | None) -> str | None:
     """The id of the call that has this idempotency key, in whichever partition."""
-    field = str(key_digest(agent, key))
+    field = str(key_digest(agent, key, user))
     asked = {each.command("HGET", link.keys.keys, field): each for each in await placement.in_use(link)}
     found = await placement.first_to_answer(asked)
     return found[1][_FINGERPRINT_LENGTH:].partition(b"\t")[0].decode() if found else None
@@ -140,7 +147,7 @@ async def _require_same_call(link: Link, call_id: str, given: Record) -> None:
     """A caller of /v1 names its own requests, and may have given one name to two."""
     if not (stored := await read_record(link, call_id)):
         raise _maybe_accepted(call_id, "The call's record is gone.")
-    if (stored.agent, stored.digest) != (given.agent, given.digest):
+    if (stored.agent, stored.user, stored.digest) != (given.agent, given.user, given.digest):
         raise KeyConflict("The `requestId` was used before, for another call. Give each call a random one.")
 
 
@@ -149,10 +156,10 @@ def _maybe_accepted(call_id: str, cause: str) -> BrokerUnavailable:
     return BrokerUnavailable(message, call_id=call_id, may_have_run=True)
 
 
-def key_digest(agent: str | None, key: object) -> str | None:
+def key_digest(agent: str | None, key: object, user: str | None = None) -> str | None:
     if key is None:
         return None
-    named = f"{agent or ''}\0{checked_key(key)}"
+    named = f"{caller_scope(agent, user)}\0{checked_key(key)}"
     # A key is kept for a day, so every byte counts. Among a hundred million, 84 bits collide once in a billion days.
     return b64encode(hashlib.sha256(named.encode(errors="backslashreplace")).digest())[:14].decode()
 
@@ -163,7 +170,7 @@ def fingerprint(record: Record) -> str:
     return b64encode(digest)[:_FINGERPRINT_LENGTH].decode()
 
 
-def session_digest(agent: str | None, name: object, server: str) -> str:
-    """Names one agent's session on one server. A session has a connection to each stateful server that it calls."""
-    named = f"{agent or ''}\0{checked_name('session', name)}\0{server}"
+def session_digest(agent: str | None, name: object, server: str, user: str | None = None) -> str:
+    """Names one caller's session on one server. A session has a connection to each stateful server that it calls."""
+    named = f"{caller_scope(agent, user)}\0{checked_name('session', name)}\0{server}"
     return hashlib.sha256(named.encode()).hexdigest()[:40]

@@ -21,7 +21,7 @@ from toolq_core.text import one_line
 
 TASK_NAME = "toolq.call"
 
-_OPTIONS = ("agent", "key", "session", "timeout")
+_OPTIONS = ("agent", "user", "key", "session", "timeout")
 _CONTINUATIONS = ("callbacks", "errbacks", "chain", "chord")
 _UNREADABLE = (ValueError, RecursionError)
 
@@ -68,7 +68,7 @@ def read_message(stored: bytes, server: str, queue_limits: QueueLimits, limits: 
             raise ValueError(f"its task is {headers.get('task')!r}, and this queue runs only {TASK_NAME}")
         _read_call(headers, args, kwargs, limits, message)
         if queue_limits.has_sessions and kwargs.get("session") is not None:
-            message.call.session = session_digest(kwargs.get("agent"), kwargs["session"], server)
+            message.call.session = session_digest(message.call.agent, kwargs["session"], server, message.call.user)
     except _UNREADABLE as error:
         kind = TooLarge if isinstance(error, RecursionError) else InvalidArguments
         message.error = kind(f"The Celery message is malformed: {one_line(str(error), 300)}.")
@@ -114,13 +114,14 @@ def _read_call(headers: Json, args: list[Any], kwargs: Json, limits: Limits, mes
     if unknown := kwargs.keys() - _OPTIONS:
         raise InvalidArguments(f"{TASK_NAME} has no option {min(unknown)[:80]!r}; it has {', '.join(_OPTIONS)}.")
     call.agent = None if kwargs.get("agent") is None else checked_name("agent", kwargs["agent"])
+    call.user = None if kwargs.get("user") is None else checked_name("user", kwargs["user"])
     time_limits = headers.get("timelimit")
     time_limit = next(filter(None, time_limits), None) if isinstance(time_limits, list) else None
     call.timeout_ms = milliseconds("timeout", kwargs.get("timeout", time_limit))
     call.eta, call.expires = _epoch_ms(headers.get("eta")), _epoch_ms(headers.get("expires"))
     if trace := tracing.context_in(headers):
         message.payloads["context"] = (msgspec.json.encode(msgspec.structs.replace(DEFAULT_CONTEXT, meta=trace)),)
-    call.key = key_digest(call.agent, kwargs.get("key"))
+    call.key = key_digest(call.agent, kwargs.get("key"), call.user)
     try:
         arguments, call.digest = encode_arguments(args[1] if len(args) == 2 else {}, limits)
     except NotAnObject:

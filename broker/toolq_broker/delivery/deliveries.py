@@ -136,7 +136,7 @@ class Delivery:
 
     async def complete(self, result: bytes) -> State | None:
         if uris := linked_uris(result):  # first, since the caller may read one as soon as it has the result
-            await linked_resources.note(self.link.home, self.record.server, self.record.agent, uris)
+            await linked_resources.note(self.link.home, self.record.server, self.record.agent, uris, self.record.user)
         outcome = _OUTCOME_HEAD % msgspec.json.encode(self.id), result, b"}"
         return _state(await self._step_with("delivery/finish", {"outcome": outcome}, in_order=False))
 

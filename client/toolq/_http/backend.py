@@ -39,11 +39,15 @@ class HttpBackend:
     def watch_tools(self, agent: str | None) -> AsyncGenerator[Catalog, None]:
         return self._catalog.watch()
 
-    async def list_items(self, agent: str | None, method: str, server: str | None) -> list[Json]:
+    async def list_items(
+        self, agent: str | None, method: str, server: str | None, user: str | None = None
+    ) -> list[Json]:
         path, params = f"/v1/{api.LIST_PATHS[method]}", {"server": server or None}
         return (await self._gateway.ask("GET", path, api.ListedItems, params=params, takes=_ITEM_SECONDS)).items
 
-    async def read_item(self, agent: str | None, method: str, params: Json, server: str | None) -> Json:
+    async def read_item(
+        self, agent: str | None, method: str, params: Json, server: str | None, user: str | None = None
+    ) -> Json:
         body = {"params": msgspec.Raw(as_json(params, WIDEST_LIMITS)), "server": server or None}
         return await self._gateway.ask("POST", f"/v1/{api.READ_PATHS[method]}", Json, body=body, takes=_ITEM_SECONDS)
 
@@ -56,7 +60,9 @@ class HttpBackend:
     async def wait(self, call_id: str, on_update: OnUpdate | None = None, tool: ToolSummary | None = None) -> Result:
         return await self._batches.wait(call_id, on_update)
 
-    async def close_session(self, agent: str | None, name: str, servers: Collection[str] = ()) -> bool:
+    async def close_session(
+        self, agent: str | None, name: str, servers: Collection[str] = (), user: str | None = None
+    ) -> bool:
         return (await self._gateway.ask("DELETE", f"/v1/sessions/{segment(name)}", api.Applied)).applied
 
     async def info(self, call_id: str) -> CallInfo:
@@ -96,7 +102,12 @@ class HttpBackend:
         return events.of_call(self._gateway, call_id)
 
     async def answer(
-        self, call_id: str, answers: Mapping[str, Json], agent: str | None, owner: str | None = None
+        self,
+        call_id: str,
+        answers: Mapping[str, Json],
+        agent: str | None,
+        owner: str | None = None,
+        user: str | None = None,
     ) -> bool:
         body = {"answers": {name: answer["result"] for name, answer in answers.items()}}
         try:
