@@ -1,6 +1,6 @@
 # A fleet for the example servers, each in containers of its own.
 #
-#   for name in REDIS_PASSWORD FLOWER_PASSWORD GATEWAY_TOKEN METRICS_TOKEN; do
+#   for name in REDIS_PASSWORD FLOWER_PASSWORD GATEWAY_TOKEN METRICS_TOKEN TOOLQ_SECRET_KEY; do
 #     echo $name=$(openssl rand -hex 24)
 #   done > .env
 #   docker compose up --build --scale worker-git=3
@@ -126,6 +126,7 @@ services:
       <<: *environment
       GATEWAY_TOKEN: ${GATEWAY_TOKEN:?set GATEWAY_TOKEN}
       METRICS_TOKEN: ${METRICS_TOKEN:?set METRICS_TOKEN}
+      TOOLQ_SECRET_KEY: ${TOOLQ_SECRET_KEY:-}
     ports: ["127.0.0.1:8720:8720"]
     stop_grace_period: 35s
     healthcheck:

@@ -7,7 +7,7 @@ from typing import Annotated, Any
 import typer
 from typer.core import TyperGroup
 
-from toolq_cli.commands import actions, audit, backup, calls, config, doctor, services, skills, status, tools
+from toolq_cli.commands import actions, audit, backup, calls, config, doctor, secrets, services, skills, status, tools
 from toolq_cli.output import complain
 from toolq_core.errors import ToolqError, UsageError, root_cause
 
@@ -18,6 +18,7 @@ _SECTIONS = {
     "Make and handle calls": [calls],
     "See what the fleet is doing": [status, doctor, audit],
     "Steer the fleet": [actions],
+    "Log in to servers, and keep users' secrets": [secrets],
     "Back up and restore": [backup],
 }
 

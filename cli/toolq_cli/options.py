@@ -21,6 +21,7 @@ Namespace = Annotated[str | None, Option(metavar="NAME", help="Or TOOLQ_NAMESPAC
 DataDir = Annotated[str | None, Option(metavar="DIR", help="Or TOOLQ_DATA_DIR. Where the local stack keeps its data.")]
 DryRun = Annotated[bool, Option("--dry-run", help="Show what it applies to, and change nothing.")]
 CallId = Annotated[str, Argument(metavar="ID")]
+By = Annotated[str | None, Option(metavar="NAME", help="Who acts, for the audit trail. By default, USER@HOST.")]
 Json = Annotated[bool, Option("--json", help="Print JSON.")]
 Agent = Annotated[str | None, Option(metavar="NAME")]
 Server = Annotated[str | None, Option(metavar="NAME")]

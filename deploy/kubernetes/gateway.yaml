@@ -23,6 +23,8 @@ spec:
               valueFrom: {secretKeyRef: {name: toolq, key: REDIS_PASSWORD}}
             - name: TOOLQ_REDIS_URL
               value: redis://:$(REDIS_PASSWORD)@redis:6379/0
+            - name: TOOLQ_SECRET_KEY
+              valueFrom: {secretKeyRef: {name: toolq, key: TOOLQ_SECRET_KEY, optional: true}}
             - name: GATEWAY_TOKEN
               valueFrom: {secretKeyRef: {name: toolq, key: GATEWAY_TOKEN}}
             - name: METRICS_TOKEN

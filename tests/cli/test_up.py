@@ -51,6 +51,16 @@ def descendants(process):
     return psutil.Process(process.pid).children(recursive=True)
 
 
+def test_the_stack_makes_a_key_that_its_commands_find(stack):
+    with stack.start() as up:
+        done = toolq_command("secret", "set", "token", "--user", "ann", env=stack.env, input="hers")
+        key = stack.folder / "data dir/secret.key"
+        assert done.returncode == 0, done.stderr
+        assert key.stat().st_mode & 0o077 == 0
+        assert key.read_text() not in up.log
+        up.stop()
+
+
 def test_ctrl_c_drains_leaves_nothing_and_a_second_up_finds_the_calls(stack):
     with stack.start() as up, stack.client() as fleet:
         assert "p: connected, 7 tools" in up.log

@@ -16,6 +16,7 @@ SECRETS = {
     "FLOWER_PASSWORD": "flower-secret",
     "GATEWAY_TOKEN": "t0ken",
     "METRICS_TOKEN": "scraper",
+    "TOOLQ_SECRET_KEY": "the key of a deployment",
 }
 CLUSTER_PROFILE = {"COMPOSE_PROFILES": "cluster", "REDIS_HOST": "shard-1"}
 MOUNT = "/etc/toolq"

@@ -25,6 +25,7 @@ KINDS = {
     "audit": DataKind(trail.SavedEntry, trail.save_trail, trail.load_trail, "audit refusals"),
     "values": DataKind(values.SavedValue, values.save_values, values.load_values, " ".join(values.COPIED)),
     "counters": DataKind(values.SavedValue, values.save_counters, values.load_values, "counters"),
+    "credentials": DataKind(values.SavedValue, values.save_credentials, values.load_values, "credentials"),
     "sessions": DataKind(sessions.SavedSession, sessions.save_sessions, sessions.load_sessions, "session"),
     "calls": DataKind(calls.SavedCall, calls.save_calls, calls.load_calls, "record payload outcome session_calls"),
     "keys": DataKind(idempotency.SavedKey, idempotency.save_keys, idempotency.load_keys, "keys"),

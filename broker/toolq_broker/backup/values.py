@@ -26,7 +26,6 @@ class Copied(NamedTuple):
 COPIED = {
     "pauses": Copied("home", is_prefix=False),
     "pauses_version": Copied("home", is_prefix=False),
-    "credentials": Copied("home", is_prefix=False),  # still encrypted
     "revoked": Copied("everywhere", is_prefix=False),
     "agent_rate": Copied("home"),
     "server_rate": Copied("server"),
@@ -66,6 +65,11 @@ async def save_counters(old: OldFleet) -> AsyncIterator[SavedValue]:
         words = [str(word).encode() for pair in sums.items() for word in pair]
         for start in range(0, len(words), 2 * _AT_ONCE):
             yield SavedValue("counters", server, "HSET", words[start : start + 2 * _AT_ONCE], -1)
+
+
+def save_credentials(old: OldFleet) -> AsyncIterator[SavedValue]:
+    """They stay encrypted."""
+    return _read(old.link, "credentials", "")
 
 
 async def _suffixes(old: OldFleet, link: Link, key: str) -> AsyncIterator[str]:

@@ -2,20 +2,21 @@
 -- Given: field (of a login or a secret) or step (the name of a value that expires) with life_ms; value? (without it,
 --   deletes); expected? (the stored value that it may replace, or '' for none); action? (to audit with the change).
 -- Changes: writes the value. Only a new one can be refused for lack of room, so a refreshed token always lands.
--- Replies: 1; 0 if another value is stored than was expected; or 'full'.
+-- Replies: 1; 0 if another value is stored than was expected, or there is none to delete; or 'full'.
 -- needs: storage/lib/logs storage/lib/measuring
 
 local MOST_STEPS = 20000
+local BUDGET_FOR_A_STEP = 50000  -- ten times a usual step's size
 local CREDENTIALS_SHARE = 0.25
 
 local function has_room(request)
   if request.field then
     return (tonumber(mending('HGET', key.sizes, key.credentials)) or 0) < retention().max_bytes * CREDENTIALS_SHARE
   end
-  return mending('ZCOUNT', key.login_steps, digits[now], '+inf') < MOST_STEPS
+  local most = math.min(MOST_STEPS, retention().max_bytes / BUDGET_FOR_A_STEP)
+  return mending('ZCOUNT', key.login_steps, digits[now], '+inf') < most
 end
 
--- A full Redis refuses only a script's first write, and never a deletion. So deleting comes first.
 local function delete(request)
   if request.field then
     redis.call('HDEL', key.credentials, request.field)
@@ -41,18 +42,18 @@ local function run(request)
   local name = request.field and key.credentials or key.login_step .. request.step
   local stored = request.field and redis.call('HGET', name, request.field) or request.step and redis.call('GET', name)
   -- Each encryption has its own nonce, so an equal value means that this request was sent again.
-  if (stored or false) == (request.value or false) then
+  if stored and stored == request.value then
     return 1
-  elseif request.expected and request.expected ~= (stored or '') then
+  elseif request.expected and request.expected ~= (stored or '') or not (stored or request.value) then
     return 0
-  elseif stored then
-    delete(request)
-  elseif not has_room(request) then
+  elseif not stored and not has_room(request) then
     return 'full'
-  end
-  if request.value then
+  elseif request.value then
     store(request)
+  else
+    delete(request)
   end
+  redis.call('SET', key.format, FORMAT, 'NX')
   remeasure(name)
   if request.action then
     audit_action(request.action)

@@ -20,7 +20,6 @@ from toolq_core.text import spelled_out
 
 app = typer.Typer()
 
-By = Annotated[str | None, typer.Option(metavar="NAME", help="Who acts, for the audit trail. By default, USER@HOST.")]
 Yes = Annotated[bool, typer.Option("--yes", "-y", help="Don't ask first. Only a terminal is asked.")]
 
 
@@ -36,7 +35,7 @@ def _decision_command(decision: type[Decision]) -> Callable[..., None]:
         target: Target,
         call_id: options.CallId,
         reason: Annotated[str | None, typer.Option(help="For the audit trail. A denial's reaches the agent.")] = None,
-        by: By = None,
+        by: options.By = None,
         yes: Yes = False,
         dry_run: options.DryRun = False,
         as_json: options.Json = False,
@@ -64,7 +63,7 @@ app.command("deny", help="Refuse a held call.")(_decision_command(Deny))
 async def accept(
     target: Target,
     server: options.ServerName,
-    by: By = None,
+    by: options.By = None,
     yes: Yes = False,
     dry_run: options.DryRun = False,
     as_json: options.Json = False,
@@ -86,7 +85,7 @@ async def accept(
 
 @app.command()
 @with_target
-async def restart(target: Target, server: options.ServerName, by: By = None) -> None:
+async def restart(target: Target, server: options.ServerName, by: options.By = None) -> None:
     """Give a server a fresh connection on every worker, once its calls in flight have finished."""
     await _perform(Restart(server), target, by)
 
@@ -97,7 +96,7 @@ def _pause_command(action: type[Pause | Resume]) -> Callable[..., None]:
         target: Target,
         server: Annotated[str | None, typer.Argument(metavar="[SERVER]")] = None,
         agent: options.Agent = None,
-        by: By = None,
+        by: options.By = None,
     ) -> None:
         if bool(server) == bool(agent):
             raise UsageError("Give either a server's name, or --agent NAME.")

@@ -73,3 +73,8 @@ async def restore(
         f"warning: Calls and idempotency keys since {clock(taken_at)} are forgotten. "
         "A call that repeats such a key will run again."
     )
+    if saved.summary.counts.get("credentials") and not stopped:
+        say(
+            "warning: Logins and secrets are as they were then, and need the TOOLQ_SECRET_KEY of that time. "
+            "One that was removed since is back, and a login that was refreshed since may be lost."
+        )

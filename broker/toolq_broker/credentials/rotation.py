@@ -1,0 +1,54 @@
+"""Which keys the stored credentials are under, and moving them all to the first one."""
+
+import asyncio
+from collections import Counter
+from contextlib import suppress
+from enum import Enum, auto
+
+from toolq_broker.credentials.keyring import Undecryptable
+from toolq_broker.credentials.vault import Action, Vault, VaultEntry
+
+_AT_ONCE = 100
+
+
+class UnderKey(Enum):
+    FIRST = auto()
+    OTHER = auto()
+    UNKNOWN = auto()  # this process can't decrypt it
+
+
+async def count_by_key(vault: Vault) -> Counter[UnderKey]:
+    return Counter((await _survey(vault)).values())
+
+
+async def rotate(vault: Vault, *, by: str) -> int:
+    """Encrypts under the first key whatever is under another, and returns how many it changed.
+
+    The fleet may be running: a token that is refreshed meanwhile is never replaced by its older value.
+    """
+    due = [entry for entry, key in (await _survey(vault)).items() if key is UnderKey.OTHER]
+    changed = 0
+    while due and not changed:  # the first change carries the audit entry
+        changed = await _encrypt_anew(vault, due.pop(), {"type": "key_rotated", "by": by})
+    for start in range(0, len(due), _AT_ONCE):
+        changed += sum(await asyncio.gather(*(_encrypt_anew(vault, each) for each in due[start : start + _AT_ONCE])))
+    return changed
+
+
+async def _survey(vault: Vault) -> dict[VaultEntry, UnderKey]:
+    keyring, found = vault.keyring, {}
+    async for entry, encrypted in vault.entries():
+        try:
+            keyring.decrypt(encrypted, entry.field)
+            found[entry] = UnderKey.FIRST if keyring.is_under_first_key(encrypted) else UnderKey.OTHER
+        except Undecryptable:
+            found[entry] = UnderKey.UNKNOWN
+    return found
+
+
+async def _encrypt_anew(vault: Vault, entry: VaultEntry, action: Action | None = None) -> bool:
+    with suppress(Undecryptable):  # a process with another key has just replaced it
+        while (value := await vault.get(entry)) is not None:
+            if await vault.compare_and_set(entry, value, value, action=action):
+                return True
+    return False
