@@ -1,4 +1,6 @@
-"""What a worker asks of a server: the pages of its lists, its apps, and the rounds of a call."""
+"""What a worker asks of a server: a revision, the pages of its lists, its apps, and the rounds of a call."""
+
+import time
 
 import pytest
 
@@ -69,9 +71,30 @@ def in_rounds(params):
     return {"result": {"content": [{"type": "text", "text": f"after {done}"}]}}
 
 
+def refusing_revision(revision, supported, times):
+    """A server that refuses the revision of the first few `server/discover`, and names another."""
+    refusal = {"error": {"code": -32022, "message": "Unsupported revision", "data": {"supported": [supported]}}}
+
+    def discover(params):
+        is_refused = server.count("server/discover") <= times
+        return (400, refusal) if is_refused else Stateless(revision).answer("server/discover", params)
+
+    server = Stateless(revision, {"server/discover": discover})
+    return server
+
+
+def discover_after_cold_start(params):
+    time.sleep(3)
+    return Stateless(MODERN).answer("server/discover", params)
+
+
 @pytest.fixture(scope="module")
 def hosted():
     return {
+        "names-2026-once": refusing_revision(MODERN, MODERN, times=1),
+        "names-2026-always": refusing_revision(LEGACY, MODERN, times=1000),
+        "names-2025": refusing_revision(LEGACY, LEGACY, times=1000),
+        "cold": Stateless(MODERN, {"server/discover": discover_after_cold_start}),
         **{name: with_prompts(pages) for name, pages in PAGED.items()},
         **{name: Stateless(toolsRefreshMs=300) for name in (*UNUSABLE, "was-real")},
         **{revision: with_app(revision) for revision in (LEGACY, MODERN)},
@@ -87,6 +110,23 @@ def servers(hosted):
 
 def names(fleet, server):
     return [tool.remote_name for tool in fleet.client.tools() if tool.server == server]
+
+
+@pytest.mark.parametrize(
+    ("server", "handshake"),
+    [
+        ("names-2026-once", ["server/discover", "server/discover"]),
+        ("names-2026-always", ["server/discover", "server/discover", "initialize"]),
+        ("names-2025", ["server/discover", "initialize"]),
+    ],
+)
+def test_a_refused_revision_is_followed_by_the_one_that_the_server_names(running, hosted, server, handshake):
+    methods = [request["method"] for request in hosted[server].requests]
+    assert methods[: methods.index("tools/list")] == handshake
+
+
+def test_a_server_that_is_slow_to_respond_isnt_taken_for_an_old_one(running, hosted):
+    assert hosted["cold"].count("initialize") == 0
 
 
 @pytest.mark.parametrize("server", PAGED)

@@ -7,6 +7,7 @@ whole tool list for one odd schema, and rewrites results through its models.
 import time
 from collections.abc import Awaitable, Callable, Mapping
 from contextlib import suppress
+from functools import partial
 from importlib.metadata import version
 from typing import Any
 
@@ -40,6 +41,8 @@ _MODERN_META = {
 }
 _LOG_LEVEL_KEY = "io.modelcontextprotocol/logLevel"
 _DISCOVER_SECONDS = 2.0
+_COLD_START_SECONDS = 15.0
+_UNSUPPORTED_REVISION = -32022
 _MOST_ROUNDS = 32
 _VALUES_PER_TOOL = 300  # on average; real definitions have far fewer
 _SUSPICIOUS_FAILURES = 3
@@ -81,12 +84,12 @@ class McpConnection:
     async def handshake(self, *, initialize_first: bool) -> None:
         """Agrees on a revision of MCP, by `server/discover` (2026) or `initialize` (2025 and earlier).
 
-        It sends one of the two, and then the other if the first is refused, or if `server/discover` gets no answer
-        within 2 s. The first to succeed wins.
+        It sends one of the two, and then the other if the first is refused, or if `server/discover` seems to be
+        ignored. The first to succeed wins.
         """
         handshakes = [self._initialize, self._discover] if initialize_first else [self._discover, self._initialize]
         errors: dict[object, Exception] = {}
-        first_failed = anyio.Event()
+        waiting_for_first = anyio.CancelScope()
 
         async def ask(handshake: Callable[[], Awaitable[None]]) -> None:
             try:
@@ -94,12 +97,12 @@ class McpConnection:
                 tasks.cancel_scope.cancel()
             except (ToolqError, Unsent, Lost) as error:
                 errors[handshake] = error
-                first_failed.set()
+                waiting_for_first.cancel()
 
         async with anyio.create_task_group() as tasks:
             tasks.start_soon(ask, handshakes[0])
-            with anyio.move_on_after(None if initialize_first else _DISCOVER_SECONDS):
-                await first_failed.wait()
+            with waiting_for_first:
+                await (anyio.sleep_forever() if initialize_first else self._until_discover_seems_ignored())
             if not self.ended.done():
                 await ask(handshakes[1])
         if self.protocol:
@@ -107,6 +110,12 @@ class McpConnection:
         if isinstance(lost := errors.get(self._discover), Lost) and not initialize_first and not self._over_http:
             raise DiedOnDiscover(str(lost))
         raise errors.get(self._initialize) or errors[handshakes[0]]
+
+    async def _until_discover_seems_ignored(self) -> None:
+        if self._over_http:  # a server that hasn't begun its response may only be starting, and so gets longer
+            with anyio.move_on_after(_COLD_START_SECONDS):
+                await self._peer.has_responded.wait()
+        await anyio.sleep(_DISCOVER_SECONDS)
 
     async def listen(self) -> None:
         """Keeps a `subscriptions/listen` request open, without which a 2026 server announces no changes.
@@ -274,7 +283,14 @@ class McpConnection:
         return True
 
     async def _discover(self) -> None:
-        reply = await self._request("server/discover", {"_meta": _MODERN_META}, {"mcp-protocol-version": MODERN})
+        ask = partial(self._request, "server/discover", {"_meta": _MODERN_META}, {"mcp-protocol-version": MODERN})
+        try:
+            reply = await ask()
+        except ErrorReply as error:
+            # MCP has a client retry with a revision that the error names. `initialize` does that for the older ones.
+            if MODERN not in _revisions_named_by(error):
+                raise
+            reply = await ask()
         offered = reply.get("supportedVersions")
         if not isinstance(offered, list) or MODERN not in offered:
             raise ServerError("it speaks no revision of MCP that toolq does")
@@ -330,6 +346,13 @@ class McpConnection:
 
 def _is_unknown_method(error: Exception) -> bool:
     return isinstance(error, ErrorReply) and error.number == METHOD_NOT_FOUND
+
+
+def _revisions_named_by(error: ErrorReply) -> list[Any]:
+    match error.upstream:
+        case {"data": {"supported": list(revisions)}} if error.number == _UNSUPPORTED_REVISION:
+            return revisions
+    return []
 
 
 def _needs_legacy_connection(request: ServerRequest) -> bool:

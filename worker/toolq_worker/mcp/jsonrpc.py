@@ -61,6 +61,7 @@ class Peer:
         # A transport that queues its requests sets this. It unqueues one, and returns False if that has left already.
         self.take_back: Callable[[int], bool] = lambda request_id: False
         self.ended: asyncio.Future[Exception] = self._loop.create_future()
+        self.has_responded = asyncio.Event()  # Streamable HTTP sets it when the first response begins
         # The handshake sets these, and later requests carry them.
         self.meta: dict[str, Any] = {}
         self.headers: dict[str, str] = {}

@@ -52,6 +52,7 @@ class _StreamableHttp(PostingTransport):
         stream = None
         try:
             async with self._client.exchange("POST", self._endpoint, self._post_headers(headers), message) as response:
+                self._peer.has_responded.set()
                 await self._raise_if_refused(response)
                 # Only `initialize` names no revision.
                 if _REVISION_HEADER not in headers and (session := response.headers.get(_SESSION_HEADER)):
