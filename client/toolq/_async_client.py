@@ -175,7 +175,7 @@ class AsyncClient:
         """
         request = CallRequest(self.agent, name, arguments, CallOptions.among(locals()))
         if answers:
-            request.context = CallContext({kind: {} for kind in answers}, log_level="info")
+            request.context = CallContext.answering(answers, {})
         return AsyncCall(self._backend, self.agent, *await self._backend.submit(request))
 
     def get(self, call_id: str) -> AsyncCall:

@@ -2,7 +2,7 @@
 
 import math
 import os
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from contextvars import ContextVar
 from enum import StrEnum
 from typing import Any, NamedTuple, Self
@@ -79,8 +79,14 @@ class CallContext(msgspec.Struct, frozen=True, rename="camel", omit_defaults=Tru
     log_level: str | None = None
     is_legacy: bool = False  # an MCP client of a 2025 revision
     takes_rounds: bool = False  # the caller itself sends the request again after an `input_required` result
+    wants_defaults: bool = False  # toolq completes its answers to forms, which an MCP client does for itself
     round_params: dict[str, Any] = {}
     meta: dict[str, str] = {}  # trace context
+
+    @classmethod
+    def answering(cls, kinds: Collection[str], meta: dict[str, str]) -> Self:
+        """The context of toolq's own clients, which name the kinds of question that they answer."""
+        return cls({kind: {} for kind in kinds}, log_level="info", wants_defaults="elicitation" in kinds, meta=meta)
 
 
 DEFAULT_CONTEXT = CallContext(log_level="info")

@@ -51,6 +51,24 @@ def test_a_question_is_answered_once_and_its_time_is_not_the_tools(running, serv
     assert (call.result().text, call.questions()) == ('{"model": "m"}', {})
 
 
+@pytest.mark.parametrize(
+    ("answer", "sent"),
+    [
+        ({"action": "accept", "content": {"seats": 0}}, {"action": "accept", "content": {"seats": 0, "aisle": False}}),
+        ({"action": "accept"}, {"action": "accept", "content": {"seats": 2, "aisle": False}}),
+        ({"action": "decline"}, {"action": "decline"}),
+    ],
+)
+@pytest.mark.parametrize("server", ["p", "new"])
+def test_an_accepted_form_gets_the_defaults_that_it_leaves_out(running, server, answer, sent):
+    fields = {"seats": {"default": 2}, "aisle": {"default": False}, "note": {"default": None}, "name": {}}
+    form = {"method": "elicitation/create", "params": {"message": "Book?", "requestedSchema": {"properties": fields}}}
+    call = running.client.submit(f"mcp__{server}__act", {"question": form}, answers=["elicitation"])
+    [name] = call.questions()
+    call.answer(name, answer)
+    assert json.loads(call.result().text) == sent
+
+
 def test_a_question_that_comes_late_ends_the_wait_for_it(running):
     call = running.client.submit("mcp__p__act", SAMPLING | {"then": "ask", "tag": "late"}, answers=["sampling"])
     with ThreadPoolExecutor(2) as threads:

@@ -55,7 +55,7 @@ def as_call_request(call: NewCall, agent: str | None, trace: Mapping[str, object
         request.id = api.call_id_for(call.request_id, call.tool)
         request.resent_after_ms = call.resent_after_ms or 0  # a caller may send it again without saying so
     if (meta := tracing.context_in(call.trace or trace)) or call.answers:
-        request.context = CallContext({kind: {} for kind in call.answers}, log_level="info", meta=meta)
+        request.context = CallContext.answering(call.answers, meta)
     return request
 
 

@@ -41,6 +41,7 @@ class Conversation:
     _timer: asyncio.TimerHandle | None = None
     _writing: asyncio.Future[object] | None = None
     _open: dict[str, asyncio.Future[Answer]] = field(default_factory=dict)  # unanswered questions, by name
+    _defaults: dict[str, dict[str, Any]] = field(default_factory=dict)  # of the open forms that toolq completes
     _time_left: float = 0.0  # of the call's timeout, while a question is open
 
     @property
@@ -86,6 +87,8 @@ class Conversation:
         # The name has the delivery number, so a late answer to an earlier attempt can't match this question.
         name = f"q{self.delivery.record.deliveries}-{self._questions}"
         answer = self._open[name] = asyncio.get_running_loop().create_future()
+        if self.delivery.context.wants_defaults:
+            self._defaults[name] = _defaults_of(request)
         answer.add_done_callback(lambda _: self._withdraw_if_open(name))
         self.delivery.ask(name, request, on_refusal=lambda: self._refuse(name))
         return answer
@@ -97,8 +100,9 @@ class Conversation:
             log.error("The answers for call %s can't be read: %s", self.delivery.id, error)
             return
         for name, answer in answers.items():
+            completed = _with_defaults(answer, self._defaults.get(name))
             if (waiting := self._take(name)) and not waiting.done():
-                waiting.set_result(answer)
+                waiting.set_result(completed)
 
     def close(self) -> None:
         if self._timer:
@@ -108,6 +112,7 @@ class Conversation:
             self._open.popitem()[1].cancel()
 
     def _take(self, name: str) -> asyncio.Future[Answer] | None:
+        self._defaults.pop(name, None)
         if (answer := self._open.pop(name, None)) and not self._open:
             self.scope.deadline = anyio.current_time() + self._time_left
         return answer
@@ -143,3 +148,21 @@ def _is_declared(request: dict[str, Any], capabilities: dict[str, Any]) -> bool:
         case "sampling", {"tools": list()}:
             return "tools" in features
     return True
+
+
+def _defaults_of(request: dict[str, Any]) -> dict[str, Any]:
+    match request:
+        case {"method": "elicitation/create", "params": {"requestedSchema": {"properties": dict(fields)}}}:
+            defaults = {name: each.get("default") for name, each in fields.items() if isinstance(each, dict)}
+            # An answer can't hold null, which pydantic writes as the default of an optional field.
+            return {name: default for name, default in defaults.items() if default is not None}
+    return {}
+
+
+def _with_defaults(answer: Answer, defaults: dict[str, Any] | None) -> Answer:
+    """Adds the default of each field that an accepted form leaves out."""
+    result = answer.get("result")
+    if not defaults or not isinstance(result, dict) or result.get("action") != "accept":
+        return answer
+    given = result.get("content") or {}
+    return {"result": result | {"content": defaults | given}} if isinstance(given, dict) else answer
