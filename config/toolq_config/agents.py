@@ -12,7 +12,8 @@ from toolq_config.fleet_settings import AgentSettings, FleetSettings
 from toolq_config.values import parse_rate
 from toolq_core.policy import AgentPolicy, Disclosure, Policy, could_match
 
-_PATTERNS = {"allow": "allow", "deny": "deny", "requireApproval": "require_approval"}
+_TOOL_PATTERNS = {"allow": "allow", "deny": "deny", "requireApproval": "require_approval"}
+_PATTERNS = _TOOL_PATTERNS | {"actsFor": "acts_for"}
 _OUR_KEYS = set(map(to_camel, AgentSettings.model_fields))
 
 
@@ -91,7 +92,7 @@ def doubts(fleet: FleetSettings, servers: Collection[str]) -> Iterator[str]:
     if fleet.agents == {}:
         yield "`agents` is empty, so every call is refused"
     for agent, settings in (fleet.agents or {}).items():
-        for key, name in _PATTERNS.items():
+        for key, name in _TOOL_PATTERNS.items():
             for pattern in getattr(settings, name):
                 for warning in _pattern_warnings(pattern, servers, fleet):
                     yield f"agents.{agent}.{key}: `{pattern}` {warning}"

@@ -77,6 +77,8 @@ class AgentSettings(Block):
     """Its share of a busy server, beside the other agents that have calls waiting."""
     token: Text | None = None
     """Its bearer token at the gateway."""
+    acts_for: list[Pattern] = []
+    """Patterns of the users that it may name at the gateway, such as *@example.com. They add up as `allow` does."""
     discovery: Literal["list", "search"] = "list"
     """With `search`, the gateway shows a model three tools that find, describe and call the others."""
     short_names: bool = False
@@ -100,6 +102,8 @@ class JwtSettings(Block):
     """By default, the one in the issuer's metadata."""
     agent_claim: Text = "sub"
     """The claim that names the agent."""
+    user_claim: Text | None = None
+    """The claim that names the user. A token that has it can name no other."""
     resource: TrustedUrl | None = None
     """The gateway's public URL, without /mcp. By default, the one that a request came to."""
 

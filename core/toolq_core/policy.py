@@ -29,6 +29,9 @@ class _Patterns:
         either = "|".join(f"(?P<p{index}>{fnmatch.translate(pattern)})" for index, pattern in enumerate(patterns))
         self._match = re.compile(either or "(?!)").match
 
+    def matches(self, name: str) -> bool:
+        return bool(self._match(name))
+
     def first_for(self, tool: Tool) -> str | None:
         """Returns the first pattern that matches the tool's public name, or else its name as the server spells it.
 
@@ -55,6 +58,7 @@ class AgentPolicy(msgspec.Struct, frozen=True, dict=True, rename="camel", omit_d
     keys_from_call_ids: bool = False
     resumable_streams: bool = True
     default_session: str | None = None
+    acts_for: tuple[str, ...] = ()
 
     def decide(self, tool: Tool) -> Verdict:
         allow, deny, require_approval = self._patterns
@@ -78,6 +82,9 @@ class AgentPolicy(msgspec.Struct, frozen=True, dict=True, rename="camel", omit_d
             return False
         return any(could_match(pattern, server) for pattern in self.allow)
 
+    def may_act_for(self, user: str) -> bool:
+        return self._users.matches(user)
+
     @property
     def rules(self) -> Hashable:
         """A value that two agents have in common only if they are allowed the same tools."""
@@ -91,6 +98,10 @@ class AgentPolicy(msgspec.Struct, frozen=True, dict=True, rename="camel", omit_d
     @cached_property
     def _patterns(self) -> tuple[_Patterns, _Patterns, _Patterns]:
         return _Patterns(self.allow), _Patterns(self.deny), _Patterns(self.require_approval)
+
+    @cached_property
+    def _users(self) -> _Patterns:
+        return _Patterns(self.acts_for)
 
 
 def could_match(pattern: str, server: str) -> bool:

@@ -1,4 +1,4 @@
-"""Who may use the gateway, and as which agent."""
+"""Who may use the gateway, and as which agent and user."""
 
 import hashlib
 import logging
@@ -16,6 +16,7 @@ from toolq_core.errors import UsageError
 from toolq_core.network import is_loopback
 from toolq_core.policy import DEFAULT_AGENT
 from toolq_gateway.exchange import Json, RpcError
+from toolq_gateway.identity import Identity
 from toolq_gateway.issuer import BadToken, Issuer, IssuerUnreachable
 
 log = logging.getLogger("toolq.gateway")
@@ -45,10 +46,7 @@ class Access:
         self._issuer: Issuer | None = None
         self._metrics_digest: bytes | None = None
         self._needs_token = True
-
-    @property
-    def tells_agents_apart(self) -> bool:
-        return bool(self._agents_by_digest or self._issuer)
+        self._anonymous = Identity(None)
 
     def configure(self, config: Config | None) -> None:
         agents, jwt = (config.fleet.agents, config.fleet.jwt) if config else (None, None)
@@ -64,6 +62,7 @@ class Access:
             self._issuer = Issuer(jwt) if jwt else None
         is_open = agents is None or (DEFAULT_AGENT in agents and DEFAULT_AGENT not in tokens)
         self._needs_token = bool(jwt) or not is_open or not is_loopback(self._host)
+        self._anonymous = Identity(None, is_local=agents is None)
 
     def check_site(self, headers: Mapping[str, str]) -> None:
         """Raises `RpcError` if the Host or Origin header suggests that a foreign web page sent the request.
@@ -104,18 +103,18 @@ class Access:
         if not is_open and _digest(_bearer(headers)) != self._metrics_digest:
             raise RpcError(INVALID_REQUEST, "Give the config's `metricsToken`, as a bearer token.", status=401)
 
-    async def agent_for(self, headers: Mapping[str, str]) -> str | None:
-        """Returns the token's agent, or None for an anonymous caller. Raises `RpcError` for a bad or missing token."""
-        if not (token := _bearer(headers)) or not self.tells_agents_apart:
+    async def identify(self, headers: Mapping[str, str]) -> Identity:
+        """Returns whom the token stands for. Raises `RpcError` for a bad or missing token."""
+        if not (token := _bearer(headers)) or not (self._agents_by_digest or self._issuer):
             if self._needs_token:
                 raise unidentified()
-            return None
+            return self._anonymous
         if agent := self._agents_by_digest.get(digest := _digest(token)):
-            return agent
+            return Identity(agent)
         try:
             if self._issuer is None:
                 raise BadToken("it is no agent's")
-            return await self._issuer.agent_of(token, digest)
+            return await self._issuer.identify(token, digest)
         except BadToken as error:
             raise RpcError(INVALID_REQUEST, f"The token is refused: {error}.", status=401) from None
         except IssuerUnreachable:

@@ -12,8 +12,9 @@ from toolq_core.errors import BrokerUnavailable
 from toolq_core.fleet import Manifest
 from toolq_core.loops import keep_running
 from toolq_core.wakeup import Wakeup
-from toolq_gateway.exchange import Caller, Json, Send, notification
+from toolq_gateway.exchange import Json, Send, notification
 from toolq_gateway.fleet import Fleet
+from toolq_gateway.identity import Identity
 
 TOOLS_CHANGED = "notifications/tools/list_changed"
 LIST_CHANGES = {
@@ -27,7 +28,7 @@ _RENEW_SECONDS = 20.0
 
 @dataclass(eq=False)
 class ChangeStream:
-    caller: Caller
+    caller: Identity
     methods: Collection[str]
     send: Send
     meta: Json = field(default_factory=dict)
@@ -121,8 +122,8 @@ class Changes:
                 stream.notify(method, uri)
 
     def _concerns(self, stream: ChangeStream, server: str) -> bool:
-        agent, own_server = stream.caller
-        return own_server in (None, server) and self._fleet.manifest.policy.of(agent).may_reach(server)
+        caller = stream.caller
+        return caller.server in (None, server) and self._fleet.manifest.policy.of(caller.agent).may_reach(server)
 
     def _wake_all(self) -> None:
         for stream in self._streams:

@@ -14,12 +14,15 @@ from mcp_types.version import LATEST_HANDSHAKE_VERSION
 
 from toolq_broker.mcp_clients.sessions import McpSession, McpSessions
 from toolq_core.apps import declared_apps
-from toolq_core.errors import BrokerUnavailable
+from toolq_core.errors import BrokerUnavailable, Interrupted
+from toolq_core.names import LONGEST_NAME
 from toolq_gateway.changes import LIST_CHANGES, Changes, ChangeStream
 from toolq_gateway.event_ids import OpenRequest, find_call
-from toolq_gateway.exchange import Caller, Exchange, Json, RpcError, Send, discard
+from toolq_gateway.exchange import Exchange, Json, RpcError, Send, discard
 from toolq_gateway.fleet import Fleet
+from toolq_gateway.identity import Identity
 from toolq_gateway.methods import Methods
+from toolq_gateway.ownership import find_own
 from toolq_gateway.relay import LOG_LEVELS, QUESTION_SEPARATOR
 from toolq_gateway.revisions import LAST_WITHOUT_HEADER
 
@@ -38,7 +41,7 @@ class Endpoint:
         self.event_streams: Counter[tuple[str | None, str]] = Counter()  # by agent and kind
         self._methods = Methods(fleet, self.sessions, self.changes)
 
-    def modern(self, message: Json, caller: Caller, send: Send, headers: Mapping[str, str] | None) -> Exchange:
+    def modern(self, message: Json, caller: Identity, send: Send, headers: Mapping[str, str] | None) -> Exchange:
         """Checks a request of MCP's 2026 revision, which carries the client's capabilities and log level itself."""
         name_param = "taskId" if message["method"] in ("tasks/get", "tasks/update", "tasks/cancel") else None
         route = classify_inbound_request(message, headers=headers, name_param=name_param)
@@ -51,7 +54,7 @@ class Endpoint:
         return exchange
 
     def legacy(
-        self, message: Json, caller: Caller, send: Send, headers: Mapping[str, str] | None, session: McpSession | None
+        self, message: Json, caller: Identity, send: Send, headers: Mapping[str, str] | None, session: McpSession | None
     ) -> Exchange:
         """Wraps a request of a 2025 revision, whose capabilities and log level come from the client's session."""
         exchange = Exchange.of(
@@ -65,7 +68,7 @@ class Endpoint:
         return exchange
 
     async def resumed(
-        self, request: OpenRequest, revision: str, caller: Caller, send: Send, session: McpSession | None
+        self, request: OpenRequest, revision: str, caller: Identity, send: Send, session: McpSession | None
     ) -> Exchange:
         """Rebuilds a request whose stream broke. If its call isn't this caller's, its response will be an error."""
         message = {
@@ -75,8 +78,9 @@ class Endpoint:
         }
         exchange = self.legacy(message, caller, send, {"mcp-protocol-version": revision}, session)
         exchange.accepted_id, exchange.progress, exchange.total = request.call_id, request.progress, request.total
-        exchange.resumes = await find_call(self.fleet.link, request, caller, exchange.session)
-        exchange.key_digest = exchange.resumes.key if exchange.resumes else None
+        exchange.resumes = await find_call(self.fleet, request, caller, exchange.session)
+        if record := exchange.resumes:
+            exchange.key_digest, exchange.caller = record.key, caller._replace(user=record.user)
         return exchange
 
     async def respond(self, exchange: Exchange) -> tuple[int, Json]:
@@ -89,7 +93,7 @@ class Endpoint:
             log.exception("A %s request met an unexpected error", exchange.method)
             return 500, RpcError(INTERNAL_ERROR, "The gateway met an unexpected error.").response(exchange.id)
 
-    async def handle_notice(self, message: Json, caller: Caller, session: McpSession) -> None:
+    async def handle_notice(self, message: Json, caller: Identity, session: McpSession) -> None:
         """Handles a 2025 client's message that gets no response: a notification, or an answer to a question."""
         match message:
             case {"method": "notifications/cancelled", "params": {"requestId": request_id}}:
@@ -97,7 +101,9 @@ class Endpoint:
             case {"id": str(question_id)} if "method" not in message and QUESTION_SEPARATOR in question_id:
                 call_id, _, name = question_id.rpartition(QUESTION_SEPARATOR)
                 answer: Json = {part: message[part] for part in ("result", "error") if part in message}
-                await self.fleet.answer(call_id, {name: answer}, agent=caller.agent, owner=session.id)
+                with suppress(Interrupted):  # the record is damaged
+                    if call := await find_own(self.fleet, caller, call_id[:LONGEST_NAME]):
+                        await self.fleet.answer(call_id, {name: answer}, call.agent, session.id, call.user)
 
     async def cancel_call(self, exchange: Exchange, *, spare_keyed: bool) -> None:
         """`spare_keyed` is for a caller that only timed out or lost its connection. With a key, it can come back."""
@@ -107,11 +113,11 @@ class Endpoint:
             with suppress(BrokerUnavailable):
                 await self.fleet.cancel(exchange.call_id)
 
-    async def close_session(self, caller: Caller, session_id: str) -> None:
+    async def close_session(self, caller: Identity, session_id: str) -> None:
         await self.sessions.close(session_id)
-        await self.fleet.close_session(caller.agent, _tool_session_of(session_id))
+        await self.fleet.close_session(caller.agent, _tool_session_of(session_id), user=caller.user)
 
-    async def stream_changes(self, caller: Caller, session_id: str, send: Send) -> None:
+    async def stream_changes(self, caller: Identity, session_id: str, send: Send) -> None:
         await self.changes.serve(ChangeStream(caller, LIST_CHANGES.values(), send, session=session_id))
 
 

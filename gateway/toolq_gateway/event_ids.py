@@ -13,11 +13,13 @@ import msgspec
 from mcp_types import INVALID_REQUEST
 from mcp_types.version import HANDSHAKE_PROTOCOL_VERSIONS
 
-from toolq_broker.calls.record import Record, read_record
-from toolq_broker.redis.link import Link
+from toolq_broker.calls.record import Record
 from toolq_core.errors import Interrupted
 from toolq_core.names import LONGEST_NAME
-from toolq_gateway.exchange import Caller, Exchange, RpcError
+from toolq_gateway.exchange import Exchange, RpcError
+from toolq_gateway.fleet import Fleet
+from toolq_gateway.identity import Identity
+from toolq_gateway.ownership import find_own
 
 PREFIX = "toolq."
 # The id comes back in a header, and proxies refuse one of over 8 KB.
@@ -60,16 +62,16 @@ class EventId(msgspec.Struct, array_like=True):
         raise RpcError(INVALID_REQUEST, "The Last-Event-ID is damaged. Send it as it came.", status=400)
 
 
-async def find_call(link: Link, request: OpenRequest, caller: Caller, session: str | None) -> Record | None:
-    """Returns the call's record if this agent made it, in this MCP session, and the endpoint serves its server."""
+async def find_call(fleet: Fleet, request: OpenRequest, caller: Identity, session: str | None) -> Record | None:
+    """Returns the call's record if it is the caller's own, and was made in this MCP session."""
     record = None
     with suppress(Interrupted):  # a damaged record can't say whose it is
-        record = await read_record(link, request.call_id)
-    if record is None or (record.agent, record.method) != (caller.agent, request.method):
+        record = await find_own(fleet, caller, request.call_id)
+    if record is None or record.method != request.method:
         return None
     # A keyed call passes to the last session that sent its key. The mark shows that this one has sent it too.
     is_own = record.owner == session or (record.key and request.key_mark == _key_mark(session, record.key))
-    return record if is_own and caller.server in (None, record.server) else None
+    return record if is_own else None
 
 
 def _key_mark(session: str | None, key_digest: str | None) -> str | None:

@@ -15,14 +15,15 @@ from toolq_core.events import Event
 from toolq_core.policy import Policy
 from toolq_gateway.changes import ChangeStream
 from toolq_gateway.endpoint import Endpoint
-from toolq_gateway.exchange import Caller, RpcError
+from toolq_gateway.exchange import RpcError
+from toolq_gateway.identity import Identity
 from toolq_gateway.reply import Reply
 
 # For each agent, since every stream holds a connection to Redis.
 _MOST_STREAMS = {"the fleet's events": 16, "calls' events": 128}
 
 
-async def stream_events(endpoint: Endpoint, reply: Reply, agent: str | None, after: str, *, own_only: bool) -> None:
+async def stream_events(endpoint: Endpoint, reply: Reply, identity: Identity, after: str) -> None:
     fleet = endpoint.fleet
     try:
         after = await cursor(fleet.link, after)
@@ -34,29 +35,29 @@ async def stream_events(endpoint: Endpoint, reply: Reply, agent: str | None, aft
             async for event in events:
                 await fleet.catalog.fresh()
                 policy = fleet.manifest.policy
-                if (not own_only and policy.agents is None) or _may_see(agent, event, policy):
+                if _may_see(identity, event, policy):
                     await _write(reply, event)
 
     reply.headers.append((EVENT_CURSOR_HEADER.encode(), after.encode()))
-    await _stream(endpoint, reply, agent, "the fleet's events", forward)
+    await _stream(endpoint, reply, identity, "the fleet's events", forward)
 
 
-async def stream_call_events(endpoint: Endpoint, reply: Reply, agent: str | None, call_id: str) -> None:
+async def stream_call_events(endpoint: Endpoint, reply: Reply, identity: Identity, call_id: str) -> None:
     async def forward() -> None:
         async with aclosing(endpoint.fleet.call_events(call_id)) as events:
             async for event in events:
                 await _write(reply, event)
         await reply.write(b"event: end\ndata: {}\n\n")
 
-    await _stream(endpoint, reply, agent, "calls' events", forward)
+    await _stream(endpoint, reply, identity, "calls' events", forward)
 
 
 async def _stream(
-    endpoint: Endpoint, reply: Reply, agent: str | None, kind: str, forward: Callable[[], Awaitable[None]]
+    endpoint: Endpoint, reply: Reply, identity: Identity, kind: str, forward: Callable[[], Awaitable[None]]
 ) -> None:
     async def until_closing() -> None:
         async def listen() -> None:
-            await endpoint.changes.serve(ChangeStream(Caller(agent, None), (), reply.post))
+            await endpoint.changes.serve(ChangeStream(identity, (), reply.post))
             tasks.cancel_scope.cancel()
 
         async with anyio.create_task_group() as tasks:
@@ -66,9 +67,9 @@ async def _stream(
             tasks.cancel_scope.cancel()
 
     await endpoint.fleet.catalog.fresh(recheck=True)  # so that a client hears of an outage, and can give up
-    if endpoint.event_streams[agent, kind] >= (most := _MOST_STREAMS[kind]):
+    if endpoint.event_streams[identity.agent, kind] >= (most := _MOST_STREAMS[kind]):
         raise RpcError(INVALID_REQUEST, f"An agent may have {most} streams of {kind} on one gateway.", status=429)
-    endpoint.event_streams += (own := Counter([(agent, kind)]))
+    endpoint.event_streams += (own := Counter([(identity.agent, kind)]))
     try:
         reply.may_stream = True
         await reply.write(b": listening\n\n")
@@ -86,7 +87,13 @@ async def _write(reply: Reply, event: Event) -> None:
     await reply.write(b"id: %b\nevent: %b\ndata: %b\n\n" % fields)
 
 
-def _may_see(agent: str | None, event: Event, policy: Policy) -> bool:
-    if event.call_id or event.agent:
-        return event.agent == agent
-    return event.server is None or policy.of(agent).may_reach(event.server)
+def _may_see(identity: Identity, event: Event, policy: Policy) -> bool:
+    if identity.is_trusted(policy) and identity.user is None:
+        return True
+    if event.call_id:
+        return identity.owns(event.agent, event.user, policy)
+    if event.user and not identity.may_act_for(event.user, policy):  # it is about a login or a secret
+        return False
+    if event.agent:
+        return event.agent == identity.agent
+    return event.server is None or policy.of(identity.agent).may_reach(event.server)

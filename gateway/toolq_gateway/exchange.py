@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple, Self
+from typing import Any, Self
 
 from mcp_types import INTERNAL_ERROR
 
@@ -10,6 +10,7 @@ from toolq_broker.calls.record import Record
 from toolq_core.apps import declared_apps
 from toolq_core.backend import Json as Json
 from toolq_core.errors import BrokerUnavailable
+from toolq_gateway.identity import Identity
 
 Send = Callable[[Json], None]
 
@@ -33,18 +34,14 @@ def as_rpc_error(error: RpcError | BrokerUnavailable) -> RpcError:
     return error if isinstance(error, RpcError) else RpcError(INTERNAL_ERROR, f"{error.code}: {error}", status=503)
 
 
-class Caller(NamedTuple):
-    agent: str | None
-    server: str | None  # set if the endpoint serves only this server, as /mcp/SERVER does
-
-
 @dataclass(slots=True)
 class Exchange:
     id: str | int
     method: str
     params: Json
     meta: Json
-    caller: Caller
+    opener: Identity  # as the connection has it. An MCP session belongs to this one
+    caller: Identity  # the same, with the user that `_meta` names
     send: Send  # sends the caller a message ahead of the response; `discard` if it takes none
     headers: Mapping[str, str] | None
     revision: str
@@ -62,9 +59,9 @@ class Exchange:
     own_session: str | None = None  # the default `tool_session`: the MCP session's, stdin's, or else the agent's
 
     @classmethod
-    def of(cls, message: Json, caller: Caller, send: Send, headers: Mapping[str, str] | None, revision: str) -> Self:
-        params, request_id = message.get("params", {}), message["id"]
-        return cls(request_id, message["method"], params, params.get("_meta", {}), caller, send, headers, revision)
+    def of(cls, message: Json, caller: Identity, send: Send, headers: Mapping[str, str] | None, revision: str) -> Self:
+        method, params = message["method"], message.get("params", {})
+        return cls(message["id"], method, params, params.get("_meta", {}), caller, caller, send, headers, revision)
 
     @property
     def key(self) -> Any:

@@ -16,7 +16,7 @@ from mcp_types.version import HANDSHAKE_PROTOCOL_VERSIONS
 from toolq_broker.catalog.manifests import has_catalog
 from toolq_broker.mcp_clients.sessions import McpSession
 from toolq_broker.operate import metrics
-from toolq_core.errors import BrokerUnavailable, InvalidArguments
+from toolq_core.errors import BrokerUnavailable, Denied, InvalidArguments
 from toolq_gateway import event_ids, results
 from toolq_gateway.access import METADATA_PATH, Access, unidentified
 from toolq_gateway.api.app import Api
@@ -24,7 +24,8 @@ from toolq_gateway.api.waits import Waits
 from toolq_gateway.batches import is_batch, start_batch
 from toolq_gateway.endpoint import Endpoint, agreed_revision
 from toolq_gateway.events import stream_events
-from toolq_gateway.exchange import TOOL_SESSION_HEADER, Caller, Exchange, Json, RpcError, as_rpc_error, discard
+from toolq_gateway.exchange import TOOL_SESSION_HEADER, Exchange, Json, RpcError, as_rpc_error, discard
+from toolq_gateway.identity import Identity, user_in, with_user
 from toolq_gateway.large_results import for_stream
 from toolq_gateway.messages import ENVELOPE_BYTES, names_its_revision, parse_message, request_id_in, too_large
 from toolq_gateway.reply import AsgiReceive, AsgiSend, Disconnected, Message, Reply, accepts_streams
@@ -52,6 +53,8 @@ class HttpApp:
             await _refuse(scope, reply, as_rpc_error(error))
         except InvalidArguments as error:
             await _refuse(scope, reply, RpcError(INVALID_REQUEST, error.message, status=400))
+        except Denied as error:
+            await _refuse(scope, reply, RpcError(INVALID_REQUEST, f"{error.code}: {error.message}", status=403))
         except LeftToAnother:
             await reply.finish(200)
         except Disconnected:
@@ -79,30 +82,31 @@ class HttpApp:
             if path == "/metrics":
                 self._access.check_scraper(headers)
                 return await reply.finish_with(metrics.CONTENT_TYPE, await metrics.exposition(self._fleet.link))
-            agent = await self._identify(headers)
+            identity = await self._identify(headers)
         except RpcError as error:
             if error.status == 401:
                 reply.headers.append((b"www-authenticate", self._access.challenge(headers, path).encode()))
             raise
         if len(headers) < len(pairs) and (repeated := find_duplicated_routing_header(pairs)):
             raise RpcError(HEADER_MISMATCH, f"The {repeated} header appears more than once.", status=400)
+        identity = await with_user(self._fleet, identity, user_in(scope["headers"]), f"{method} {path}")
         if path == "/events" and method == "GET":
             query = parse_qs(scope["query_string"].decode("latin-1"))
             after = headers.get("last-event-id") or query.get("after", [""])[0]
-            reply.before_each_write = partial(self._recheck_token, headers, agent)
-            return await stream_events(self._endpoint, reply, agent, after, own_only=self._access.tells_agents_apart)
+            reply.before_each_write = partial(self._recheck_token, headers, identity)
+            return await stream_events(self._endpoint, reply, identity, after)
         if path != "/mcp" and not path.startswith("/mcp/"):
             raise RpcError(
                 INVALID_REQUEST, "The fleet is at /mcp, each server at /mcp/SERVER, and JSON at /v1.", status=404
             )
-        caller = Caller(agent, await self._server_named(path[5:].removesuffix("/"), agent))
+        caller = identity._replace(server=await self._server_named(path[5:].removesuffix("/"), identity.agent))
         reply.may_stream = accepts_streams(headers.get("accept", ""))
         if method == "POST":
             return await self._post(reply, headers, caller)
         if method == "GET" and headers.get("last-event-id", "").startswith(event_ids.PREFIX):
             return await self._resume(reply, headers, caller)
         if method == "DELETE" and TOOL_SESSION_HEADER in headers:
-            await self._fleet.close_session(agent, headers[TOOL_SESSION_HEADER])
+            await self._fleet.close_session(caller.agent, headers[TOOL_SESSION_HEADER], user=caller.user)
             return await reply.finish(200)
         if method not in ("GET", "DELETE") or not (session := await self._session(headers, caller)):
             reply.headers.append((b"allow", b"POST"))
@@ -112,25 +116,25 @@ class HttpApp:
         else:
             _require_stream(reply)
             await reply.write(b": listening\n\n")
-            reply.before_each_write = partial(self._recheck_token, headers, agent)
+            reply.before_each_write = partial(self._recheck_token, headers, caller)
             await reply.during(self._endpoint.stream_changes(caller, session.id, reply.post))
         return await reply.finish(200)
 
-    async def _identify(self, headers: Mapping[str, str]) -> str | None:
-        agent = await self._access.agent_for(headers)
-        if not self._fleet.manifest.policy.admits(agent):
+    async def _identify(self, headers: Mapping[str, str]) -> Identity:
+        identity = await self._access.identify(headers)
+        if not self._fleet.manifest.policy.admits(agent := identity.agent):
             await self._fleet.catalog.fresh(recheck=True)
             if not self._fleet.manifest.policy.admits(agent):
                 refusal = f"denied: the agent {agent!r} isn't in the fleet's `agents`, which has no `default`."
                 raise unidentified() if agent is None else RpcError(INVALID_REQUEST, refusal, status=403)
-        return agent
+        return identity
 
-    async def _recheck_token(self, headers: Headers, agent: str | None) -> None:
+    async def _recheck_token(self, headers: Headers, caller: Identity) -> None:
         """Runs before each write to an open-ended stream, so that the stream ends when its token stops being valid."""
-        if await self._identify(headers) != agent:
+        if not (await self._identify(headers)).owns(caller.agent, caller.user, self._fleet.manifest.policy):
             raise unidentified()
 
-    async def _post(self, reply: Reply, headers: Headers, caller: Caller) -> None:
+    async def _post(self, reply: Reply, headers: Headers, caller: Identity) -> None:
         if not headers.get("content-type", "").lower().startswith("application/json"):
             raise RpcError(INVALID_REQUEST, "The Content-Type must be application/json.", status=415)
         limits = self._fleet.manifest.limits
@@ -147,7 +151,7 @@ class HttpApp:
                 raise
             await reply.finish(200, {"jsonrpc": "2.0", "id": message.get("id"), "result": results.error_result(error)})
 
-    async def _serve_batch(self, body: bytes, reply: Reply, headers: Headers, caller: Caller) -> None:
+    async def _serve_batch(self, body: bytes, reply: Reply, headers: Headers, caller: Identity) -> None:
         endpoint, session = self._endpoint, await self._session(headers, caller)
         send, stream = reply.post if reply.may_stream else discard, self._resumable(reply, headers, caller)
 
@@ -170,7 +174,7 @@ class HttpApp:
         is_sent = stream and stream.has_ids
         await reply.finish(200 if responses else 202, responses if responses and not is_sent else None)
 
-    async def _resume(self, reply: Reply, headers: Headers, caller: Caller) -> None:
+    async def _resume(self, reply: Reply, headers: Headers, caller: Identity) -> None:
         _require_stream(reply)
         endpoint, last = self._endpoint, event_ids.EventId.decode(headers["last-event-id"])
         if not last.requests:  # the TypeScript SDK asks for more after a response that is an error
@@ -189,13 +193,13 @@ class HttpApp:
         await reply.during(asyncio.gather(*map(respond, exchanges)))
         return await reply.finish(200)
 
-    def _resumable(self, reply: Reply, headers: Headers, caller: Caller) -> ResumableStream | None:
+    def _resumable(self, reply: Reply, headers: Headers, caller: Identity) -> ResumableStream | None:
         """A client that doesn't name event streams, such as curl with its `*/*`, wouldn't resume one."""
         is_wanted = reply.may_stream and "text/event-stream" in headers.get("accept", "")
         is_on = self._fleet.manifest.policy.of(caller.agent).resumable_streams
         return ResumableStream(reply, self._endpoint.leaving) if is_wanted and is_on else None
 
-    async def _serve(self, message: Json, reply: Reply, headers: Headers, caller: Caller) -> None:
+    async def _serve(self, message: Json, reply: Reply, headers: Headers, caller: Identity) -> None:
         endpoint, send = self._endpoint, reply.post if reply.may_stream else discard
         revision = headers.get("mcp-protocol-version", HANDSHAKE_PROTOCOL_VERSIONS[-1])
         is_modern = revision not in HANDSHAKE_PROTOCOL_VERSIONS or names_its_revision(message)
@@ -207,7 +211,7 @@ class HttpApp:
             return await reply.finish(202)
         if message["method"] == "subscriptions/listen":
             _require_stream(reply)
-            reply.before_each_write = partial(self._recheck_token, headers, caller.agent)
+            reply.before_each_write = partial(self._recheck_token, headers, caller)
         if is_modern:
             exchange = endpoint.modern(message, caller, send, headers)
         else:
@@ -227,7 +231,7 @@ class HttpApp:
             reply.headers.append((_SESSION_HEADER.encode(), exchange.session.encode()))
         return await reply.finish(status, response)
 
-    async def _session(self, headers: Headers, caller: Caller) -> McpSession | None:
+    async def _session(self, headers: Headers, caller: Identity) -> McpSession | None:
         """Returns the session that the request names. If it names none, it is served with no client capabilities."""
         if _SESSION_HEADER not in headers:
             return None

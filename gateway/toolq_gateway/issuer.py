@@ -14,8 +14,10 @@ import msgspec
 
 from toolq_config.fleet_settings import JwtSettings
 from toolq_config.urls import check_trusted_url
-from toolq_core.errors import describe
+from toolq_core.errors import InvalidArguments, describe
+from toolq_core.names import checked_name
 from toolq_core.proxies import ProxyTransport
+from toolq_gateway.identity import Identity
 
 log = logging.getLogger("toolq.gateway")
 
@@ -44,23 +46,22 @@ class Issuer:
         self._keys: list[jwt.PyJWK] = []
         self._fetched_at = self._tried_at = -math.inf
         self._fetching = asyncio.Lock()
-        self._verified: dict[bytes, tuple[str, float]] = {}  # token digest -> (agent, expiry time)
+        self._verified: dict[bytes, tuple[Identity, float]] = {}  # by the token's digest, with its expiry time
 
-    async def agent_of(self, token: str, digest: bytes) -> str:
+    async def identify(self, token: str, digest: bytes) -> Identity:
         age = time.monotonic() - self._fetched_at
         # While one request fetches new keys, the others go on with the old ones.
         if age > _KEYS_USABLE_SECONDS or (age > _KEYS_FRESH_SECONDS and not self._fetching.locked()):
             await self._fetch_keys()
-        agent, good_until = self._verified.get(digest, ("", 0))
-        if time.time() >= good_until:
-            claims = await self._verify(token)
-            agent = claims.get(self.settings.agent_claim, "")
-            if not isinstance(agent, str) or not 0 < len(agent) <= 200 or not agent.isprintable():
-                raise BadToken(f"its `{self.settings.agent_claim}` claim isn't an agent's name")
+        identity, good_until = self._verified.get(digest, (None, 0))
+        if identity is None or time.time() >= good_until:
+            claims, user_claim = await self._verify(token), self.settings.user_claim
+            user = _name_in(claims, user_claim, "a user") if user_claim and user_claim in claims else None
+            identity = Identity(_name_in(claims, self.settings.agent_claim, "an agent"), user)
             if len(self._verified) >= _MOST_REMEMBERED:
                 self._verified.clear()
-            self._verified[digest] = (agent, float(claims["exp"]) + _LEEWAY_SECONDS)
-        return agent
+            self._verified[digest] = (identity, float(claims["exp"]) + _LEEWAY_SECONDS)
+        return identity
 
     async def _verify(self, token: str) -> dict[str, Any]:
         settings = self.settings
@@ -113,6 +114,13 @@ class Issuer:
         if about.get("issuer") != self.settings.issuer:
             raise ValueError(f"its metadata is that of {str(about.get('issuer'))[:200]!r}")
         return check_trusted_url(str(about.get("jwks_uri")))
+
+
+def _name_in(claims: dict[str, Any], claim: str, whose: str) -> str:
+    try:
+        return checked_name(claim, claims.get(claim))
+    except InvalidArguments:
+        raise BadToken(f"its `{claim}` claim isn't {whose}'s name") from None
 
 
 async def _get(http: httpx2.AsyncClient, url: str) -> dict[str, Any]:

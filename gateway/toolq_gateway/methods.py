@@ -19,11 +19,13 @@ from toolq_broker.mcp_clients.sessions import McpSessions
 from toolq_core.apps import APPS, declared_apps
 from toolq_core.calls import CallContext, CallOptions, CallRequest, unknown_call
 from toolq_core.errors import Denied, InvalidArguments, SessionRequired, ToolqError, UnknownTool
+from toolq_core.names import public_name
 from toolq_core.results import Result
 from toolq_gateway import results
 from toolq_gateway.changes import Changes
 from toolq_gateway.exchange import ROUND_PARAMS, TASKS, Exchange, Json, RpcError, forwarded_capabilities
 from toolq_gateway.fleet import Fleet
+from toolq_gateway.identity import with_user
 from toolq_gateway.relay import LOG_LEVELS, relay
 from toolq_gateway.revisions import readable_prompt
 from toolq_gateway.skills import EXTENSION as SKILLS
@@ -100,6 +102,8 @@ class Methods:
         try:
             policy, agent = self._fleet.manifest.policy, exchange.caller.agent
             policy.require_agent(agent)
+            if (named := exchange.meta.get("toolq/user")) is not None:
+                exchange.caller = await with_user(self._fleet, exchange.caller, named, _subject(exchange))
             exchange.own_session = exchange.own_session or policy.of(agent).default_session
             result = await handler(exchange)
         except ToolqError as error:
@@ -137,7 +141,7 @@ class Methods:
         if len(repr(kept)) > 2048:
             raise RpcError(INVALID_PARAMS, "The `capabilities` are too large.")
         revision = wanted if wanted in HANDSHAKE_PROTOCOL_VERSIONS else HANDSHAKE_PROTOCOL_VERSIONS[-1]
-        exchange.session = await self._sessions.open(exchange.caller, kept, revision)
+        exchange.session = await self._sessions.open(exchange.opener, kept, revision)
         result = {"protocolVersion": revision, "capabilities": _CAPABILITIES, "serverInfo": _INFO}
         return result | self._instructions(exchange)
 
@@ -163,9 +167,9 @@ class Methods:
         return {}
 
     async def _list(self, exchange: Exchange) -> Json:
-        (agent, server), apps = exchange.caller, declared_apps(exchange.capabilities)
+        caller, apps = exchange.caller, declared_apps(exchange.capabilities)
         context = CallContext(capabilities=apps) if apps else None
-        items = await self._fleet.resources.list_all(agent, exchange.method, server, context)
+        items = await self._fleet.resources.list_all(caller.agent, exchange.method, caller.server, context, caller.user)
         items = results.readable_list(items, exchange.method)
         return {LISTS[exchange.method][1]: [*items, *await self._skills.items(exchange)]}
 
@@ -173,14 +177,15 @@ class Methods:
         if from_skill := await self._skills.serve(exchange):
             return from_skill
         params = {name: value for name, value in exchange.params.items() if name not in ("_meta", *ROUND_PARAMS)}
-        agent, server = exchange.caller
-        return await self._fleet.resources.route(agent, exchange.method, params, server, partial(self._ask, exchange))
+        caller, ask = exchange.caller, partial(self._ask, exchange)
+        return await self._fleet.resources.route(caller.agent, exchange.method, params, caller.server, ask, caller.user)
 
     async def _ask(self, exchange: Exchange, server: str, params: Json) -> Json:
         method, agent = exchange.method, exchange.caller.agent
         if method == "completion/complete" and server not in self._fleet.resources.servers_with("completions", agent):
             return {"completion": {"values": []}}
-        request = CallRequest(agent, method, params, CallOptions(session=exchange.tool_session), server)
+        options = CallOptions(session=exchange.tool_session, user=exchange.caller.user)
+        request = CallRequest(agent, method, params, options, server)
         if not isinstance(outcome := await self._relay(exchange, request, server), Result):
             return outcome
         return _readable_item(outcome, exchange)
@@ -196,6 +201,14 @@ class Methods:
             return _readable_item(outcome, exchange)
         limit = self._fleet.manifest.policy.of(exchange.caller.agent).max_output_bytes
         return results.tool_result(outcome, exchange.revision, max_output_bytes=limit)
+
+
+def _subject(exchange: Exchange) -> str:
+    """What the audit trail says that a request was for."""
+    if exchange.method != "tools/call":
+        return exchange.method
+    name, server = str(exchange.params.get("name")), exchange.caller.server
+    return public_name(server, name) if server else name
 
 
 def _readable_item(outcome: Result, exchange: Exchange) -> Json:

@@ -47,14 +47,15 @@ async def relay(
         if exchange.own_session is None or not _is_in_own_session(exchange, server):
             raise
         # The client can't pick a new name for its connection's session, so close it: the next call starts afresh.
-        await fleet.close_session(exchange.caller.agent, exchange.own_session, [server])
+        await fleet.close_session(exchange.caller.agent, exchange.own_session, [server], exchange.caller.user)
         told = error.message.partition(" Start a new session")[0] + " The next call starts with a fresh one."
         raise SessionLost(told, call_id=error.call_id, may_have_run=error.may_have_run) from None
 
 
 def _is_in_own_session(exchange: Exchange, server: str) -> bool:
     if exchange.resumes:
-        return exchange.resumes.session == session_digest(exchange.caller.agent, exchange.own_session, server)
+        caller = exchange.caller
+        return exchange.resumes.session == session_digest(caller.agent, exchange.own_session, server, caller.user)
     return bool(exchange.tool_session == exchange.own_session)
 
 
@@ -82,7 +83,7 @@ class _Relay:
                 self._on_update(exchange.accepted_id, {"type": "accepted"})
                 return await self._wait_while_asking(self._fleet.wait(self._call_id, self._on_update))
             if request.options.key:
-                exchange.key_digest = key_digest(request.agent, request.options.key)
+                exchange.key_digest = key_digest(request.agent, request.options.key, request.options.user)
             resumed = await self._resume(request.name) if exchange.is_modern else None
             request.context, request.owner = self._context(request), exchange.session
             exchange.call_id = resumed or request.id
@@ -189,7 +190,8 @@ class _Relay:
         answer: Json = {"error": {"code": INVALID_REQUEST, "message": "The caller can't be sent this question."}}
         if question.get("method") == "elicitation/create":
             answer = {"result": {"action": "decline"}}
-        await self._fleet.answer(self._call_id, {name: answer}, agent=exchange.caller.agent, owner=exchange.session)
+        caller = exchange.caller
+        await self._fleet.answer(self._call_id, {name: answer}, caller.agent, exchange.session, caller.user)
 
     def _on_update(self, call_id: str, update: Json) -> None:
         exchange, self._call_id = self._exchange, call_id

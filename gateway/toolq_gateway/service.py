@@ -20,9 +20,9 @@ from toolq_gateway.access import Access
 from toolq_gateway.api.waits import Waits
 from toolq_gateway.connections import HttpConnection
 from toolq_gateway.endpoint import open_endpoint
-from toolq_gateway.exchange import Caller
 from toolq_gateway.fleet import Fleet
 from toolq_gateway.http import HttpApp
+from toolq_gateway.identity import Identity
 from toolq_gateway.stdio import StdioServer
 
 log = logging.getLogger("toolq.gateway")
@@ -93,10 +93,10 @@ async def serve_http(
         tasks.cancel_scope.cancel()
 
 
-async def serve_stdio(fleet: Fleet, agent: str | None, server: str | None) -> None:
+async def serve_stdio(fleet: Fleet, agent: str | None, user: str | None, server: str | None) -> None:
     async with open_endpoint(fleet) as endpoint:
         if not fleet.manifest.policy.admits(agent):
             raise UsageError("The fleet has an `agents` block with no `default`. Give --agent the name of one of them.")
         if server and (problem := await fleet.problem_with_server(server, agent)):
             raise UsageError(problem)
-        await StdioServer(endpoint, Caller(agent, server)).run()
+        await StdioServer(endpoint, Identity(agent, user, server, is_local=True)).run()

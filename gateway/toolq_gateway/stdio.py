@@ -15,7 +15,8 @@ from toolq_core.errors import BrokerUnavailable
 from toolq_gateway.batches import is_batch, start_batch
 from toolq_gateway.changes import LIST_CHANGES
 from toolq_gateway.endpoint import Endpoint, is_timeout
-from toolq_gateway.exchange import Caller, Exchange, Json, RpcError, as_rpc_error, notification
+from toolq_gateway.exchange import Exchange, Json, RpcError, as_rpc_error, notification
+from toolq_gateway.identity import Identity
 from toolq_gateway.messages import EDGE_BYTES, ENVELOPE_BYTES, names_its_revision, parse_message, request_id_in
 
 # A client that pipes in its requests and closes stdin still gets the answers to the quick ones.
@@ -27,7 +28,7 @@ _SESSION_METHODS = ("initialize", "logging/setLevel")
 class StdioServer:
     _tasks: TaskGroup
 
-    def __init__(self, endpoint: Endpoint, caller: Caller) -> None:
+    def __init__(self, endpoint: Endpoint, caller: Identity) -> None:
         self._endpoint = endpoint
         self._caller = caller
         self._session: McpSession | None = None
@@ -49,7 +50,7 @@ class StdioServer:
                     await anyio.sleep(0.02)
             self._tasks.cancel_scope.cancel()
         with suppress(BrokerUnavailable):
-            await self._endpoint.fleet.close_session(self._caller.agent, self._own_session)
+            await self._endpoint.fleet.close_session(self._caller.agent, self._own_session, user=self._caller.user)
             if self._session:
                 await self._endpoint.sessions.close(self._session.id)
 

@@ -54,4 +54,5 @@ class SubscriptionMethods:
             or not all(isinstance(uri, str) and len(uri) <= _LONGEST_URI for uri in uris)
         ):
             raise RpcError(INVALID_PARAMS, f"Give up to {_MOST_WATCHED} URIs, each of up to {_LONGEST_URI} characters.")
-        return await self._fleet.resources.locate(exchange.caller.agent, uris, exchange.caller.server)
+        caller = exchange.caller
+        return await self._fleet.resources.locate(caller.agent, uris, caller.server, caller.user)

@@ -12,6 +12,7 @@ from toolq_core.names import LONGEST_NAME
 from toolq_gateway import results
 from toolq_gateway.exchange import TASKS, Exchange, Json, RpcError
 from toolq_gateway.fleet import Fleet
+from toolq_gateway.ownership import find_own
 
 _POLL_MS = 500
 _STATUS = {
@@ -58,15 +59,14 @@ class TaskMethods:
         if not isinstance(responses, dict) or not all(isinstance(response, dict) for response in responses.values()):
             raise RpcError(INVALID_PARAMS, "`inputResponses` must map each request's key to its result.")
         answers = {name: {"result": response} for name, response in responses.items()}
-        await self._fleet.answer(info.id, answers, agent=exchange.caller.agent)
+        await self._fleet.answer(info.id, answers, info.agent, user=info.user)
 
     async def find(self, call_id: object, exchange: Exchange) -> CallInfo | None:
-        """Returns the call if this caller may see it: it must be the agent's own, and belong to no MCP session."""
-        link, caller = self._fleet.link, exchange.caller
-        info = await records.read_info(link, call_id[:LONGEST_NAME]) if isinstance(call_id, str) else None
-        if info is None or info.agent != caller.agent or caller.server not in (None, info.server):
+        """Returns the call if this caller may see it: it must be its own, and belong to no MCP session."""
+        if not isinstance(call_id, str) or len(call_id) > LONGEST_NAME:
             return None
-        return None if await records.has_owner(link, info.id) else info
+        record = await find_own(self._fleet, exchange.caller, call_id)
+        return record.info(call_id) if record and not record.owner else None
 
     async def _own(self, exchange: Exchange) -> CallInfo:
         if not exchange.takes_tasks:

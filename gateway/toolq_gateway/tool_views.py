@@ -6,7 +6,8 @@ from toolq_core.fleet_catalog import FleetCatalog
 from toolq_core.names import public_name
 from toolq_core.results import text_block
 from toolq_core.tools import Tool
-from toolq_gateway.exchange import Caller, Json
+from toolq_gateway.exchange import Json
+from toolq_gateway.identity import Identity
 
 SEARCH, DESCRIBE, CALL = "search_tools", "describe_tool", "call_tool"
 
@@ -47,8 +48,8 @@ _DISCOVERY_TOOLS = [
 class View:
     """It is made for one request, so making one mustn't cost more with more tools."""
 
-    def __init__(self, catalog: FleetCatalog, caller: Caller) -> None:
-        self._agent, self._server = caller
+    def __init__(self, catalog: FleetCatalog, caller: Identity) -> None:
+        self._agent, self._server = caller.agent, caller.server
         own = catalog.manifest.policy.of(self._agent)
         self.is_behind_search = own.discovery == "search" and self._server is None
         self._has_short_names = own.short_names

@@ -67,13 +67,14 @@ class ToolMethods:
             key = key_from_call_id(exchange.meta, tool, arguments)
         if isinstance(arguments, dict):
             _shrink(arguments)
-        request = CallRequest(agent, tool.name, arguments, CallOptions(key, session=exchange.tool_session))
+        options = CallOptions(key, session=exchange.tool_session, user=exchange.caller.user)
+        request = CallRequest(agent, tool.name, arguments, options)
         if not isinstance(outcome := await self._relay(exchange, request, tool.server), Result):
             return outcome
         return results.tool_result(outcome, exchange.revision, max_output_bytes=limit)
 
     async def _find(self, exchange: Exchange, view: tool_views.View, name: object, arguments: object) -> Tool:
-        name, (agent, server) = str(name), exchange.caller
+        name, agent, server = str(name), exchange.caller.agent, exchange.caller.server
         if tool := view.find(name) or (view := await self._view(exchange, recheck=True)).find(name):
             return tool
         if declared_apps(exchange.capabilities) and (tool := _called_by_an_app(view, name)):
@@ -83,8 +84,8 @@ class ToolMethods:
         is_elsewhere = public in current.tools and server not in (None, current.tools[public].server)
         if isinstance(refusal, UnknownTool) or is_elsewhere or current.find(agent, public):
             refusal = unknown_tool(name, view.by_name())  # suggests names in the form that this caller uses
-        await audit_refusal(self._fleet.catalog, agent, public, arguments, refusal)
-        await mention_key_holder(self._fleet.catalog, agent, exchange.key, refusal)
+        await audit_refusal(self._fleet.catalog, agent, public, arguments, refusal, exchange.caller.user)
+        await mention_key_holder(self._fleet.catalog, agent, exchange.key, refusal, exchange.caller.user)
         raise refusal
 
     async def _view(self, exchange: Exchange, *, recheck: bool = False) -> tool_views.View:

@@ -21,17 +21,17 @@ _RECORDS_AT_ONCE = 500
 
 
 async def read_info(link: Link, call_id: str) -> CallInfo | None:
-    record = await _read_confirmed(link, call_id)
+    record = await read_confirmed(link, call_id)
     return record.info(call_id) if record else None
 
 
 async def require_record(link: Link, call_id: str) -> Record:
-    if record := await _read_confirmed(link, call_id):
+    if record := await read_confirmed(link, call_id):
         return record
     raise unknown_call(call_id)
 
 
-async def _read_confirmed(link: Link, call_id: str) -> Record | None:
+async def read_confirmed(link: Link, call_id: str) -> Record | None:
     """Shows no end that a failover could undo, since the caller may act on it."""
     link = await placement.of_call(link, call_id)
     record = await read_record(link, call_id)
@@ -114,12 +114,6 @@ def _result(call_id: str, outcome: bytes, summary: ToolSummary) -> Result:
 async def read_outcome(link: Link, call_id: str) -> bytes | None:
     """A final call's outcome, as the JSON that Celery producers read."""
     return await large_values.read(await placement.of_call(link, call_id), link.keys.outcome + call_id) or None
-
-
-async def has_owner(link: Link, call_id: str) -> bool:
-    """Whether the call was made in an MCP session, which alone may answer its questions."""
-    record = await read_record(link, call_id)
-    return bool(record and record.owner)
 
 
 async def read_life_ms(link: Link, info: CallInfo) -> int:

@@ -5,7 +5,7 @@ import secrets
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Protocol
 
 import msgspec
 
@@ -15,9 +15,6 @@ from toolq_broker.mcp_clients import changes
 from toolq_broker.redis.link import Link
 from toolq_core.errors import Interrupted
 
-# The agent that opened a session, and the server that its endpoint stands in for.
-Opener = tuple[str | None, str | None]
-
 _WATCHING = "watching "
 _CANCELLED, _TIMED_OUT = b"cancelled", b"timed out"
 # How long a gateway caches a session. Changes are announced, so this matters only if an announcement is lost.
@@ -25,11 +22,23 @@ _REMEMBERED_SECONDS = 1.0
 _MOST_REMEMBERED = 10_000
 
 
+class Opener(Protocol):
+    """The agent that opened a session, the user that it did so for, and the server that its endpoint stands in for."""
+
+    @property
+    def agent(self) -> str | None: ...
+    @property
+    def user(self) -> str | None: ...
+    @property
+    def server(self) -> str | None: ...
+
+
 class _Settings(msgspec.Struct):
     agent: str | None
     server: str | None
     capabilities: dict[str, Any]
     revision: str | None = None  # a session that an earlier release opened has none
+    user: str | None = None
 
 
 class McpSession(NamedTuple):
@@ -42,19 +51,20 @@ class McpSession(NamedTuple):
 class McpSessions:
     def __init__(self, link: Link) -> None:
         self._link = link
-        self._remembered: dict[str, tuple[float, Opener, McpSession]] = {}
+        self._remembered: dict[str, tuple[float, _Settings, McpSession]] = {}
         self._on_timeout: dict[tuple[str, str], list[Callable[[], None]]] = {}  # by session and request
 
     def forget(self, session_id: str) -> None:
         self._remembered.pop(session_id, None)
 
     async def open(self, caller: Opener, capabilities: dict[str, Any], revision: str | None) -> str:
-        session_id, settings = secrets.token_hex(16), msgspec.json.encode(_Settings(*caller, capabilities, revision))
-        await self._run(session_id, agent=caller[0] or "", terms=settings)
+        settings = _Settings(caller.agent, caller.server, capabilities, revision, caller.user)
+        session_id = secrets.token_hex(16)
+        await self._run(session_id, agent=caller.agent or "", terms=msgspec.json.encode(settings))
         return session_id
 
     async def read(self, session_id: str, caller: Opener) -> McpSession | None:
-        """Returns None if the session has ended, or was opened by another agent or on another endpoint."""
+        """Returns None if the session has ended, or belongs to another agent, user or endpoint."""
         known = self._remembered.get(session_id)
         if known is None or known[0] < time.monotonic():
             if not (stored := await self._run(session_id[:64])):
@@ -63,9 +73,11 @@ class McpSessions:
             session = McpSession(session_id, settings.capabilities, stored[1] and stored[1].decode(), settings.revision)
             if len(self._remembered) >= _MOST_REMEMBERED:
                 self._remembered.clear()
-            known = (time.monotonic() + _REMEMBERED_SECONDS, (settings.agent, settings.server), session)
+            known = (time.monotonic() + _REMEMBERED_SECONDS, settings, session)
             self._remembered[session_id] = known
-        return known[2] if known[1] == caller else None
+        _, opener, session = known
+        is_own = (opener.agent, opener.user, opener.server) == (caller.agent, caller.user, caller.server)
+        return session if is_own else None
 
     async def close(self, session_id: str) -> None:
         await self._run(session_id, close=1)

@@ -13,6 +13,7 @@ from toolq_cli import garbage, options
 from toolq_cli.logs import start_logging
 from toolq_cli.target import Target, with_target
 from toolq_core.errors import UsageError
+from toolq_core.names import checked_name
 
 app = typer.Typer()
 
@@ -109,6 +110,7 @@ def gateway(
     tls_key: Annotated[Path | None, typer.Option(metavar="FILE", help="Its key, if in a file of its own.")] = None,
     stdio: Annotated[bool, typer.Option("--stdio", help="Serve one client, on stdin and stdout.")] = False,
     agent: Annotated[str | None, typer.Option(metavar="NAME", help="With --stdio.")] = None,
+    user: Annotated[str | None, typer.Option(metavar="NAME", help="With --stdio: act for this user.")] = None,
     server: Annotated[str | None, typer.Option(metavar="NAME", help="With --stdio: stand in for one server.")] = None,
     log_level: options.LogLevel = "info",
 ) -> None:
@@ -124,6 +126,8 @@ def gateway(
     start_logging(log_level)
     if (agent or server) and not stdio:
         raise UsageError("--agent and --server go with --stdio. Over HTTP, the token and the path name them.")
+    if user is not None and not stdio:
+        raise UsageError("--user goes with --stdio. Over HTTP, the token or the request names the user.")
     if (tls_cert or tls_key) and (stdio or not tls_cert):
         raise UsageError("--tls-cert and --tls-key don't go with --stdio." if stdio else "--tls-key needs --tls-cert.")
     tls = server_context(tls_cert, tls_key) if tls_cert else None
@@ -131,7 +135,8 @@ def gateway(
     config = load(configs) if configs else None
     fleet = Fleet(Link(target.address, outage_timeout=service.OUTAGE_SECONDS))
     if stdio:
-        anyio.run(service.serve_stdio, fleet, options.checked_agent(agent or None), server)
+        user = None if user is None else checked_name("user", user)
+        anyio.run(service.serve_stdio, fleet, options.checked_agent(agent or None), user, server)
     else:
         access = Access(host, allow_host or (), allow_origin or (), has_tls=tls is not None)
         anyio.run(service.serve_http, fleet, config, access, host, port, tls, backend_options={"use_uvloop": True})

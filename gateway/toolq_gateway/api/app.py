@@ -22,6 +22,7 @@ from toolq_gateway.api.routes import JSON, ApiRequest, Route
 from toolq_gateway.api.waits import Waits, as_toolq_error
 from toolq_gateway.endpoint import Endpoint
 from toolq_gateway.exchange import RpcError
+from toolq_gateway.identity import Identity, user_in, with_user
 from toolq_gateway.messages import ENVELOPE_BYTES
 from toolq_gateway.reply import Disconnected, Message, Reply
 
@@ -51,12 +52,13 @@ _STATUS_OF_CODE = {
 # For the refusals that /v1 shares with the MCP endpoint, such as that of a bad token.
 _ERROR_OF_STATUS = {401: Denied, 403: Denied, 421: Denied, 429: RateLimited, 503: BrokerUnavailable}
 
-Identify = Callable[[Mapping[str, str]], Awaitable[str | None]]
+Identify = Callable[[Mapping[str, str]], Awaitable[Identity]]
 
 
 class Api:
     def __init__(self, endpoint: Endpoint, access: Access, waits: Waits, identify: Identify) -> None:
         self._endpoint = endpoint
+        self._fleet = endpoint.fleet
         self._access = access
         self._waits = waits
         self._identify = identify
@@ -82,42 +84,41 @@ class Api:
         self._access.check_site(headers)
         if (scope["method"], scope["path"]) == ("GET", "/v1/openapi.json"):
             return await reply.finish(200, _description())
-        agent = await self._agent(headers)
+        identity = await self._identify_agent(headers)
         route, named = _find_route(scope["method"], scope["raw_path"].decode("latin-1"), reply)
+        identity = await with_user(self._fleet, identity, user_in(scope["headers"]), f"{route.method} {route.path}")
         # A browser lets any page send a form, but asks the gateway before it lets one send JSON.
         if route.method == "POST" and "origin" in headers and not headers.get("content-type", "").startswith(JSON):
             raise RpcError(INVALID_REQUEST, "The Content-Type must be application/json.", status=415)
         given: list[Any] = [_read_query(route, scope["query_string"], named)]
         if route.body:
             given.append(await self._read_body(route.body, reply, headers))
-        reply.before_each_write = partial(self._recheck, reply, headers, agent)
-        request = ApiRequest(agent, headers, reply, self._endpoint, self._waits, self._trusts_everyone)
+        reply.before_each_write = partial(self._recheck, reply, headers, identity)
+        request = ApiRequest(identity, headers, reply, self._endpoint, self._waits)
         if (response := await route.handle(request, *given)) is not None:
             await reply.finish(200, response)
         return None
 
-    @property
-    def _trusts_everyone(self) -> bool:
-        return not self._access.tells_agents_apart and self._endpoint.fleet.manifest.policy.agents is None
-
-    async def _agent(self, headers: Mapping[str, str]) -> str | None:
+    async def _identify_agent(self, headers: Mapping[str, str]) -> Identity:
         """The token decides. A caller that names an agent is refused if it would get to act as another."""
-        agent = await self._identify(headers)
-        if AGENT_HEADER not in headers or (named := unquote(headers[AGENT_HEADER])) == agent:
-            return agent
-        if self._trusts_everyone:
-            return checked_name("agent", named)
-        if agent is None:
+        identity = await self._identify(headers)
+        if AGENT_HEADER not in headers or (named := unquote(headers[AGENT_HEADER])) == identity.agent:
+            return identity
+        if identity.is_trusted(self._fleet.manifest.policy):
+            return identity._replace(agent=checked_name("agent", named))
+        if identity.agent is None:
             raise Denied(f"To act as the agent {named[:200]!r}, give its token.")
-        raise Denied(f"The token is that of the agent {agent!r}, and not of {named[:200]!r}.")
+        raise Denied(f"The token is that of the agent {identity.agent!r}, and not of {named[:200]!r}.")
 
-    async def _recheck(self, reply: Reply, headers: Mapping[str, str], agent: str | None) -> None:
+    async def _recheck(self, reply: Reply, headers: Mapping[str, str], earlier: Identity) -> None:
         """It spares the first write. A refusal in its place would say of a batch's new calls that none had run."""
-        if reply.is_stream and await self._agent(headers) != agent:
-            raise Denied("The token is now another agent's.")
+        if reply.is_stream:
+            identity = await self._identify_agent(headers)
+            if not identity.owns(earlier.agent, earlier.user, self._fleet.manifest.policy):
+                raise Denied("The token no longer stands for this agent and user.")
 
     async def _read_body(self, kind: type[msgspec.Struct], reply: Reply, headers: Mapping[str, str]) -> msgspec.Struct:
-        limits = self._endpoint.fleet.manifest.limits
+        limits = self._fleet.manifest.limits
         most = limits.arguments_bytes + (_BATCH_BYTES if kind is Batch else ENVELOPE_BYTES)
         if int(headers.get("content-length", 0)) > most or (body := await reply.read_body(most)) is None:
             raise TooLarge(f"The request is over {most:,} bytes. Send less, or raise limits.argumentsBytes.")

@@ -15,9 +15,9 @@ from toolq_core.errors import Interrupted, InvalidArguments, ToolqError
 from toolq_core.results import Result
 from toolq_core.wakeup import Wakeup
 from toolq_gateway.api.calls import as_call_request
-from toolq_gateway.api.ownership import cancel_own, own_call
 from toolq_gateway.api.routes import ApiRequest, Routes, WaitQuery
 from toolq_gateway.api.waits import as_toolq_error
+from toolq_gateway.ownership import cancel_own, own_call
 
 _HEARTBEAT_SECONDS = 5.0
 # A quick call's `accepted` goes out with its result, which saves a write.
@@ -43,7 +43,7 @@ async def run_batch(request: ApiRequest, query: WaitQuery, batch: Batch) -> None
 
     async def cancel(call_id: str) -> None:
         with suppress(Interrupted):  # its record is damaged, so it has ended or is about to
-            await cancel_own(request.fleet, request.agent, call_id)
+            await cancel_own(request.fleet, request.identity, call_id)
 
     await for_each(batch.cancel, cancel)
     request.reply.stream_as(JSON_LINES)
@@ -136,13 +136,13 @@ class _BatchStream:
                 self.on_end(entry, InvalidArguments(f"This isn't a call: {error}."))
             else:
                 made = as_call_request(call, request.agent, request.headers)
-                request.waits.call(made, self, entry, waits=entry < self._first_submit)
+                request.waits.call(request.identity, made, self, entry, waits=entry < self._first_submit)
         batch.call, batch.submit = [], []  # they would keep the whole body in memory
 
     async def _start_waits(self) -> None:
         """Each call is looked up by itself, so that one whose shard is down holds up no other."""
         for entry, call_id in enumerate(self._batch.wait, self._first_wait):
-            if not self._request.waits.join(self._request.agent, call_id, self, entry):
+            if not self._request.waits.join(self._request.identity, call_id, self, entry):
                 self._start(self._lookups, self._look_up(entry, call_id))
             if not (entry + 1) % _WAITS_AT_ONCE:
                 await asyncio.sleep(0)
@@ -159,7 +159,7 @@ class _BatchStream:
 
     async def _look_up(self, entry: int, call_id: str) -> None:
         try:
-            info = await own_call(self._request.fleet, self._request.agent, call_id)
+            info = await own_call(self._request.fleet, self._request.identity, call_id)
         except Exception as error:
             self._finish(entry, as_toolq_error(error, call_id))
             return

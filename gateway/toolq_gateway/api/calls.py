@@ -16,9 +16,9 @@ from toolq_core.errors import BrokerUnavailable, InvalidArguments, ToolqError, U
 from toolq_core.names import checked_name
 from toolq_core.results import Result
 from toolq_core.wakeup import Wakeup
-from toolq_gateway.api.ownership import cancel_own, own_call
 from toolq_gateway.api.routes import ApiRequest, Parameters, Routes, Wait, WaitQuery
 from toolq_gateway.exchange import TOOL_SESSION_HEADER
+from toolq_gateway.ownership import cancel_own, own_call
 
 routes = Routes()
 
@@ -49,6 +49,7 @@ class SessionQuery(Parameters):
 
 
 def as_call_request(call: NewCall, agent: str | None, trace: Mapping[str, object]) -> CallRequest:
+    """The call's `user` hasn't been checked. `Waits.call` does that."""
     options = CallOptions._make(_options_of(call))
     request = CallRequest(agent, call.tool, bytes(call.arguments), options)
     if call.request_id:
@@ -102,7 +103,8 @@ async def make_call(request: ApiRequest, query: WaitQuery, call: NewCall) -> Cal
     call.key = _one_of("key", call.key, request.headers.get("idempotency-key"))
     call.session = _one_of("session", call.session, request.headers.get(TOOL_SESSION_HEADER))
     with closing(_OneCall()) as watcher:
-        request.waits.call(as_call_request(call, request.agent, request.headers), watcher, 0, waits=True)
+        made = as_call_request(call, request.agent, request.headers)
+        request.waits.call(request.identity, made, watcher, 0, waits=True)
         await request.reply.during(watcher.watch(request, query.wait))
     if watcher.call_id:
         try:
@@ -119,8 +121,9 @@ async def make_call(request: ApiRequest, query: WaitQuery, call: NewCall) -> Cal
 @routes.add("GET /v1/calls", api.FoundCalls, query=FindQuery)
 async def find_calls(request: ApiRequest, query: FindQuery) -> api.FoundCalls:
     """Finds the agent's stored calls."""
-    wanted = CallFilter(query.state, query.server, request.agent or "", query.since)
-    return api.FoundCalls(await request.reply.during(request.fleet.find(wanted, query.limit)))
+    wanted = CallFilter(query.state, query.server, request.agent or "", query.since, request.user)
+    found, policy = await request.reply.during(request.fleet.find(wanted, query.limit)), request.fleet.manifest.policy
+    return api.FoundCalls([call for call in found if request.identity.owns(call.agent, call.user, policy)])
 
 
 @routes.add("GET /v1/calls/{id}", CallStatus, query=CallWaitQuery)
@@ -128,8 +131,8 @@ async def get_call(request: ApiRequest, query: CallWaitQuery) -> CallStatus:
     """Gives a call, after waiting until it ends or has a question open."""
     with closing(_OneCall(query.id)) as watcher:
         if query.wait:
-            if not request.waits.join(request.agent, query.id, watcher, 0):
-                request.waits.follow(await own_call(request.fleet, request.agent, query.id), watcher, 0)
+            if not request.waits.join(request.identity, query.id, watcher, 0):
+                request.waits.follow(await own_call(request.fleet, request.identity, query.id), watcher, 0)
             await request.reply.during(watcher.watch(request, query.wait))
     return await _status(request, query.id, watcher.outcome)
 
@@ -143,7 +146,7 @@ async def get_call_info(request: ApiRequest, query: CallQuery) -> CallStatus:
 @routes.add("GET /v1/calls/{id}/arguments", api.StoredArguments, query=CallQuery)
 async def get_arguments(request: ApiRequest, query: CallQuery) -> api.StoredArguments:
     """Gives the arguments as the agent sent them, and not what hooks have added, which may be secret."""
-    await own_call(request.fleet, request.agent, query.id)
+    await own_call(request.fleet, request.identity, query.id)
     given = await records.read_arguments(request.fleet.link, query.id, as_given=True)
     return api.StoredArguments(msgspec.Raw(given or b"null"))
 
@@ -160,7 +163,7 @@ async def get_late_result(request: ApiRequest, query: CallQuery) -> CallStatus:
 @routes.add("POST /v1/calls/{id}/cancel", CallStatus, query=CancelQuery)
 async def cancel_call(request: ApiRequest, query: CancelQuery) -> CallStatus:
     """Cancels a call, and gives it without its result. One that has ended in another way stays as it is."""
-    if not await cancel_own(request.fleet, request.agent, query.id, _actor(request) if query.audit else None):
+    if not await cancel_own(request.fleet, request.identity, query.id, _actor(request) if query.audit else None):
         raise unknown_call(query.id)
     return await _status(request, query.id, None, with_result=False)
 
@@ -168,22 +171,23 @@ async def cancel_call(request: ApiRequest, query: CancelQuery) -> CallStatus:
 @routes.add("POST /v1/calls/{id}/retry", CallStatus, query=CallQuery)
 async def retry_call(request: ApiRequest, query: CallQuery) -> CallStatus:
     """Makes a call that ended without a result again, and gives the new call. Asking again gives the same one."""
-    await own_call(request.fleet, request.agent, query.id)
+    await own_call(request.fleet, request.identity, query.id)
     return await _status(request, await request.fleet.retry(query.id, _actor(request)), None, with_result=False)
 
 
 @routes.add("POST /v1/calls/{id}/answers", api.Applied, query=CallQuery, body=api.Answers)
 async def answer_questions(request: ApiRequest, query: CallQuery, body: api.Answers) -> api.Applied:
     """Answers the server's questions. `applied` is false if one of them isn't open."""
-    await own_call(request.fleet, request.agent, query.id)
+    call = await own_call(request.fleet, request.identity, query.id)
     answers = {name: {"result": result} for name, result in body.answers.items()}
-    return api.Applied(await request.fleet.answer(query.id, answers, request.agent))
+    return api.Applied(await request.fleet.answer(query.id, answers, call.agent, user=call.user))
 
 
 @routes.add("DELETE /v1/sessions/{name}", api.Applied, query=SessionQuery)
 async def close_session(request: ApiRequest, query: SessionQuery) -> api.Applied:
     """Ends a session once its accepted calls have run. `applied` is false if no server had it."""
-    return api.Applied(await request.fleet.close_session(request.agent, checked_name("session", query.name)))
+    name = checked_name("session", query.name)
+    return api.Applied(await request.fleet.close_session(request.agent, name, user=request.user))
 
 
 async def _status(
@@ -193,9 +197,9 @@ async def _status(
     if isinstance(outcome, Result):
         status = CallStatus(call_id, State.COMPLETED, outcome.raw, summary=outcome.summary)
         with suppress(UnknownCall):  # with a short retention, the record may be gone already
-            status.info = await own_call(fleet, request.agent, call_id)
+            status.info = await own_call(fleet, request.identity, call_id)
         return status
-    info = await own_call(fleet, request.agent, call_id)
+    info = await own_call(fleet, request.identity, call_id)
     status = CallStatus(call_id, info.state, error=Error.of(info.error) if info.error else None, info=info)
     if info.state is State.INPUT_REQUIRED:
         status.questions = await fleet.questions(call_id)

@@ -100,7 +100,7 @@ def _add_list_route(method: str, path: str) -> None:
     @routes.add(f"GET /v1/{path}", api.ListedItems, query=ServerQuery, name=name, description=description)
     async def list_items(request: ApiRequest, query: ServerQuery) -> api.ListedItems:
         return api.ListedItems(
-            await request.reply.during(request.fleet.list_items(request.agent, method, query.server))
+            await request.reply.during(request.fleet.list_items(request.agent, method, query.server, request.user))
         )
 
 
@@ -112,7 +112,8 @@ def _add_read_route(method: str, path: str) -> None:
 
     @routes.add(f"POST /v1/{path}", Json, body=api.ItemRequest, name=name, description=description)
     async def read_item(request: ApiRequest, _: Parameters, body: api.ItemRequest) -> Json:
-        return await request.reply.during(request.fleet.read_item(request.agent, method, body.params, body.server))
+        reading = request.fleet.read_item(request.agent, method, body.params, body.server, request.user)
+        return await request.reply.during(reading)
 
 
 for each in api.LIST_PATHS.items():

@@ -10,6 +10,7 @@ from toolq_core.api import MOST_WAIT_SECONDS
 from toolq_gateway.api.waits import Waits
 from toolq_gateway.endpoint import Endpoint
 from toolq_gateway.fleet import Fleet
+from toolq_gateway.identity import Identity
 from toolq_gateway.reply import Reply
 
 JSON = "application/json"
@@ -28,12 +29,19 @@ class WaitQuery(Parameters):
 
 @dataclass(slots=True)
 class ApiRequest:
-    agent: str | None
+    identity: Identity
     headers: Mapping[str, str]
     reply: Reply
     endpoint: Endpoint
     waits: Waits
-    sees_all_events: bool
+
+    @property
+    def agent(self) -> str | None:
+        return self.identity.agent
+
+    @property
+    def user(self) -> str | None:
+        return self.identity.user
 
     @property
     def fleet(self) -> Fleet:

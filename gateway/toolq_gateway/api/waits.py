@@ -18,8 +18,9 @@ from toolq_core.backend import Json
 from toolq_core.calls import CallInfo, CallRequest
 from toolq_core.errors import BrokerUnavailable, KeyConflict, ToolqError
 from toolq_core.results import Result
-from toolq_gateway.api.ownership import cancel_own
 from toolq_gateway.fleet import Fleet
+from toolq_gateway.identity import Identity, with_user
+from toolq_gateway.ownership import cancel_own
 
 log = logging.getLogger("toolq.gateway")
 
@@ -38,15 +39,22 @@ class Watcher(Protocol):
 
 
 class _FollowedCall:
-    __slots__ = ("agent", "call_id", "has_asked", "task", "was_unwatched", "watchers")
+    __slots__ = ("agent", "call_id", "has_asked", "task", "user", "was_unwatched", "watchers")
     task: asyncio.Task[None]
 
-    def __init__(self, agent: str | None, call_id: str | None, watcher: Watcher, entry: int) -> None:
+    def __init__(self, agent: str | None, user: str | None, call_id: str | None, watcher: Watcher, entry: int) -> None:
         self.agent = agent
+        self.user = user
         self.call_id = call_id  # None until it is accepted
         self.watchers = [(watcher, entry)]
         self.has_asked = False
         self.was_unwatched = False  # at the last sweep
+
+    def add(self, watcher: Watcher, entry: int) -> None:
+        while self.watchers and not self.watchers[-1][0].is_open:
+            self.watchers.pop()
+        self.watchers.append((watcher, entry))
+        self.was_unwatched = False
 
 
 class Waits:
@@ -100,27 +108,26 @@ class Waits:
             for followed in self._followed:
                 followed.task.cancel()
 
-    def call(self, request: CallRequest, watcher: Watcher, entry: int, *, waits: bool) -> None:
+    def call(self, identity: Identity, request: CallRequest, watcher: Watcher, entry: int, *, waits: bool) -> None:
         """Submits a call, and `waits` for its end. The submission goes on if the watcher leaves."""
         if self._has_room(request.agent, watcher, entry):
-            followed = _FollowedCall(request.agent, None, watcher, entry)
-            self._start(followed, self._call(followed, request, waits))
+            followed = _FollowedCall(request.agent, identity.user, None, watcher, entry)
+            self._start(followed, self._call(followed, identity, request, waits))
 
-    def join(self, agent: str | None, call_id: str, watcher: Watcher, entry: int) -> bool:
-        """Adds a watcher to a call of this agent's that is followed already. Returns False if there is none."""
+    def join(self, identity: Identity, call_id: str, watcher: Watcher, entry: int) -> bool:
+        """Adds a watcher to a call of the caller's own that is followed already. Returns False if there is none."""
         followed = self._joinable.get(call_id)
-        if followed is None or followed.agent != agent:
+        if followed is None or not identity.owns(followed.agent, followed.user, self._fleet.manifest.policy):
             return False
-        while followed.watchers and not followed.watchers[-1][0].is_open:
-            followed.watchers.pop()
-        followed.watchers.append((watcher, entry))
-        followed.was_unwatched = False
+        followed.add(watcher, entry)
         return True
 
     def follow(self, info: CallInfo, watcher: Watcher, entry: int) -> None:
         """Waits for a call that has been found to be the caller's own."""
-        if not self.join(info.agent, info.id, watcher, entry) and self._has_room(info.agent, watcher, entry):
-            followed = self._joinable[info.id] = _FollowedCall(info.agent, info.id, watcher, entry)
+        if followed := self._joinable.get(info.id):
+            followed.add(watcher, entry)
+        elif self._has_room(info.agent, watcher, entry):
+            followed = self._joinable[info.id] = _FollowedCall(info.agent, info.user, info.id, watcher, entry)
             self._start(followed, self._wait(followed, info.id))
 
     def _has_room(self, agent: str | None, watcher: Watcher, entry: int) -> bool:
@@ -144,15 +151,18 @@ class Waits:
         except Exception as error:
             self._end(followed, error)
 
-    async def _call(self, followed: _FollowedCall, request: CallRequest, waits: bool) -> None:
+    async def _call(self, followed: _FollowedCall, identity: Identity, request: CallRequest, waits: bool) -> None:
         try:
+            identity = await with_user(self._fleet, identity, request.options.user, request.name)
+            if identity.user is not None:
+                followed.user, request.options = identity.user, request.options._replace(user=identity.user)
             try:
                 if waits:
                     result = await self._fleet.call(request, lambda *update: self._on_update(followed, *update))
                     return self._end(followed, result)
                 call_id, _ = await self._fleet.submit(request)
             except ToolqError as refusal:
-                if followed.call_id or not await self._was_accepted_earlier(request, refusal):
+                if followed.call_id or not await self._was_accepted_earlier(identity, request, refusal):
                     raise
                 call_id = request.id
             self._on_accepted(followed, call_id, is_joinable=waits)
@@ -161,15 +171,15 @@ class Waits:
         except Exception as error:
             self._end(followed, error)
 
-    async def _was_accepted_earlier(self, request: CallRequest, refusal: ToolqError) -> bool:
+    async def _was_accepted_earlier(self, identity: Identity, request: CallRequest, refusal: ToolqError) -> bool:
         """A refusal says that the call didn't run, which isn't true if an earlier sending of it got through."""
         if request.resent_after_ms is None or isinstance(refusal, BrokerUnavailable | KeyConflict):
             return False
         if record := await read_record(self._fleet.link, request.id):
             digest = encode_arguments(request.arguments, WIDEST_LIMITS, schema={}).digest
-            return (record.agent, record.digest) == (request.agent, digest)
+            return (record.agent, record.user, record.digest) == (identity.agent, identity.user, digest)
         # The earlier sending may still be on its way through another gateway, and must not run after this refusal.
-        return bool(request.resent_after_ms) and await cancel_own(self._fleet, request.agent, request.id) is not None
+        return bool(request.resent_after_ms) and await cancel_own(self._fleet, identity, request.id) is not None
 
     def _on_update(self, followed: _FollowedCall, call_id: str, update: Json) -> None:
         if update["type"] == "accepted":
