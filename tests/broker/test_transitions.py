@@ -9,6 +9,7 @@ from hypothesis import strategies as st
 
 from tests.support.stored import changing, on_one_link, partition_at
 from toolq_broker.calls import control, records
+from toolq_broker.calls.record import read_record
 from toolq_broker.calls.submit import Submission, submit
 from toolq_broker.delivery import deliveries
 from toolq_broker.operate import actions, audit
@@ -28,6 +29,7 @@ STEPS = [
     "complete",
     "fail",
     "release",
+    "delay",
     "abandon",
     "cancel",
     "lapse",
@@ -66,6 +68,13 @@ async def test_one_calls_steps_keep_their_order_in_a_shared_round_trip(redis_ser
         assert await asyncio.gather(*steps) == [None, ("call", True), "cancelled"]
 
 
+async def outlast_delay(link, call_id):
+    delayed_until, now = (await read_record(link, call_id)).delayed_until or 0, 0
+    while now < delayed_until:
+        seconds, microseconds = map(int, await link.command("TIME"))
+        now = seconds * 1000 + microseconds // 1000
+
+
 async def play(link, repeatable, in_session, steps):
     tool = Tool("mcp__s__t", "s", "stdio", "read", "guess", repeatable, {"name": "t"})
     submission = Submission(
@@ -99,8 +108,8 @@ async def play(link, repeatable, in_session, steps):
                 await holder.complete(b'{"content":[],"turn":%d}' % holder.record.deliveries)
             case "fail" if holder:
                 await holder.fail(ServerError("no", may_have_run=holder.record.deliveries in sent), tool)
-            case "release" if holder and holder.record.deliveries not in answered:
-                if not final and await holder.release():
+            case "release" | "delay" if holder and holder.record.deliveries not in answered:
+                if not final and await holder.release(delay=0.001 * (step == "delay")):
                     sent.discard(holder.record.deliveries)
             case "hold" if holder:
                 await holder.hold(tool, submission.arguments, 60_000)
@@ -117,6 +126,7 @@ async def play(link, repeatable, in_session, steps):
                 leases.append(f"a.{len(leases)}")
                 await link.run("delivery/heartbeat", lease=leases[-1], life_ms=60_000, is_new=1)
             case "sweep":
+                await outlast_delay(link, "call")
                 while (await link.run("maintenance/sweep"))[0]:
                     pass
         info = await records.read_info(link, "call")
@@ -172,3 +182,42 @@ async def test_a_backlog_is_shared_by_the_workers_free_slots(link):
 
 async def test_a_worker_with_an_earlier_policy_takes_nothing(link):
     assert await deliveries.take(link, "b.1", "w", "s", deliveries.Capacity(30), "an earlier policy") is None
+
+
+async def take_all(link, free_sessions=None):
+    while (await link.run("maintenance/sweep"))[0]:
+        pass
+    capacity = deliveries.Capacity(10, free_sessions)
+    return (await deliveries.take(link, "a.1", "w", "s", capacity, "current")).deliveries
+
+
+async def test_other_calls_pass_a_delayed_one(link):
+    await submit_some(link, 2, in_sessions=False)
+    delayed, other = await take_all(link)
+    assert [await delayed.release(delay=600), await other.release()] == ["queued", "queued"]
+    assert [each.id for each in await take_all(link)] == [other.id]
+
+
+async def test_a_delayed_call_keeps_its_place_in_its_session(link):
+    tool = Tool("mcp__s__t", "s", "stdio", "read", "guess", False, {"name": "t"})
+    for name in ("first", "second", "third"):
+        request = CallRequest(None, tool.name, {}, id=name)
+        await submit(link, Submission(request, tool, encode_arguments({}, Limits()), QueueLimits(), "s"), None)
+    [first] = await take_all(link, 4)
+    await first.release(delay=600)
+    await control.cancel(link, "third")  # which moves the session on, if it can
+    assert await take_all(link, 4) == []
+    await link.command(*changing(link.keys.record + "first", delayed_until=1))
+    await link.command("ZADD", link.keys.open, 1, "first")
+    assert [each.id for each in await take_all(link, 4)] == ["first"]
+
+
+async def test_a_delayed_call_still_expires(link):
+    await submit_some(link, 1, in_sessions=False)
+    [call] = await take_all(link)
+    await link.command(*changing(link.keys.record + call.id, deadline=1))
+    await call.release(delay=600, note="its user must wait")
+    assert await take_all(link) == []
+    info = await records.read_info(link, call.id)
+    assert (info.code, info.may_have_run) == ("expired", False)
+    assert "its user must wait" in info.message

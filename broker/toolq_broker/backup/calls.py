@@ -26,7 +26,7 @@ _NUMBERS = ("deadline", "attempt", "started", "created", "finished", "generation
 # These tie a call to the old fleet's queues, workers, clients or layout.
 _LEFT_BEHIND = (
     *("lane", "lease", "deliveries", "standby", "waiters", "rate_ms", "repeatable", "epoch", "common", "apart"),
-    *("outcome_bytes", "is_unpublished", "is_bridged"),
+    *("outcome_bytes", "is_unpublished", "is_bridged", "delayed_until"),
 )
 _IN_RECORD = ("arguments", "context", "continuation", "approved")
 _HALTED = "The fleet was restored from a backup, and the workflow may have gone on since, so it ends here."

@@ -63,6 +63,7 @@ class Record(msgspec.Struct, omit_defaults=True, kw_only=True):
     lease: str = ""
     deliveries: int = 0  # how many times a worker has been given it
     rate_ms: int | None = None  # the span of the server's rate, while the call counts against it
+    delayed_until: int | None = None  # a worker has handed it back, and it is in no lane until then
     attempt: int = 0
     worker: str | None = None
     started: int | None = None

@@ -26,6 +26,8 @@ async def _obstacle(link: Link, record: Record, manifest: Manifest) -> str:
     for kind, name in (("server", record.server), ("agent", record.agent)):
         if name and await link.command("ZSCORE", link.keys.pauses, f"{kind} {name}") == b"inf":
             return f"an operator to resume {kind} {name!r}"
+    if record.delayed_until:
+        return f"another try on server {record.server!r}, which couldn't take it yet"
     listing = manifest.listed.get(record.server)
     if listing is None or listing.unserved_since:
         return f"a worker to connect to server {record.server!r}"

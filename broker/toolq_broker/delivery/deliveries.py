@@ -1,6 +1,7 @@
 """What a worker does with calls: take them under its lease, claim them, and finish or release them."""
 
 import asyncio
+import math
 from collections.abc import Awaitable, Callable
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -22,6 +23,7 @@ from toolq_core.tools import Tool
 
 # Celery's producers read a call's result from this.
 _OUTCOME_HEAD = b'{"task_id":%b,"status":"SUCCESS","traceback":null,"children":[],"date_done":null,"result":'
+_LONGEST_DELAY = 86_400
 _decode_context = msgspec.json.Decoder(CallContext).decode
 
 
@@ -153,9 +155,14 @@ class Delivery:
         )
         return _state(state)
 
-    async def release(self, *, note: str | None = None, to: str | None = None) -> State | None:
-        """Hands back a call that didn't reach its server. `note` explains the wait, should it expire."""
-        return _state(await self._step("delivery/release", note=note, to=to))
+    async def release(self, *, note: str | None = None, to: str | None = None, delay: float = 0) -> State | None:
+        """Hands back a call that didn't reach its server. `note` explains the wait, should it expire.
+
+        With a `delay`, no worker gets it for that many seconds, and other calls pass it, except those of its session.
+        Its queue timeout runs on meanwhile.
+        """
+        delay_ms = math.ceil(min(delay, _LONGEST_DELAY) * 1000) if delay > 0 else None
+        return _state(await self._step("delivery/release", note=note, to=to, delay_ms=delay_ms))
 
     async def abandon(self, cause: str) -> State | None:
         """Gives up on a call that may have reached its server."""

@@ -1,6 +1,7 @@
 -- Takes back a call that its worker won't finish.
 -- Given: id, lease, delivery?, and one of: cause (the server may have got the call); damage (why the worker can't read
---   it); or note? (why it waits, for the message if it expires) and to? (the lease that should get it).
+--   it); or note? (why it waits, for the message if it expires) with either to? (the lease that should get it) or
+--   delay_ms? (for how long nobody should).
 -- Changes: puts the call back at the front of a lane, or settles it if it can't or mustn't be sent again. If neither
 --   works, it is reported as damaged, or its worker would ask again for ever.
 -- Replies: the call's state, or nil if the delivery is stale.
@@ -37,7 +38,7 @@ local function release(request)
     call.attempt = call.attempt - 1
   end
   call.note = request.note or call.note
-  requeue(call, request.to and lease_that_takes(call.server, request.to))
+  requeue(call, request.to and lease_that_takes(call.server, request.to), request.delay_ms)
   return call.state
 end
 

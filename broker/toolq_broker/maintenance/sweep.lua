@@ -1,7 +1,7 @@
 -- Does a bounded share of the work that falls due with time. Any number of processes may run it at once.
 -- Given: nothing.
--- Changes: unparks lanes, recovers an expired lease, expires overdue calls, queues scheduled ones, and ends those that
---   follow a final call.
+-- Changes: unparks lanes, recovers an expired lease, expires overdue calls, queues scheduled and delayed ones, and ends
+--   those that follow a final call.
 -- Replies: {1 if there may be more to do at once, else 0; 1 if something waits in the outbox, else 0}.
 -- needs: delivery/lib/lease_end calls/lib/parking maintenance/lib/following
 
@@ -48,10 +48,12 @@ local function handle_due_call(call)
   else
     set_member(key.open, id, digits[due_time(call)])
     local _, host, class = parse_lane(call.lane or '')
-    if class == ROUTED and not takes_calls(host, call.server) then
+    if class == ROUTED and not takes_calls(host, call.server) or (call.delayed_until or math.huge) <= now then
+      call.delayed_until = nil
       place(call)
       save(call)
-    elseif call.session then
+    end
+    if call.session then
       advance(call.session)
       return session_failures_left == 0
     end

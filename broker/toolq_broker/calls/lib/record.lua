@@ -37,7 +37,9 @@ local function due_time(call)
     return now
   elseif state == 'scheduled' then
     return math.min(call.eta, call.deadline)
-  elseif call.lane and classes[call.lane] == ROUTED then
+  elseif not call.lane then
+    return math.min(call.delayed_until or math.huge, call.deadline)
+  elseif classes[call.lane] == ROUTED then
     -- Its worker may stop taking calls, which nothing else would notice.
     return math.min(call.deadline, now + 500 + math.floor((now - call.created) / 8))
   end
@@ -68,7 +70,7 @@ local function footprint(call)
   local lease, lane = call.lease or nil, call.lane or nil
   return {
     state = state, bytes = bytes, lease = lease, lane = lane, deadline = call.deadline,
-    counted_as = lease and 'running' or lane and classes[lane] ~= READY and 'backlog',
+    counted_as = lease and 'running' or (lane and classes[lane] ~= READY or call.delayed_until) and 'backlog',
   }
 end
 

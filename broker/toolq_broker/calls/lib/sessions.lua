@@ -39,7 +39,7 @@ local function advance(session)
     elseif call and OPEN[call.state] then
       local loss = not call.lease and session_loss(call)
       if not loss then
-        if call.state == 'queued' and not call.lease then
+        if call.state == 'queued' and not call.lease and not call.delayed_until then
           place(call)
           save(call)
         end
