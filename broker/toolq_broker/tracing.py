@@ -62,18 +62,18 @@ def context_in(carrier: Mapping[str, object]) -> dict[str, str]:
     return {name: value[:8192] for name in CONTEXT_KEYS if isinstance(value := carrier.get(name), str)}
 
 
-def calling(call: Submission) -> AbstractContextManager[object]:
+def calling(call: Submission) -> AbstractContextManager["Span | None"]:
     """Opens the caller's span, and puts its context in the request, so that the worker's spans are its children."""
     return _calling(call.request, call.tool) if is_on() else nullcontext()
 
 
 @contextmanager
-def _calling(request: CallRequest, tool: Tool) -> Iterator[None]:
+def _calling(request: CallRequest, tool: Tool) -> Iterator["Span"]:
     context = request.context or DEFAULT_CONTEXT
     attributes = _attributes(request.id, request.method, tool.server, tool.name, request.agent)
-    with _span(f"call {tool.name}", "PRODUCER", context.meta, attributes) as (_, onward):
+    with _span(f"call {tool.name}", "PRODUCER", context.meta, attributes) as (span, onward):
         request.context = replace(context, meta=onward)
-        yield
+        yield span
 
 
 @contextmanager

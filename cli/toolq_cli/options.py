@@ -29,6 +29,9 @@ LogLevel = Annotated[str, Option(envvar="TOOLQ_LOG_LEVEL", metavar="LEVEL", help
 ServerName = Annotated[str, Argument(metavar="SERVER")]
 Follow = Annotated[bool, Option("--follow", "-f", help="Go on printing new entries.")]
 InState = Annotated[State | None, Option("--state")]
+ToolPattern = Annotated[str | None, Option("--tool", metavar="PATTERN", help="A public name; * matches anything.")]
+Code = Annotated[str | None, Option("--code", metavar="CODE", help="An error's, such as denied.")]
+ToolErrors = Annotated[bool, Option("--tool-errors", help="Only calls whose tool reported its own failure.")]
 Since = Annotated[str | None, Option(metavar="WHEN", help="An age such as 90s, 15m, 2h or 1d, or an ISO time.")]
 
 

@@ -9,6 +9,7 @@ from rich.text import Text
 from toolq_broker.operate.status import NO_WORKER, FleetStatus, ServerStatus
 from toolq_cli.output import STYLE_OF_WORD, clock, table
 from toolq_core.events import Event
+from toolq_core.results import TOOL_ERROR
 from toolq_core.text import one_line
 
 
@@ -26,6 +27,7 @@ def event_line(event: Event) -> Text:
         (event.generation and f"generation {event.generation}", ""),
         (event.state, STYLE_OF_WORD.get(event.state or "", "")),
         (event.code if event.code != event.state else None, "red"),
+        (event.is_error and TOOL_ERROR, "red"),
         (progress, ""),
         (event.message, ""),
         (None if event.run_ms is None else f"{event.run_ms} ms", ""),

@@ -69,6 +69,7 @@ export type CallInfo = {
   heldDigest?: string | null | undefined;
   upstream?: string | null | undefined;
   user?: string | null | undefined;
+  isError?: boolean | undefined;
 };
 
 export type CallStatus = {

@@ -279,6 +279,10 @@ class Client:
         server: str | None = None,
         agent: str | None = None,
         since: float | None = None,
+        tool: str | None = None,
+        key: str | None = None,
+        code: str | None = None,
+        tool_errors: bool = False,
         limit: int | None = 100,
     ) -> list[CallInfo]:
         """Finds stored calls, the newest first: any agent's on Redis, and this agent's through a gateway.
@@ -290,12 +294,28 @@ class Client:
             server: Only calls to this server.
             agent: Only calls of this agent.
             since: Only calls made since this time, in seconds since the epoch.
+            tool: Only calls to the tools whose public names match this pattern, such as `mcp__git__*`.
+            key: Only calls that were made with this idempotency key, and their retries.
+            code: Only calls that ended with this error's code.
+            tool_errors: Only calls whose result has `isError`.
             limit: The most calls to return. With None, all are returned.
 
         Raises:
             ValueError: There is no such state.
         """
-        return self._portal.run(self._client.calls(state=state, server=server, agent=agent, since=since, limit=limit))
+        return self._portal.run(
+            self._client.calls(
+                state=state,
+                server=server,
+                agent=agent,
+                since=since,
+                tool=tool,
+                key=key,
+                code=code,
+                tool_errors=tool_errors,
+                limit=limit,
+            )
+        )
 
     def events(self, after: str | None = None) -> Iterator[Event]:
         """Yields the fleet's events as they happen, without end. A gateway leaves out those of other agents.

@@ -52,6 +52,7 @@ def signature(
     key: str | None = None,
     session: str | None = None,
     timeout: float | None = None,
+    raise_on_error: bool = False,
     app: Celery | None = None,
 ) -> "Signature[Any]":
     """Returns an immutable Celery signature of a call, routed to its server's queue.
@@ -65,6 +66,8 @@ def signature(
         key: An idempotency key. This agent's calls with the same key are one call.
         session: The name of the session to run in, for a server that keeps state.
         timeout: For how many seconds the tool may run. By default, its server's config says.
+        raise_on_error: Whether a result with `isError` fails the step, so that the rest of its chain doesn't run. The
+            call itself is still `completed`, and toolq's clients get its result.
         app: The Celery app that sends it. By default it is the current one.
 
     Raises:
@@ -86,7 +89,13 @@ def signature(
             schema = _look_up(name, fleet, agent).input_schema
         encoded = encode_arguments(arguments, WIDEST_LIMITS, schema)
     text = encoded.json.decode()  # as text, because kombu would revive an object that has `__type__` and `__value__`
-    given = {"agent": agent, "key": key, "session": session, "timeout": timeout}
+    given = {
+        "agent": agent,
+        "key": key,
+        "session": session,
+        "timeout": timeout,
+        "raise_on_error": raise_on_error or None,
+    }
     options = {option: value for option, value in given.items() if value is not None}
     return Signature(TASK_NAME, (name, text), options, immutable=True, app=app, queue=QUEUE_PREFIX + server)
 

@@ -1,5 +1,6 @@
 """A call: what its caller asks for, the states that it goes through, and what is on record about it."""
 
+import fnmatch
 import math
 import os
 from collections.abc import Collection, Mapping
@@ -155,13 +156,30 @@ class CallRequest(msgspec.Struct):
 
 
 class CallFilter(NamedTuple):
-    """Which stored calls to find. `since` is in seconds since the epoch. An empty `agent` or `user` means none."""
+    """Which stored calls to find. `AsyncClient.calls` describes each field. An empty `agent` or `user` means none."""
 
     state: State | None = None
     server: str | None = None
     agent: str | None = None
     since: float | None = None
     user: str | None = None
+    tool: str | None = None
+    key: str | None = None
+    code: str | None = None
+    tool_errors: bool = False
+
+    def matches(self, info: "CallInfo") -> bool:
+        """Leaves out `key`, of which a `CallInfo` says nothing."""
+        return (
+            self.state in (None, info.state)
+            and self.server in (None, info.server)
+            and self.agent in (None, info.agent or "")
+            and self.user in (None, info.user or "")
+            and self.code in (None, info.code)
+            and (info.is_error or not self.tool_errors)
+            and info.created >= (self.since or 0) * 1000
+            and (self.tool is None or fnmatch.fnmatchcase(info.tool, self.tool))
+        )
 
 
 class CallInfo(msgspec.Struct, frozen=True, rename="camel"):
@@ -188,6 +206,7 @@ class CallInfo(msgspec.Struct, frozen=True, rename="camel"):
         held_digest: The SHA-256 of the arguments that were held for approval.
         upstream: The server's own JSON-RPC error as JSON text, if that is why the call failed.
         user: The person that the agent made it for, if it named one.
+        is_error: Whether it completed with a result in which the tool reports its own failure.
     """
 
     id: str
@@ -210,6 +229,7 @@ class CallInfo(msgspec.Struct, frozen=True, rename="camel"):
     held_digest: str | None = None
     upstream: str | None = None
     user: str | None = None
+    is_error: bool = False
 
     @property
     def may_have_run(self) -> bool:

@@ -36,6 +36,7 @@ class Event(msgspec.Struct, frozen=True, rename="camel", omit_defaults=True):
         generation: The new generation, in a `tools_changed` or a `skills_changed`.
         by: The operator who acted.
         user: The user that the call was made for, or whose login or secret it is about.
+        is_error: True in the `tool_result` of a call whose tool reported its own failure.
     """
 
     id: str
@@ -57,6 +58,7 @@ class Event(msgspec.Struct, frozen=True, rename="camel", omit_defaults=True):
     generation: int | None = None
     by: str | None = None
     user: str | None = None
+    is_error: bool | None = None
 
     def to_json(self) -> dict[str, Any]:
         """Returns the event as a JSON-ready dict, with camelCase keys and without the fields that are None."""

@@ -10,6 +10,9 @@ import msgspec
 from toolq_core.calls import ToolSummary
 from toolq_core.errors import ServerError
 
+# What stands for a result with `isError` where others have an error's code, as in OpenTelemetry's conventions for MCP.
+TOOL_ERROR = "tool_error"
+
 
 class Result:
     """What a tool answered.
@@ -73,6 +76,7 @@ class Result:
 class _Outline(msgspec.Struct, rename="camel"):
     content: msgspec.Raw = msgspec.Raw()
     result_type: Any = None
+    is_error: Any = None
 
 
 _decode_outline = msgspec.json.Decoder(_Outline | None).decode
@@ -84,8 +88,8 @@ def is_input_required(document: bytes) -> bool:
     return bool((_decode_outline(document) or _Outline()).result_type == "input_required")
 
 
-def normalize(document: bytes) -> bytes:
-    """Makes sure that a result has a `content` array. A result that already has one is returned byte for byte."""
+def normalize(document: bytes) -> tuple[bytes, bool]:
+    """Returns the result with a `content` array, and whether it has `isError`. One that had the array is unchanged."""
     try:
         outline = _decode_outline(document) or _Outline()
         has_content = bytes(memoryview(outline.content)[:1]) == b"["
@@ -98,9 +102,9 @@ def normalize(document: bytes) -> bytes:
             "a capability that toolq didn't declare."
         )
     if has_content:
-        return document
+        return document, outline.is_error is True
     text = msgspec.json.encode(result["toolResult"]).decode() if "toolResult" in result else "(no output)"
-    return msgspec.json.encode(result | {"content": [text_block(text)]})
+    return msgspec.json.encode(result | {"content": [text_block(text)]}), outline.is_error is True
 
 
 class _Blocks(msgspec.Struct):

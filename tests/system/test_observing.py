@@ -77,6 +77,18 @@ def test_one_trace_from_a_client_to_the_server(running):
     assert (attributes["toolq.call.id"], attributes["error.type"]) == (call_id, "server_error")
 
 
+def test_a_tools_own_failure_marks_its_spans(running):
+    arguments = json.dumps({"tag": "declined", "raw": '{"content":[],"isError":true}'})
+    program = f"""import toolq, toolq_broker.tracing
+toolq_broker.tracing.configure("test")
+with toolq.Client() as fleet:
+    fleet.call("mcp__p__act", {arguments})"""
+    subprocess.run([sys.executable, "-c", program], env=running.env, check=True)
+    spans = trace_of(running, "declined", {"call", "wait", "run"})
+    for span in (spans["call"], spans["run"]):
+        assert {each.key: each.value.string_value for each in span.attributes}["error.type"] == "tool_error"
+
+
 @pytest.mark.parametrize(("way", "number"), [("_meta", 1), ("headers", 2), ("celery", 3)])
 def test_a_callers_trace_is_continued(running, way, number):
     given = {"traceparent": f"00-{number:032}-{7:016}-01"}

@@ -18,7 +18,7 @@ from toolq_core.backend import Json, OnUpdate
 from toolq_core.calls import CallFilter, CallInfo, CallOptions, CallRequest, State, ToolSummary
 from toolq_core.errors import InvalidArguments
 from toolq_core.events import Event
-from toolq_core.results import Result
+from toolq_core.results import TOOL_ERROR, Result
 from toolq_core.skill_catalog import SKILL_TOOL
 from toolq_core.tools import Catalog
 
@@ -135,7 +135,8 @@ class RedisBackend:
         options = CallOptions(timeout=timeout, priority=stored.priority, user=stored.user)
         request = CallRequest(info.agent, info.tool, arguments.decode(), options)
         again = await prepare(self.catalog, request, is_retry=True)
-        return await self._submit(again._replace(session=stored.session, retry_of=call_id, retried_by=by))
+        again = again._replace(session=stored.session, key_mark=stored.key_mark, retry_of=call_id, retried_by=by)
+        return await self._submit(again)
 
     async def aclose(self) -> None:
         await self.listener.aclose()
@@ -146,5 +147,8 @@ class RedisBackend:
             return (await submit(self.link, submission, None))[0]
 
     async def _run(self, submission: Submission, on_update: OnUpdate | None = None) -> Result:
-        with tracing.calling(submission):
-            return await self.listener.submit_and_wait(submission, on_update)
+        with tracing.calling(submission) as span:
+            result = await self.listener.submit_and_wait(submission, on_update)
+            if span and result.is_error:
+                tracing.note_error(span, TOOL_ERROR)
+            return result

@@ -1,9 +1,11 @@
-"""Finding stored calls by their state, server, agent, user and age."""
+"""Finding stored calls by the fields of a `CallFilter`."""
 
 import heapq
 from collections.abc import AsyncIterator, Iterable
 
-from toolq_broker.calls.records import read_infos
+from toolq_broker.calls.record import Record
+from toolq_broker.calls.records import read_records
+from toolq_broker.calls.submit import key_digest, key_mark
 from toolq_broker.partitions import placement
 from toolq_broker.redis.link import Link
 from toolq_broker.storage.retained import decode_entries
@@ -22,7 +24,9 @@ class _Newest:
         self._found: dict[str, CallInfo] = {}
 
     async def consider(self, link: Link, ids: Iterable[str]) -> None:
-        self._found |= {info.id: info for info in await read_infos(link, ids) if self._matches(info)}
+        for call_id, record in (await read_records(link, ids)).items():
+            if record.created >= self.since_ms and (info := matching(self._wanted, call_id, record)):
+                self._found[call_id] = info
         if self._limit and len(self._found) >= self._limit:
             newest = self.sorted()
             self._found, self.since_ms = {info.id: info for info in newest}, newest[-1].created
@@ -31,10 +35,17 @@ class _Newest:
         count = len(self._found) if self._limit is None else self._limit
         return heapq.nlargest(count, self._found.values(), key=lambda info: info.created)
 
-    def _matches(self, info: CallInfo) -> bool:
-        state, server, agent, _, user = self._wanted
-        pairs = (state, info.state), (server, info.server), (agent, info.agent or ""), (user, info.user or "")
-        return info.created >= self.since_ms and all(wanted in (None, found) for wanted, found in pairs)
+
+def matching(wanted: CallFilter, call_id: str, record: Record) -> CallInfo | None:
+    if wanted.key is not None and not _has_key(record, wanted.key):
+        return None
+    return info if wanted.matches(info := record.info(call_id)) else None
+
+
+def _has_key(record: Record, key: str) -> bool:
+    if record.key and key and not record.key_mark:  # it is from format 1
+        return record.key == key_digest(record.agent, key)
+    return record.key_mark == key_mark(key)
 
 
 async def find(link: Link, wanted: CallFilter, limit: int | None) -> list[CallInfo]:

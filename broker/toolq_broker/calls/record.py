@@ -35,6 +35,7 @@ class Record(msgspec.Struct, omit_defaults=True, kw_only=True):
     summary: str | None = None  # of the tool, once a catalog or a worker has known it
     digest: str | None = None  # of the arguments
     key: str | None = None  # a digest, as is the session
+    key_mark: str | None = None  # a digest of the key's text alone, by which an operator finds the call
     session: str | None = None
     priority: int = 0
     timeout_ms: int | None = None
@@ -50,6 +51,7 @@ class Record(msgspec.Struct, omit_defaults=True, kw_only=True):
     eta: int | None = None
     expires: int | None = None
     lineage: str | None = None  # the ids of the tasks that it descends from, as JSON
+    raise_on_error: bool = False  # to Celery, a result with `isError` is a failure
 
     # What scripts add.
     state: State | None = None
@@ -72,6 +74,7 @@ class Record(msgspec.Struct, omit_defaults=True, kw_only=True):
     finished: int | None = None
     generation: int = 0
     outcome_bytes: int = 0
+    is_error: bool = False  # its result has `isError`
     code: str | None = None
     message: str | None = None
     retry_after: float | None = None
@@ -109,6 +112,8 @@ class Record(msgspec.Struct, omit_defaults=True, kw_only=True):
 def with_common(fields: dict[str, Any]) -> dict[str, Any]:
     """Moves the fields that many calls have alike into one, as a script takes them."""
     fields["common"] = _encode_common(*[fields.pop(name, None) for name in _COMMON])
+    if "key_mark" in fields:  # it shares a field, since one of its own would cost Lua time
+        fields["digest"] = f"{fields.get('digest', '')} {fields.pop('key_mark')}"
     return fields
 
 
@@ -128,6 +133,9 @@ def unpack_fields(packed: bytes) -> dict[str, Any]:
     *values, others = packed.decode(errors="replace").split("\0")
     fields = {name: value for name, value in zip(_IN_ORDER, values, strict=True) if value}
     fields |= _decode_common(fields.get("common", ""))
+    if " " in fields.get("digest", ""):
+        digest, fields["key_mark"] = fields.pop("digest").split(" ")
+        fields |= {"digest": digest} if digest else {}
     if others:
         fields |= msgspec.json.decode(others, type=dict[str, Any])
     return fields

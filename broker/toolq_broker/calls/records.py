@@ -46,18 +46,22 @@ async def require_info(link: Link, call_id: str) -> CallInfo:
 
 async def read_infos(link: Link, ids: Iterable[str]) -> list[CallInfo]:
     """Calls that are no longer kept, or whose records are damaged, are left out."""
-    ids, infos = list(ids), []
+    return [record.info(call_id) for call_id, record in (await read_records(link, ids)).items()]
+
+
+async def read_records(link: Link, ids: Iterable[str]) -> dict[str, Record]:
+    ids, records = list(ids), dict[str, Record]()
     if link.partition is None and ids and await placement.is_cluster(link):
-        found = await asyncio.gather(*(read_infos(each, ids) for each in (await placement.that_are_up(link))[1:]))
-        by_id = {info.id: info for own in found for info in own}
-        return [by_id[call_id] for call_id in ids if call_id in by_id]
+        found = await asyncio.gather(*(read_records(each, ids) for each in (await placement.that_are_up(link))[1:]))
+        by_id = {call_id: record for own in found for call_id, record in own.items()}
+        return {call_id: by_id[call_id] for call_id in ids if call_id in by_id}
     for start in range(0, len(ids), _RECORDS_AT_ONCE):
         page = ids[start : start + _RECORDS_AT_ONCE]
         stored = await link.command("MGET", *(link.keys.record + call_id for call_id in page))
         for call_id, packed in zip(page, stored, strict=True):
             with suppress(Interrupted):
-                infos += [decode_record(call_id, packed).info(call_id)] if packed else []
-    return infos
+                records |= {call_id: decode_record(call_id, packed)} if packed else {}
+    return records
 
 
 async def read_questions(link: Link, call_id: str) -> dict[str, Any]:
@@ -77,6 +81,7 @@ async def read_arguments(link: Link, call_id: str, *, as_given: bool = False) ->
 
 class _Outcome(msgspec.Struct):
     result: dict[str, Any]
+    tool_result: dict[str, Any] | None = None  # with `raise_on_error`, where `result` is Celery's exception
 
 
 _decode_outcome = msgspec.json.Decoder(_Outcome).decode
@@ -106,7 +111,8 @@ async def read_late_result(link: Link, call_id: str) -> Result | None:
 
 def _result(call_id: str, outcome: bytes, summary: ToolSummary) -> Result:
     try:
-        return Result(_decode_outcome(outcome).result, summary, call_id)
+        stored = _decode_outcome(outcome)
+        return Result(stored.tool_result or stored.result, summary, call_id)
     except ValueError as error:
         raise ServerError(f"The result can't be read: {error}.", call_id=call_id, may_have_run=True) from None
 

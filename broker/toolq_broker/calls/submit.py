@@ -36,6 +36,7 @@ class Submission(NamedTuple):
     queue_limits: QueueLimits
     session: str | None = None  # as `session_digest` gives it
     retry_of: str | None = None
+    key_mark: str | None = None  # of the call that it retries
     retried_by: str | None = None
     is_prepaid: bool = False  # it is part of a larger request, which the agent's rate has been charged for
     agent_policy: AgentPolicy | None = None
@@ -58,6 +59,7 @@ async def submit(link: Link, call: Submission, notify: str | None) -> tuple[str,
         summary=encode_summary(call.tool.summary),
         digest=call.arguments.digest,
         key=key_digest(request.agent, options.key, options.user),
+        key_mark=key_mark(options.key) if options.key else call.key_mark,
         session=call.session,
         priority=int(options.priority),
         timeout_ms=milliseconds("timeout", options.timeout),
@@ -120,6 +122,7 @@ async def audit_refusal(
     agent: str | None,
     user: str | None,
     arguments: Arguments | None,
+    key: object,
 ) -> None:
     """Audits a call that was refused before it was submitted, and gives the error the id that it is audited under."""
     error.call_id = new_id()
@@ -130,6 +133,7 @@ async def audit_refusal(
         user=user,
         summary=encode_summary(tool.summary) if tool else None,
         digest=arguments.digest if arguments else None,
+        key_mark=key_mark(key) if isinstance(key, str) else None,
     )
     start = arguments.json[:_LONGEST_AUDITED] if arguments else None
     await link.run("calls/submit", id=error.call_id, call=record.as_given(), arguments=start, code=error.code)
@@ -162,6 +166,11 @@ def key_digest(agent: str | None, key: object, user: str | None = None) -> str |
     named = f"{caller_scope(agent, user)}\0{checked_key(key)}"
     # A key is kept for a day, so every byte counts. Among a hundred million, 84 bits collide once in a billion days.
     return b64encode(hashlib.sha256(named.encode(errors="backslashreplace")).digest())[:14].decode()
+
+
+def key_mark(key: str) -> str:
+    """Unlike `key_digest`, it is the same for every agent and user, so a search needn't know whose the key was."""
+    return b64encode(hashlib.sha256(key.encode(errors="backslashreplace")).digest()[:6]).decode()
 
 
 def fingerprint(record: Record) -> str:

@@ -9,7 +9,7 @@ import msgspec
 
 from toolq_broker import tracing
 from toolq_broker.calls.record import Record
-from toolq_broker.calls.submit import fingerprint, key_digest, session_digest
+from toolq_broker.calls.submit import fingerprint, key_digest, key_mark, session_digest
 from toolq_broker.redis.large_values import Parts
 from toolq_core.arguments import NotAnObject, encode_arguments, encode_value
 from toolq_core.backend import Json
@@ -21,7 +21,7 @@ from toolq_core.text import one_line
 
 TASK_NAME = "toolq.call"
 
-_OPTIONS = ("agent", "user", "key", "session", "timeout")
+_OPTIONS = ("agent", "user", "key", "session", "timeout", "raise_on_error")
 _CONTINUATIONS = ("callbacks", "errbacks", "chain", "chord")
 _UNREADABLE = (ValueError, RecursionError)
 
@@ -122,6 +122,10 @@ def _read_call(headers: Json, args: list[Any], kwargs: Json, limits: Limits, mes
     if trace := tracing.context_in(headers):
         message.payloads["context"] = (msgspec.json.encode(msgspec.structs.replace(DEFAULT_CONTEXT, meta=trace)),)
     call.key = key_digest(call.agent, kwargs.get("key"), call.user)
+    call.key_mark = key_mark(kwargs["key"]) if call.key else None
+    if not isinstance(kwargs.get("raise_on_error"), bool | None):
+        raise InvalidArguments("`raise_on_error` must be true or false.")
+    call.raise_on_error = bool(kwargs.get("raise_on_error"))
     try:
         arguments, call.digest = encode_arguments(args[1] if len(args) == 2 else {}, limits)
     except NotAnObject:

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import msgspec
 
 from toolq_broker.calls import linked_resources
-from toolq_broker.calls.record import Record, decode_record, encode_summary, read_payload, read_record
+from toolq_broker.calls.record import Record, decode_record, decode_summary, encode_summary, read_payload, read_record
 from toolq_broker.redis import large_values
 from toolq_broker.redis.large_values import Parts
 from toolq_broker.redis.link import Link
@@ -18,11 +18,13 @@ from toolq_core.calls import DEFAULT_CONTEXT, CallContext, State
 from toolq_core.errors import Interrupted, ToolqError
 from toolq_core.limits import Rate
 from toolq_core.loops import silence
-from toolq_core.results import linked_uris
+from toolq_core.results import TOOL_ERROR, Result, linked_uris
+from toolq_core.text import one_line
 from toolq_core.tools import Tool
 
 # Celery's producers read a call's result from this.
-_OUTCOME_HEAD = b'{"task_id":%b,"status":"SUCCESS","traceback":null,"children":[],"date_done":null,"result":'
+_OUTCOME_HEAD = b'{"task_id":%b,"status":"%b","traceback":null,"children":[],"date_done":null,"result":'
+_LONGEST_QUOTED_RESULT = 1_000_000
 _LONGEST_DELAY = 86_400
 _decode_context = msgspec.json.Decoder(CallContext).decode
 
@@ -136,11 +138,15 @@ class Delivery:
         lease, number = self.record.lease, self.record.deliveries
         return large_values.run(self.link, script, values, id=self.id, lease=lease, delivery=number, **fields)
 
-    async def complete(self, result: bytes) -> State | None:
+    async def complete(self, result: bytes, *, is_error: bool) -> State | None:
         if uris := linked_uris(result):  # first, since the caller may read one as soon as it has the result
             await linked_resources.note(self.link.home, self.record.server, self.record.agent, uris, self.record.user)
-        outcome = _OUTCOME_HEAD % msgspec.json.encode(self.id), result, b"}"
-        return _state(await self._step_with("delivery/finish", {"outcome": outcome}, in_order=False))
+        raises = is_error and self.record.raise_on_error
+        head = _OUTCOME_HEAD % (msgspec.json.encode(self.id), b"FAILURE" if raises else b"SUCCESS")
+        if raises:
+            head += _as_exception(self.record, result) + b',"tool_result":'
+        outcome: dict[str, Parts] = {"outcome": (head, result, b"}")}
+        return _state(await self._step_with("delivery/finish", outcome, in_order=False, is_error=is_error or None))
 
     async def fail(self, error: ToolqError, tool: Tool | None) -> State | None:
         state = await self._step(
@@ -232,6 +238,14 @@ def _delivery(
         return None
     session = SessionSlot(record.session, slot[0].decode(), bool(slot[1])) if slot and record.session else None
     return Delivery(link, worker, call_id, record, session)
+
+
+def _as_exception(record: Record, result: bytes) -> bytes:
+    """A tool's own failure as Celery stores an exception. The result itself follows it in the outcome."""
+    message = f"{TOOL_ERROR}: {record.tool} reported a failure"
+    if len(result) <= _LONGEST_QUOTED_RESULT:
+        message += ": " + one_line(Result(msgspec.json.decode(result), decode_summary(record.summary)).text, 300)
+    return msgspec.json.encode({"exc_type": "ToolqError", "exc_module": None, "exc_message": [message]})
 
 
 def _as_float(number: float) -> float:

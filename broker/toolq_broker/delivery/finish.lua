@@ -1,6 +1,6 @@
 -- Stores the result or the error of a call that a worker holds.
--- Given: id, lease, delivery, and either outcome (the result in Celery's format); or code, message, worker, summary?,
---   retry_after?, upstream?, unsent? (the server never got it, so the attempt doesn't count).
+-- Given: id, lease, delivery, and either outcome (the result in Celery's format) and is_error?; or code, message,
+--   worker, summary?, retry_after?, upstream?, unsent? (the server never got it, so the attempt doesn't count).
 -- Changes: settles the call as completed or failed. An interrupted call only keeps the result, for an operator.
 -- Replies: the call's state, or nil if the delivery is stale.
 -- needs: calls/lib/settle
@@ -25,6 +25,8 @@ local function run(request)
     if request.code then
       request.state, call.worker = 'failed', call.worker or request.worker
       call.summary = call.summary or request.summary
+    elseif request.is_error then
+      note_tool_error(call)
     end
     local stamp = call.standby
     settle(call, request)

@@ -57,6 +57,7 @@ def _from_record(packed: bytes) -> dict[str, Any]:
         return {"type": "damaged"}
     wait_ms, run_ms = record.durations
     fields = {shown: value for name, shown in _NAMES.items() if (value := getattr(record, name)) not in (None, "")}
+    fields |= {"isError": True} if record.is_error else {}
     summary = decode_summary(record.summary)
     return dict(msgspec.to_builtins(fields | {"waitMs": wait_ms, "runMs": run_ms}) | msgspec.to_builtins(summary))
 

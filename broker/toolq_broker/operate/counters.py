@@ -33,6 +33,8 @@ class Counters:
     """One server's counters. The histograms cover only the calls that were sent to it."""
 
     calls: dict[CallLabels, int] = field(default_factory=dict)
+    tool_errors: dict[str, int] = field(default_factory=dict)
+    """By tool, how many of the completed calls had a result with `isError`."""
     wait: Histogram = field(default_factory=Histogram)
     run: Histogram = field(default_factory=Histogram)
     reconnects: int = 0
@@ -51,6 +53,8 @@ async def read_counters(link: Link, server: str) -> Counters:
         match name.split(" ", 3):
             case ["calls", state, code, tool]:
                 counters.calls[CallLabels(tool, state, code.strip("-"))] = count
+            case ["tool_errors", *_]:
+                counters.tool_errors[name.removeprefix("tool_errors ")] = count
             case ["wait" | "run" as kind, bound]:
                 getattr(counters, kind).counts[float(bound)] = count
             case ["wait_ms" | "run_ms" as kind]:

@@ -109,6 +109,7 @@ def _server_gauges(servers: list[ServerStatus]) -> Iterator[Metric]:
 def _counted(by_server: Mapping[str, Counters]) -> Iterator[Metric]:
     calls = CounterMetricFamily("toolq_calls", "Calls that have ended", labels=["server", "tool", "state", "code"])
     totals = CounterMetricFamily("toolq_server_calls", "Calls that have ended, of any tool", labels=["server", "state"])
+    tool_errors = CounterMetricFamily("toolq_tool_errors", "Results with isError", labels=["server", "tool"])
     faults = CounterMetricFamily("toolq_faults", "Calls that a server or its workers let down", labels=["server"])
     reconnects = CounterMetricFamily("toolq_reconnects", "Connections that were made again", labels=["server"])
     wait = HistogramMetricFamily("toolq_wait_seconds", "From a call's acceptance to its claim", labels=["server"])
@@ -116,6 +117,10 @@ def _counted(by_server: Mapping[str, Counters]) -> Iterator[Metric]:
     for server, counters in by_server.items():
         for labels, count in sorted(counters.calls.items()):
             calls.add_metric([server, *labels], count)
+        # A tool's series starts at 0, so that its first error shows as an increase.
+        completed = (labels.tool for labels in counters.calls if labels.state == State.COMPLETED)
+        for tool, count in sorted((dict.fromkeys(completed, 0) | counters.tool_errors).items()):
+            tool_errors.add_metric([server, tool], count)
         if server:
             # A series that first appears at 1 shows no increase, so these totals are there from the start.
             for state in filter(lambda each: each.final, State):
@@ -125,7 +130,7 @@ def _counted(by_server: Mapping[str, Counters]) -> Iterator[Metric]:
             reconnects.add_metric([server], counters.reconnects)
             _add_histogram(wait, server, counters.wait)
             _add_histogram(run, server, counters.run)
-    yield from (calls, totals, faults, reconnects, wait, run)
+    yield from (calls, totals, tool_errors, faults, reconnects, wait, run)
 
 
 def _add_histogram(family: HistogramMetricFamily, server: str, histogram: Histogram) -> None:

@@ -10,6 +10,7 @@ from toolq_broker.operate import audit as trail
 from toolq_cli import options
 from toolq_cli.output import clock, print_json, print_text, say
 from toolq_cli.target import Target, with_target
+from toolq_core.results import TOOL_ERROR
 from toolq_core.text import one_line
 
 app = typer.Typer()
@@ -21,9 +22,10 @@ async def audit(
     target: Target,
     agent: options.Agent = None,
     server: options.Server = None,
-    tool: Annotated[str | None, typer.Option(metavar="PATTERN", help="A public name; * matches anything.")] = None,
+    tool: options.ToolPattern = None,
     state: options.InState = None,
-    code: Annotated[str | None, typer.Option("--code", metavar="CODE", help="An error's, such as denied.")] = None,
+    code: options.Code = None,
+    tool_errors: options.ToolErrors = False,
     call: Annotated[str | None, typer.Option(metavar="ID")] = None,
     kind: Annotated[str | None, typer.Option("--type", metavar="TYPE", help="Such as call or policy_changed.")] = None,
     since: options.Since = None,
@@ -36,7 +38,7 @@ async def audit(
     --json gives JSON Lines. A gap in the trail is reported whatever the filters are.
     """
     start = options.moment(since)
-    wanted = {"agent": agent, "state": state, "code": code, "type": kind}
+    wanted = {"agent": agent, "state": state, "code": code, "type": kind, "isError": tool_errors}
 
     def matches(entry: dict[str, Any]) -> bool:
         return (
@@ -63,7 +65,8 @@ def _describe_gap(gap: dict[str, Any]) -> str:
 
 def _describe(entry: dict[str, Any]) -> str:
     if entry["type"] == "call":
-        shown = (entry.get(name) or "-" for name in ("id", "agent", "tool", "state", "code"))
+        shown = [entry.get(name) or "-" for name in ("id", "agent", "tool", "state")]
+        shown.append(TOOL_ERROR if entry.get("isError") else entry.get("code") or "-")
         decided = f", decided by {entry['decidedBy']}" if "decidedBy" in entry else ""
         return f"{' '.join(shown)} {entry['runMs']} ms{decided}"
     acted_on = entry.get("tool") or entry.get("server") or entry.get("worker")

@@ -21,6 +21,7 @@ from toolq_core.calls import CallOptions
 from toolq_core.errors import UsageError
 from toolq_core.fleet import ServerState
 from toolq_core.names import operator_name
+from toolq_core.results import TOOL_ERROR
 from toolq_core.skill_catalog import SKILL_TOOL
 
 app = typer.Typer()
@@ -100,13 +101,25 @@ async def calls(
     state: options.InState = None,
     server: options.Server = None,
     agent: options.Agent = None,
+    tool: options.ToolPattern = None,
+    key: Annotated[str | None, typer.Option(help="An idempotency key.")] = None,
+    code: options.Code = None,
+    tool_errors: options.ToolErrors = False,
     since: options.Since = None,
     limit: Annotated[int, typer.Option(min=1)] = 100,
     as_json: options.Json = False,
 ) -> None:
     """List stored calls, the newest first."""
     found = await target.client().calls(
-        state=state, server=server, agent=agent, since=options.moment(since), limit=limit
+        state=state,
+        server=server,
+        agent=agent,
+        since=options.moment(since),
+        tool=tool,
+        key=key,
+        code=code,
+        tool_errors=tool_errors,
+        limit=limit,
     )
     _print_calls(found, as_json)
 
@@ -239,13 +252,20 @@ async def _has_worker(link: Link, server: str) -> bool:
     return any(replica.state is not ServerState.REMOVED for replica in replicas)
 
 
+def error_of(info: CallInfo) -> str | None:
+    return TOOL_ERROR if info.is_error else info.code
+
+
 def _print_calls(found: list[CallInfo], as_json: bool) -> None:
     if as_json:
         print_json({"calls": [info.to_json() for info in found]})
     elif found:
         print_table(
             ("ID", "CREATED", "STATE", "TOOL", "AGENT", "ERROR"),
-            ((info.id, clock(info.created / 1000), info.state, info.tool, info.agent, info.code) for info in found),
+            (
+                (info.id, clock(info.created / 1000), info.state, info.tool, info.agent, error_of(info))
+                for info in found
+            ),
         )
     else:
         say("No call matches.")

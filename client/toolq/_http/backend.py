@@ -73,6 +73,7 @@ class HttpBackend:
     async def find(self, wanted: CallFilter, limit: int | None) -> list[CallInfo]:
         most = api.MOST_FOUND_CALLS
         params = wanted._asdict() | {"limit": most if limit is None else min(max(limit, 1), most), "agent": None}
+        params["toolErrors"] = params.pop("tool_errors") or None
         found = (await self._gateway.ask("GET", "/v1/calls", api.FoundCalls, params=params, takes=60)).calls
         if len(found) == most and (limit is None or limit > most):
             raise TooLarge(f"A gateway finds at most {most:,} calls at a time. Give a `limit`, or narrow the filters.")

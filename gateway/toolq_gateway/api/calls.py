@@ -41,6 +41,10 @@ class FindQuery(Parameters):
     state: State | None = None
     server: str | None = None
     since: Annotated[float, msgspec.Meta(ge=0, le=2**40, description="In seconds since the epoch.")] | None = None
+    tool: Annotated[api.Name, msgspec.Meta(description="A public name, in which * matches anything.")] | None = None
+    key: Annotated[str, msgspec.Meta(description="An idempotency key.")] | None = None
+    code: Annotated[str, msgspec.Meta(description="An error's code.")] | None = None
+    tool_errors: Annotated[bool, msgspec.Meta(description="Only the calls whose result has `isError`.")] = False
     limit: Annotated[int, msgspec.Meta(ge=1, le=api.MOST_FOUND_CALLS)] = 100
 
 
@@ -122,6 +126,7 @@ async def make_call(request: ApiRequest, query: WaitQuery, call: NewCall) -> Cal
 async def find_calls(request: ApiRequest, query: FindQuery) -> api.FoundCalls:
     """Finds the agent's stored calls."""
     wanted = CallFilter(query.state, query.server, request.agent or "", query.since, request.user)
+    wanted = wanted._replace(tool=query.tool, key=query.key, code=query.code, tool_errors=query.tool_errors)
     found, policy = await request.reply.during(request.fleet.find(wanted, query.limit)), request.fleet.manifest.policy
     return api.FoundCalls([call for call in found if request.identity.owns(call.agent, call.user, policy)])
 

@@ -25,6 +25,7 @@ class Job:
         self.started_at: float | None = None
         self.abandoned: str | None = None  # why the worker gave the call up
         self.result_bytes = 0
+        self.is_error = False  # its result has `isError`
         self.state: State | None = None
         self.shown: dict[str, str] = {}  # the start of its `arguments` and `results`, if Flower may show them
         self.error: ToolqError | None = None

@@ -34,7 +34,7 @@ from toolq_core.errors import (
 )
 from toolq_core.limits import Limits
 from toolq_core.plugins import RawResult, ToolCall
-from toolq_core.results import is_input_required, normalize
+from toolq_core.results import TOOL_ERROR, is_input_required, normalize
 from toolq_core.tools import Tool, session_required, unknown_tool
 from toolq_worker.calls.job import Job
 from toolq_worker.calls.policy import PolicySnapshot
@@ -99,6 +99,8 @@ class Pipeline:
             step = await self._work()
             if cause := self.job.error.code if self.job.error else self.job.abandoned and "abandoned":
                 tracing.note_error(span, cause)
+            elif self.job.is_error:
+                tracing.note_error(span, TOOL_ERROR)
             return step
 
     async def _work(self) -> Recording:
@@ -112,7 +114,7 @@ class Pipeline:
                 job.result_bytes = len(result)
                 if shown.results:
                     job.shown["results"] = result[:_LONGEST_SHOWN].decode(errors="ignore")
-                return partial(delivery.complete, result)
+                return partial(delivery.complete, result, is_error=job.is_error)
             if job.abandoned:
                 return partial(delivery.abandon, job.abandoned) if self._sent else delivery.release
             if job.conversation and job.conversation.is_asking:
@@ -254,7 +256,9 @@ class Pipeline:
         delivery = self.job.delivery
         if delivery.record.method != TOOLS_CALL:
             return result if result.lstrip().startswith(b"{") else b"{}"
-        return result if delivery.context.takes_rounds and is_input_required(result) else normalize(result)
+        if not (delivery.context.takes_rounds and is_input_required(result)):
+            result, self.job.is_error = normalize(result)  # after hooks it comes here again, and the last time counts
+        return result
 
     async def _find_on_another_worker(self) -> ToolEntry:
         """Handles a call whose tool this connection doesn't have. It always raises.

@@ -17,6 +17,7 @@ from kombu import Message
 from toolq_broker.celery.messages import TASK_NAME
 from toolq_broker.redis.keys import QUEUE_PREFIX
 from toolq_core.calls import State
+from toolq_core.results import TOOL_ERROR
 from toolq_worker.calls.job import Job
 from toolq_worker.celery.pool import LoopThread
 
@@ -153,7 +154,7 @@ class Mirror(bootsteps.StartStopStep):
         """Sends every failure. While the allowance lasts, running calls follow, and then successes."""
         successes = []
         for job in ended:
-            if job.state is State.COMPLETED and not job.delivery.record.attempt:
+            if job.state is State.COMPLETED and not job.is_error and not job.delivery.record.attempt:
                 successes.append(job)
             else:
                 self._allowance.spend(on_credit=True)
@@ -195,9 +196,12 @@ def _send_end(send: Any, job: Job) -> None:
     assert job.ended_at
     kind: str
     fields: dict[str, Any]
-    if job.state is State.COMPLETED:
+    if job.state is State.COMPLETED and job.is_error and job.delivery.record.raise_on_error:
+        kind, fields = "task-failed", {"exception": TOOL_ERROR, "traceback": None}
+    elif job.state is State.COMPLETED:
         runtime = job.ended_at - (job.started_at or job.ended_at)
-        kind, fields = "task-succeeded", {"result": job.shown.get("results", _HIDDEN), "runtime": runtime}
+        result = (f"{TOOL_ERROR}: " if job.is_error else "") + job.shown.get("results", _HIDDEN)
+        kind, fields = "task-succeeded", {"result": result, "runtime": runtime}
     elif job.state is State.CANCELLED:
         kind, fields = "task-revoked", {"terminated": bool(job.started_at), "signum": None, "expired": False}
     elif job.state and job.state.final:

@@ -62,6 +62,12 @@ local function count_end(call, own)
   end
 end
 
+-- For a call that is about to complete with a result that has `isError`.
+local function note_tool_error(call)
+  call.is_error = true
+  tally(metrics_of(call.server).name, 'tool_errors ' .. (call.summary and call.tool or ''), 1)
+end
+
 after_batch(function()
   for server, own in pairs(metrics) do
     if own.has_fault then
@@ -87,10 +93,16 @@ local function start_of_arguments(call)
   return (call[name] or has_apart(call, name)) and start_of(call[name], payload_key(call.id, name))
 end
 
+-- What comes just before the tool's result in an outcome. If Celery is to raise, its `result` is the exception.
+local function result_label(call, is_error)
+  return is_error and call.raise_on_error and ',"tool_result":' or ',"result":'
+end
+
 local function with_disclosures(call, packed, outcome)
   local item = unpack_call(call.id, packed)
   item.arguments = policy('audit_arguments') and start_of_arguments(call)
-  item.result = outcome and policy('audit_results') and start_of(outcome, key.outcome .. call.id, ',"result":')
+  item.result = outcome and policy('audit_results')
+    and start_of(outcome, key.outcome .. call.id, result_label(call, call.is_error))
   return pack(item)
 end
 

@@ -8,11 +8,12 @@ local function outcome_head(id, state)
     .. '","traceback":null,"children":[],"date_done":null,"result":'
 end
 
-local function failure_outcome(call, message)
-  local kind = call.state == 'cancelled' and '"TaskRevokedError","exc_module":"celery.exceptions"'
+-- An outcome in which Celery finds an exception, but for its closing brace.
+local function failure_head(id, state, code, message)
+  local kind = state == 'cancelled' and '"TaskRevokedError","exc_module":"celery.exceptions"'
     or '"ToolqError","exc_module":null'
-  return outcome_head(call.id, call.state)
-    .. '{"exc_type":' .. kind .. ',"exc_message":[' .. cjson.encode(call.code .. ': ' .. message) .. ']}}'
+  return outcome_head(id, state)
+    .. '{"exc_type":' .. kind .. ',"exc_message":[' .. cjson.encode(code .. ': ' .. message) .. ']}'
 end
 
 -- Celery's waiters listen on a channel with the outcome's name, and need the whole outcome in the message.
@@ -54,7 +55,7 @@ local function note_failure(call, ending)
   if call.attempt > 0 then
     message = message .. (message:find('[.!?]$') and '' or '.') .. ' The tool may have run.'
   end
-  return failure_outcome(call, message), message
+  return failure_head(call.id, call.state, call.code, message) .. '}', message
 end
 
 -- Arguments are kept only for `retry`, so a completed call loses them.

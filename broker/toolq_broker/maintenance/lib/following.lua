@@ -6,7 +6,12 @@ local copied_bytes_left = 1048576
 -- Copies the next piece of an outcome, under the follower's own id. Returns it as a staged value once it is whole.
 local function copy_outcome(call, original)
   local source, copy, head = key.outcome .. original.id, key.staged .. call.id, outcome_head(call.id, 'completed')
-  local start = select(2, redis.call('GETRANGE', source, 0, 4095):find(',"result":', 1, true))
+  if original.is_error and call.raise_on_error then
+    local message = 'Call ' .. original.id .. ' has this key, and its tool reported a failure.'
+    head = failure_head(call.id, 'failed', 'tool_error', message) .. result_label(call, true)
+  end
+  local label = result_label(original, original.is_error)
+  local start = select(2, redis.call('GETRANGE', source, 0, 4095):find(label, 1, true))
   local whole, length = #head + redis.call('STRLEN', source) - start, redis.call('STRLEN', copy)
   if length == 0 then
     length = redis.call('APPEND', copy, head)
@@ -40,6 +45,9 @@ local function follow(call)
     })
   else
     local outcome = copied_bytes_left > 0 and copy_outcome(call, original)
+    if outcome and original.is_error then
+      note_tool_error(call)
+    end
     return not outcome or settle(call, {outcome = outcome})
   end
 end
