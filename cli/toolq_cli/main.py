@@ -7,7 +7,20 @@ from typing import Annotated, Any
 import typer
 from typer.core import TyperGroup
 
-from toolq_cli.commands import actions, audit, backup, calls, config, doctor, secrets, services, skills, status, tools
+from toolq_cli.commands import (
+    actions,
+    audit,
+    backup,
+    calls,
+    config,
+    doctor,
+    logins,
+    secrets,
+    services,
+    skills,
+    status,
+    tools,
+)
 from toolq_cli.output import complain
 from toolq_core.errors import ToolqError, UsageError, root_cause
 
@@ -18,7 +31,7 @@ _SECTIONS = {
     "Make and handle calls": [calls],
     "See what the fleet is doing": [status, doctor, audit],
     "Steer the fleet": [actions],
-    "Log in to servers, and keep users' secrets": [secrets],
+    "Log in to servers, and keep users' secrets": [logins, secrets],
     "Back up and restore": [backup],
 }
 

@@ -23,7 +23,7 @@ if TYPE_CHECKING:
 STYLE_OF_WORD = {
     **dict.fromkeys(("connected", "idle", "completed", "in"), "green"),
     **dict.fromkeys(("connecting", "backoff", "draining", "paused", "running", "held", "interrupted"), "yellow"),
-    **dict.fromkeys(("disabled", "failed", "no_worker", "out"), "red"),
+    **dict.fromkeys(("disabled", "login_required", "failed", "no_worker", "out"), "red"),
 }
 
 

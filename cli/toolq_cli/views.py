@@ -9,6 +9,7 @@ from rich.text import Text
 from toolq_broker.operate.status import NO_WORKER, FleetStatus, ServerStatus
 from toolq_cli.output import STYLE_OF_WORD, clock, table
 from toolq_core.events import Event
+from toolq_core.fleet import ServerState
 from toolq_core.results import TOOL_ERROR
 from toolq_core.text import one_line
 
@@ -79,6 +80,9 @@ def _notes_on_server(server: ServerStatus) -> list[str]:
     down = [replica for replica in server.replicas if not replica.state.is_ready]
     for replica in down:
         retry = f", next retry in {max(0, replica.next_retry - time.time()):.0f} s" if replica.next_retry else ""
+        if replica.state is ServerState.LOGIN_REQUIRED:
+            notes.append(f"on {replica.worker}: {replica.last_error}")
+            continue
         notes.append(f"{replica.state} on {replica.worker}, attempt {replica.attempt}{retry}")
         notes += [f"last error: {replica.last_error}"] if replica.last_error else []
     if down:

@@ -187,7 +187,7 @@ def translate(written: Entry, dialect: Dialect, warn: Callable[[str], None]) -> 
         entry["includeTools"] = None if "*" in names else names
     oauth = entry.get("oauth")
     is_for_a_worker = isinstance(oauth, dict) and {"issuer", "clientSecret", "login"} & oauth.keys()
-    if not is_for_a_worker and entry.pop("oauth", None):
+    if oauth is not False and not is_for_a_worker and entry.pop("oauth", None):
         warn("`oauth` describes an interactive login, which a worker can't do; it is ignored")
     if (timeout := entry.pop("timeout", None)) is not None and dialect.timeout_key not in entry:
         entry[dialect.timeout_key] = _timeout_ms(timeout, dialect, warn)

@@ -14,6 +14,7 @@ class ServerState(StrEnum):
     CONNECTING = "connecting"
     BACKOFF = "backoff"
     DRAINING = "draining"
+    LOGIN_REQUIRED = "login_required"
     DISABLED = "disabled"
     REMOVED = "removed"
 
@@ -25,6 +26,11 @@ class ServerState(StrEnum):
     @property
     def is_ready(self) -> bool:
         return self in (ServerState.CONNECTED, ServerState.IDLE)
+
+    @property
+    def is_closed(self) -> bool:
+        """Whether calls fail, rather than wait, if no worker's copy of the server is in a better state."""
+        return self in (ServerState.LOGIN_REQUIRED, ServerState.DISABLED)
 
 
 class UserNeeds(msgspec.Struct, frozen=True, rename="camel"):

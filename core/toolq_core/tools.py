@@ -8,7 +8,8 @@ import msgspec
 
 from toolq_core.apps import is_visible_to
 from toolq_core.calls import ToolSummary
-from toolq_core.errors import ServerUnavailable, SessionRequired, ToolqError, UnknownTool
+from toolq_core.errors import LoginRequired, ServerUnavailable, SessionRequired, ToolqError, UnknownTool
+from toolq_core.logins import is_about_login
 from toolq_core.names import could_belong_to, public_name, public_prefix, suggest
 from toolq_core.ranking import Index
 from toolq_core.risk import Risk, RiskSource
@@ -270,8 +271,8 @@ class Catalog:
             name: The public name that wasn't found.
 
         Returns:
-            `ServerUnavailable` if the name could belong to a server in `unavailable`. Otherwise `UnknownTool`, with
-            the nearest names.
+            `ServerUnavailable` if the name could belong to a server in `unavailable`, or `LoginRequired` if that
+            server needs a login. Otherwise `UnknownTool`, with the nearest names.
         """
         for server, reason in self.unavailable.items():
             if could_belong_to(server, name):
@@ -300,5 +301,7 @@ def session_required(server: str) -> SessionRequired:
     return SessionRequired(f"Server {server!r} keeps a state for each session, and the call names none. Give it one.")
 
 
-def server_unavailable(server: str, reason: str) -> ServerUnavailable:
+def server_unavailable(server: str, reason: str) -> ToolqError:
+    if is_about_login(reason):
+        return LoginRequired(reason)
     return ServerUnavailable(f"Server {server!r} is unavailable: {reason}. See `toolq status`.")

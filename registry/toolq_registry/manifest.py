@@ -41,8 +41,10 @@ def build_manifest(
     for server in _by_precedence(previous, by_server, configured):
         live = [replica for replica in by_server[server] if replica.state is not ServerState.REMOVED]
         was_removed = server in previous.configured or bool(by_server[server])
-        if live and all(replica.state is ServerState.DISABLED for replica in live):
-            unavailable[server] = f"it is disabled ({live[0].last_error})"
+        if live and all(replica.state.is_closed for replica in live):
+            best = min(live, key=lambda replica: replica.state.rank)
+            is_disabled = best.state is ServerState.DISABLED
+            unavailable[server] = f"it is disabled ({best.last_error})" if is_disabled else best.last_error or ""
             close(server, unavailable[server])
         elif not live and server not in configured and was_removed:
             close(server, "it was removed from the config")

@@ -127,7 +127,8 @@ def test_what_each_http_refusal_means(fleet, http_puppet):
         assert resent_at - refused_at >= 1
     for refusals, error, words, may_have_run in [
         ([(429, {"Retry-After": "0"})] * 4, toolq.RateLimited, "429", False),
-        ([(401, {})], toolq.ServerError, "401", False),
+        ([(401, {})], toolq.LoginRequired, "toolq login p", False),
+        ([(403, {})], toolq.ServerError, "403", False),
         ([(408, {})], toolq.ServerError, "408", True),
         ([(503, {})], toolq.Interrupted, "503", True),
         ([None], toolq.Interrupted, "broke", True),
@@ -156,7 +157,7 @@ def test_oauth_client_credentials_are_exchanged_and_refreshed(fleet):
         with pytest.raises(toolq.ServerError, match="can't use") as quoted:
             fleet.client.call("mcp__p__act", {"error": f"can't use {token}"})
         assert token not in str(quoted.value)
-        fleet.configure({"wrong": entry("not-the-secret"), "none": {"url": f"{server.url}/mcp"}})
+        fleet.configure({"wrong": entry("not-the-secret"), "none": {"url": f"{server.url}/mcp", "oauth": False}})
         assert "401" in fleet.wait_for_state("none", "backoff")["lastError"]
         assert "not-the-secret" not in repr(fleet.wait_for_state("wrong", "backoff")) + fleet.workers[0].log
 

@@ -9,10 +9,14 @@ import anyio
 from anyio.abc import TaskGroup
 
 from toolq_broker.calls import control
+from toolq_broker.credentials.login_requests import LONGEST_WORK_SECONDS, REQUEST_COMMAND
+from toolq_broker.credentials.stored_login import CHANGED_COMMAND
+from toolq_broker.credentials.vault import Vault
 from toolq_broker.delivery.lease import Leases
 from toolq_broker.partitions import placement
 from toolq_broker.redis.address import Address
 from toolq_broker.redis.link import Link
+from toolq_config.launch import Launch
 from toolq_config.loading import Config
 from toolq_config.watching import ConfigWatcher
 from toolq_core.errors import UsageError
@@ -21,6 +25,8 @@ from toolq_core.names import suggest
 from toolq_worker.calls.dispatcher import Dispatcher
 from toolq_worker.calls.partitions import Commands, Partitions
 from toolq_worker.calls.policy import PolicyCache
+from toolq_worker.mcp.oauth.desk import LoginDesk
+from toolq_worker.mcp.oauth.login import Logins
 from toolq_worker.plugins import Plugins
 from toolq_worker.pools.host import ServerHost
 from toolq_worker.pools.reporter import Reporter
@@ -49,6 +55,7 @@ class Runtime:
         self._only = only
         self._link = Link(address)
         self._leases = Leases(self._link, config.fleet.lease_ms / 1000, warden.set_last_task)
+        self.logins = Logins(Vault(self._link), self._leases.inbox)
         self.watcher = ConfigWatcher(config)
         self.policies = PolicyCache(self._link, self._hosts, self._on_new_policy)
         self.reporter = Reporter(self._leases.home, name, lambda *report: self.partitions.note_report(*report))
@@ -80,6 +87,8 @@ class Runtime:
                 "restart": self._servers.restart,
                 "watch": self._servers.recheck_watched,
                 "session": self._servers.wake_session,
+                REQUEST_COMMAND: LoginDesk(self.logins, self._launch_for_logins, self._tasks).notice,
+                CHANGED_COMMAND: self.logins.notice_change,
             }
             self.partitions = Partitions(
                 self._tasks, self._leases, self.policies, self.dispatcher, commands, self.reporter.check
@@ -88,6 +97,8 @@ class Runtime:
                 await self._serve(ready)
                 await self._drain()
             finally:
+                with anyio.move_on_after(LONGEST_WORK_SECONDS, shield=True):
+                    await self.logins.all_stored()
                 with anyio.move_on_after(_SHUTDOWN_SECONDS, shield=True):
                     await self._plugins.aclose()
                     await self._leases.resign()
@@ -157,6 +168,10 @@ class Runtime:
 
     def _hosts(self, server: str) -> bool:
         return not self._only or server in self._only
+
+    def _launch_for_logins(self, server: str) -> Launch | None:
+        pool = None if self._stopping.is_set() else self._servers.pools.get(server)
+        return pool.launch if pool else None
 
     async def _apply(self, config: Config) -> None:
         await self._plugins.apply_beside(config.enabled, config.fleet.plugins, config.plugin_folder)

@@ -10,7 +10,15 @@ from toolq_broker.calls import submit
 from toolq_broker.calls.submit import Submission, session_digest
 from toolq_core.arguments import encode_arguments
 from toolq_core.calls import CallRequest
-from toolq_core.errors import BrokerUnavailable, Denied, InvalidArguments, ServerUnavailable, ToolqError, UnknownTool
+from toolq_core.errors import (
+    BrokerUnavailable,
+    Denied,
+    InvalidArguments,
+    LoginRequired,
+    ServerUnavailable,
+    ToolqError,
+    UnknownTool,
+)
 from toolq_core.names import checked_name
 from toolq_core.skill_catalog import SKILL_TOOL
 from toolq_core.tools import Tool, server_unavailable, session_required
@@ -52,7 +60,7 @@ async def mention_key_holder(
     catalog: LiveCatalog, agent: str | None, key: object, refusal: ToolqError, user: str | None = None
 ) -> None:
     """A resumed agent repeats its key. If its tool has gone since, it mustn't be told that the call never ran."""
-    is_about_the_tool = isinstance(refusal, Denied | ServerUnavailable | UnknownTool)
+    is_about_the_tool = isinstance(refusal, Denied | LoginRequired | ServerUnavailable | UnknownTool)
     if not (is_about_the_tool and isinstance(key, str) and key):
         return
     if holder := await submit.find_key_holder(catalog.link, agent, key, user):

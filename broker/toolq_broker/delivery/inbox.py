@@ -16,7 +16,7 @@ def subscriber(
     on_queue_write: Callable[[str], None],
     on_connect: Callable[[], None],
 ) -> Subscriber:
-    """A command's handler gets its subject: a call's id, a server's name, or the id of a session's connection."""
+    """A command's handler gets its subject, such as a call's id, a server's name or a session connection's id."""
 
     def on_command(message: bytes) -> None:
         command, _, subject = message.decode(errors="replace").partition("\n")

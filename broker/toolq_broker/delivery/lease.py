@@ -119,6 +119,13 @@ def inbox_of(lease_id: str) -> str:
     return lease_id.partition(".")[0]
 
 
+async def has_lease(link: Link, inbox: str) -> bool:
+    """Whether the worker with this inbox has a lease that hasn't expired."""
+    seconds, _ = await link.command("TIME")
+    leases = await link.command("ZRANGE", link.keys.leases, int(seconds) * 1000, "+inf", "BYSCORE")
+    return any(inbox_of(lease.decode()) == inbox for lease in leases)
+
+
 def end_for_dead_worker(address: Address, partitions: int, ids: dict[int | None, str]) -> None:
     """Passes on a dead worker's calls at once. If Redis doesn't answer soon, they wait for the lease to expire."""
 

@@ -1,5 +1,5 @@
--- Fails some of the calls that wait for a server which is disabled or removed.
--- Given: server, message.
+-- Fails some of the calls that wait for a server which is disabled, is removed or needs a login.
+-- Given: server, code, message.
 -- Changes: settles up to AT_ONCE calls from the front of one lane of the server's shared queue.
 -- Replies: 1 if there may be more, else 0.
 -- needs: calls/lib/settle
@@ -17,7 +17,7 @@ local function run(request)
     handle_or_report(id, function(call)
       if footprints[id].lane == lane then
         footprints[id].lane = nil
-        fail(call, 'server_unavailable', request.message)
+        fail(call, request.code, request.message)
       end
     end)
   end

@@ -34,7 +34,8 @@ class QueueKeeper:
         more = False
         for server, closed in manifest.closed.items():
             link, error = await placement.of_server(self._link, server), server_unavailable(server, closed.reason)
-            more |= bool(await link.run("maintenance/fail_waiting", server=server, message=error.message))
+            failing = link.run("maintenance/fail_waiting", server=server, code=error.code, message=error.message)
+            more |= bool(await failing)
         return more
 
     async def _with_messages(self, link: Link, known: set[str]) -> list[str]:

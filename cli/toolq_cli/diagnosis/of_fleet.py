@@ -54,6 +54,9 @@ def _problem_with(server: ServerStatus) -> Finding | None:
         remedy = f"Read `toolq logs {name}`, mend the cause, and run `toolq restart {name}`."
         if not failing[0].identity:  # it was never started, so it has no log, and nothing to restart
             remedy = "Mend its config, which the worker reloads. After a change of variables, start the worker again."
+        if failing[0].state is ServerState.LOGIN_REQUIRED:
+            problem, _, command = problem.rpartition(" Run ")
+            remedy = f"Run {command}"
         return Finding("fail" if down == server.replicas else "warn", "servers", problem, remedy)
     if down == server.replicas:
         return Finding("warn", "servers", f"{name} is {server.state}, so its calls wait.", "Check again in a moment.")

@@ -69,8 +69,8 @@ def _is_published(replica: Replica, manifest: Manifest) -> bool:
 def _describe(replica: Replica) -> str:
     if replica.state is ServerState.CONNECTED:
         return f"connected, {replica.tools} tool{'' if replica.tools == 1 else 's'}"
-    if replica.state is ServerState.DISABLED:
-        return f"disabled: {replica.last_error}"
+    if replica.state.is_closed:
+        return f"{replica.state}: {replica.last_error}"
     if replica.attempt and replica.state in (ServerState.BACKOFF, ServerState.CONNECTING):
         return f"attempt {replica.attempt} failed: {replica.last_error}"
     return replica.state

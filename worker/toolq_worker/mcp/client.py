@@ -16,7 +16,7 @@ import msgspec
 
 from toolq_config.server_settings import ToolSettings
 from toolq_core.apps import APPS
-from toolq_core.errors import ServerError, TooLarge, ToolqError
+from toolq_core.errors import LoginRequired, ServerError, TooLarge, ToolqError
 from toolq_core.pages import Cursor, Pages
 from toolq_core.results import is_input_required
 from toolq_core.wakeup import Wakeup
@@ -109,7 +109,8 @@ class McpConnection:
             return
         if isinstance(lost := errors.get(self._discover), Lost) and not initialize_first and not self._over_http:
             raise DiedOnDiscover(str(lost))
-        raise errors.get(self._initialize) or errors[handshakes[0]]
+        lack_of_login = next((error for error in errors.values() if isinstance(error, LoginRequired)), None)
+        raise lack_of_login or errors.get(self._initialize) or errors[handshakes[0]]
 
     async def _until_discover_seems_ignored(self) -> None:
         if self._over_http:  # a server that hasn't begun its response may only be starting, and so gets longer

@@ -4,6 +4,7 @@ import asyncio
 from collections.abc import Awaitable, Callable
 from contextlib import suppress
 from functools import partial
+from typing import TYPE_CHECKING
 
 import anyio
 from anyio.abc import TaskGroup
@@ -11,12 +12,18 @@ from anyio.abc import TaskGroup
 from toolq_config.launch import Launch
 from toolq_core.errors import root_cause
 from toolq_core.limits import Limits
+from toolq_core.loops import keep_running
 from toolq_worker.mcp.client import MODERN, DiedOnDiscover, McpConnection
 from toolq_worker.mcp.interface import Connection, Dial
 from toolq_worker.mcp.jsonrpc import Peer
 from toolq_worker.mcp.loop_share import LoopShare
+from toolq_worker.mcp.oauth import load_sdk
+from toolq_worker.mcp.oauth.login import Login
 from toolq_worker.mcp.transports import WrongEndpoint, load_transport
 from toolq_worker.process.warden import Warden
+
+if TYPE_CHECKING:
+    from toolq_worker.mcp.oauth.bearer import Bearer
 
 _LEGACY_CLOSE_SECONDS = 5.0
 _OTHER_TRANSPORT = {"streamable-http": "sse", "sse": "streamable-http"}
@@ -26,13 +33,19 @@ class Dialer:
     """Makes a fresh peer and transport for each attempt, and remembers which fallbacks the server needed."""
 
     def __init__(
-        self, launch: Launch, warden: Warden, limits: Callable[[], Limits], log: Callable[[str], None]
+        self,
+        launch: Launch,
+        warden: Warden,
+        limits: Callable[[], Limits],
+        log: Callable[[str], None],
+        login: Login | None,
     ) -> None:
         self.transport = launch.transport
         self._launch = launch
         self._warden = warden
         self._limits = limits
         self._log = log
+        self._login = login
         self._share = LoopShare()
         self._initialize_first = False
 
@@ -40,7 +53,7 @@ class Dialer:
         """Connects and runs `use`, trying once more if a fallback applies.
 
         A server that dies on `server/discover` gets `initialize` first. A URL that rejects Streamable HTTP gets SSE,
-        and the other way round, unless the config names its transport.
+        and the other way round, unless the config names its transport. Raises `LoginRequired` if it lacks a login.
         """
         try:
             await self._dial(use)
@@ -64,7 +77,8 @@ class Dialer:
     async def _dial(self, use: Callable[[Connection], Awaitable[None]], *, is_legacy: bool = False) -> None:
         peer = Peer(self._limits, self._log, self._share)
         open_transport = await load_transport(self.transport)
-        async with open_transport(self._launch, peer, self._warden), anyio.create_task_group() as tasks:
+        bearer = await _open_bearer(self._login, peer) if self._login else None
+        async with open_transport(self._launch, peer, self._warden, bearer), anyio.create_task_group() as tasks:
             over_http = self.transport == "streamable-http"
             connection = McpConnection(peer, over_http=over_http, questions=self._launch.settings.questions)
             if over_http and not is_legacy:
@@ -75,10 +89,19 @@ class Dialer:
                 initialize_first = is_legacy or self._initialize_first or self.transport == "sse"
                 await connection.handshake(initialize_first=initialize_first)
                 tasks.start_soon(connection.listen)
+                if bearer:
+                    tasks.start_soon(keep_running, f"{self._launch.name}: watching a login", bearer.watch)
                 await use(connection)
             finally:
                 peer.drop("its connection was closed")
             tasks.cancel_scope.cancel()
+
+
+async def _open_bearer(login: Login, peer: Peer) -> "Bearer":
+    await load_sdk()
+    from toolq_worker.mcp.oauth.bearer import Bearer
+
+    return await Bearer.open(login, peer.end)
 
 
 class _LegacyConnection:

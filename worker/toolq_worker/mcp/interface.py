@@ -6,7 +6,7 @@ from typing import Any, NamedTuple, Protocol
 
 from toolq_config.server_settings import ToolSettings
 from toolq_core.calls import CallContext
-from toolq_core.errors import ToolqError
+from toolq_core.errors import LoginRequired, ToolqError
 from toolq_core.tools import Tool
 from toolq_core.wakeup import Wakeup
 from toolq_worker.mcp.conversation import Conversation
@@ -26,6 +26,22 @@ class Unsent(Exception):
     def __init__(self, cause: str, refusal: ToolqError | None = None) -> None:
         super().__init__(cause)
         self.refusal = refusal
+
+
+class Unreachable(Unsent):
+    """No connection could be made, or no token could be had."""
+
+
+class IssuerDown(Unreachable):
+    """A login's token can't be refreshed for now. The server itself may be well."""
+
+
+class NeedsLogin(LoginRequired):
+    """`await until_changed()` returns when the login is no longer as it was when this was raised."""
+
+    def __init__(self, message: str, until_changed: Callable[[], Awaitable[object]]) -> None:
+        super().__init__(message)
+        self.until_changed = until_changed
 
 
 class Lost(Exception):

@@ -22,6 +22,7 @@ from toolq_core.text import one_line
 from toolq_core.wakeup import Wakeup
 from toolq_worker.mcp.dialer import Dialer
 from toolq_worker.mcp.interface import Connection, Dial, Lost
+from toolq_worker.mcp.oauth.login import Logins
 from toolq_worker.mcp.python_tools import Toolbox, dial_python
 from toolq_worker.mcp.tool_threads import ToolThreads
 from toolq_worker.pools.pooled_connection import PooledConnection
@@ -46,6 +47,7 @@ class PoolOwner(Protocol):
     name: str
     limits: Limits
     warden: Warden
+    logins: Logins
     reporter: Reporter
 
     def pool_changed(self, server: str) -> None: ...
@@ -70,7 +72,7 @@ class ServerPool:
         self._dial: Dial = (
             partial(dial_python, launch, toolbox, threads)
             if launch.transport == "python"
-            else Dialer(launch, worker.warden, lambda: worker.limits, self._log)
+            else Dialer(launch, worker.warden, lambda: worker.limits, self._log, worker.logins.of(launch))
         )
         self.shared = SharedConnections(settings, self._connect_shared, self._on_connect, self._on_shared_change)
         self.sessions: SessionConnections | None = None
@@ -270,9 +272,10 @@ class ServerPool:
 
     def _on_shared_change(self) -> None:
         errors = [supervisor.last_error for supervisor in self.shared.supervisors if supervisor.last_error]
-        if self._must_start and errors:
+        # A login is made through a running worker, so the lack of one doesn't stop it.
+        if self._must_start and errors and self.shared.state is not ServerState.LOGIN_REQUIRED:
             raise StartupFailure(f"Server {self.launch.name!r} didn't start: {self.clean(errors[0])}")
-        if self.shared.state is ServerState.DISABLED:
+        if self.shared.state.is_closed:
             self._latest = None
         self._changed()
 

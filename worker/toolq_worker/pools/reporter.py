@@ -151,5 +151,7 @@ class Reporter:
 def _log(report: Replica) -> None:
     if report.state in (ServerState.BACKOFF, ServerState.DISABLED):
         log.warning("%s: %s (attempt %d): %s", report.server, report.state, report.attempt, report.last_error)
+    elif report.state is ServerState.LOGIN_REQUIRED:
+        log.warning("%s: %s", report.server, report.last_error)
     else:
         log.info("%s: %s", report.server, report.state)

@@ -13,7 +13,7 @@ from anyio.abc import TaskGroup
 from toolq_broker.delivery.deliveries import SessionSlot
 from toolq_broker.redis.link import Link
 from toolq_config.server_settings import SessionSettings
-from toolq_core.errors import BrokerUnavailable, ServerUnavailable, describe
+from toolq_core.errors import BrokerUnavailable, LoginRequired, ServerUnavailable, describe, root_cause
 from toolq_core.loops import keep_running
 from toolq_core.wakeup import Wakeup
 from toolq_worker.mcp.interface import Unsent
@@ -39,6 +39,7 @@ class SessionConnection:
         self._clean = clean
         self._scope = anyio.CancelScope()
         self._cause = "its worker stopped"
+        self._lacks_login = False
         self._settled = asyncio.Event()  # set when connecting has succeeded or failed
         self._end_reported = asyncio.Event()
         self._lock = asyncio.Lock()
@@ -48,7 +49,7 @@ class SessionConnection:
             with self._scope:
                 await connect(self._serve)
         except Exception as error:
-            self._cause = self._clean(describe(error))
+            self._cause, self._lacks_login = self._clean(describe(error)), isinstance(root_cause(error), LoginRequired)
         self._settled.set()
         await self._report_end()
 
@@ -63,6 +64,8 @@ class SessionConnection:
     @asynccontextmanager
     async def use(self) -> AsyncIterator[PooledConnection]:
         await self._settled.wait()
+        if self.pooled is None and self._lacks_login:
+            raise LoginRequired(self._cause)
         if self.pooled is None and not self._scope.cancel_called:
             raise ServerUnavailable(f"The server didn't start for this session: {self._cause}. See `toolq logs`.")
         async with self._lock:  # the previous call may have been cancelled, and still be cleaning up

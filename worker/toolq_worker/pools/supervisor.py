@@ -1,4 +1,4 @@
-"""Keeps one connection up: connecting → connected → backoff → connecting …, or disabled."""
+"""Keeps one connection up: connecting → connected → backoff → connecting …, disabled or login_required."""
 
 import math
 import random
@@ -10,12 +10,15 @@ import anyio
 from toolq_config.server_settings import Reconnect
 from toolq_core.errors import describe, root_cause
 from toolq_core.fleet import ServerState
-from toolq_worker.mcp.interface import NoLongerNeeded, ReconnectNow
+from toolq_core.loops import keep_running
+from toolq_worker.mcp.interface import IssuerDown, NeedsLogin, NoLongerNeeded, ReconnectNow
 from toolq_worker.process.warden import ProcessSurvived
 
 # `await attempt(connected)` connects, calls `connected()`, and raises when the connection ends.
 # `connected()` returns whether this was a reconnect.
 Attempt = Callable[[Callable[[], bool]], Awaitable[None]]
+
+_LOGIN_RETRY_SECONDS = 30.0
 
 
 class Supervisor:
@@ -53,6 +56,8 @@ class Supervisor:
                 return
             if self._scope.cancel_called and not isinstance(error, ProcessSurvived):
                 self.failures = 0
+            elif isinstance(error, NeedsLogin):
+                await self._await_login(error)
             elif not isinstance(error, ReconnectNow):
                 await self._back_off(error)
                 # The pool has enough other connections, so stop. It opens a new one if the backlog grows.
@@ -61,7 +66,8 @@ class Supervisor:
 
     async def _connect(self) -> BaseException | None:
         self._connected_at = math.inf
-        self._enter(ServerState.CONNECTING)
+        if self.state is not ServerState.LOGIN_REQUIRED:  # so its calls go on failing fast during a retry
+            self._enter(ServerState.CONNECTING)
         try:
             with self._scope:
                 await self._attempt(self._on_connected)
@@ -70,9 +76,19 @@ class Supervisor:
         return None
 
     def _on_connected(self) -> bool:
+        if self.state is ServerState.LOGIN_REQUIRED:
+            self.last_error = None
         is_reconnect, self._has_connected, self._connected_at = self._has_connected, True, time.monotonic()
         self._enter(ServerState.CONNECTED)
         return is_reconnect
+
+    async def _await_login(self, error: NeedsLogin) -> None:
+        """It also tries again now and then, since a server may stop refusing the login that it has."""
+        self.failures, self.last_error = 0, error.message
+        with anyio.move_on_after(_LOGIN_RETRY_SECONDS) as self._scope:
+            self._enter(ServerState.LOGIN_REQUIRED)
+            await keep_running("Waiting for a login", error.until_changed)
+            self.state, self.last_error = ServerState.CONNECTING, None
 
     async def _back_off(self, error: BaseException | None) -> None:
         policy = self._policy
@@ -84,7 +100,7 @@ class Supervisor:
             state, delay_ms = ServerState.DISABLED, None
         elif self._is_spare():
             state, delay_ms = ServerState.BACKOFF, policy.max_delay_ms
-        elif not policy.enabled or self.failures >= policy.max_attempts:
+        elif not policy.enabled or (self.failures >= policy.max_attempts and not isinstance(error, IssuerDown)):
             state, delay_ms = ServerState.DISABLED, self._retry_disabled_ms
         else:
             state, delay_ms = ServerState.BACKOFF, backoff_ms(policy, self.failures)

@@ -18,11 +18,11 @@ local function tell_worker(lease, command, subject)
   publish(key.inbox_channel .. inbox_of(lease), command .. '\n' .. subject)
 end
 
-local function tell_hosts(server, command)
+local function tell_hosts(server, command, subject)
   local told = 0
   for _, lease in ipairs(redis.call('ZRANGE', key.leases, now, '+inf', 'BYSCORE')) do
     if redis.call('HEXISTS', key.reports .. lease, server) == 1 then
-      tell_worker(lease, command, server)
+      tell_worker(lease, command, subject or server)
       told = told + 1
     end
   end

@@ -3,6 +3,7 @@
 import importlib
 from collections.abc import Callable
 from contextlib import AbstractAsyncContextManager
+from typing import TYPE_CHECKING
 
 import anyio
 
@@ -11,7 +12,10 @@ from toolq_core.errors import ServerError
 from toolq_worker.mcp.jsonrpc import Peer
 from toolq_worker.process.warden import Warden
 
-OpenTransport = Callable[[Launch, Peer, Warden], AbstractAsyncContextManager[None]]
+if TYPE_CHECKING:
+    from toolq_worker.mcp.oauth.bearer import Bearer
+
+OpenTransport = Callable[[Launch, Peer, Warden, "Bearer | None"], AbstractAsyncContextManager[None]]
 
 _OPENERS = {
     "stdio": ("stdio", "open_stdio"),

@@ -1,4 +1,4 @@
-"""The HTTP client for one server. All use of the SDK is here: its OAuth, and its rules for headers."""
+"""The HTTP client for one server. It takes the client credentials grant and the rules for headers from the SDK."""
 
 import logging
 import ssl
@@ -15,9 +15,10 @@ from mcp.shared import inbound
 from toolq_config.launch import Launch
 from toolq_core.errors import ServerError, describe
 from toolq_core.proxies import ProxyTransport
-from toolq_worker.mcp.interface import Lost, ServerRequest, Unsent
+from toolq_worker.mcp.interface import Lost, ServerRequest, Unreachable
+from toolq_worker.mcp.oauth.sdk_app import http_clients
+from toolq_worker.mcp.tls import ssl_context
 from toolq_worker.mcp.transports.pace import Pace
-from toolq_worker.mcp.transports.tls import ssl_context
 
 # These log URLs and payloads, which may hold secrets. Their failures reach the pool as errors.
 for _name in ("mcp.client", "httpx2", "httpcore2"):
@@ -43,19 +44,14 @@ def routing_headers(request: ServerRequest, params: Mapping[str, Any]) -> dict[s
     return headers
 
 
-class Unreachable(Unsent):
-    """No connection could be made, or no token could be had."""
-
-
 class HttpClient(httpx2.AsyncClient):
     """A client with a server's headers, TLS settings, proxy and OAuth."""
 
-    def __init__(self, launch: Launch) -> None:
+    def __init__(self, launch: Launch, auth: httpx2.Auth | None) -> None:
         settings, verify = launch.settings, ssl_context(launch)
         self.url = httpx2.URL(settings.url or "")
         self._extensions = {_SERVER_URL_EXTENSION: settings.url}
         self._mask = launch.mask
-        auth = None
         if settings.oauth and settings.oauth.is_client_credentials:
             auth = ClientCredentialsAuth(
                 settings.url or "",
@@ -63,14 +59,18 @@ class HttpClient(httpx2.AsyncClient):
                 client_id=settings.oauth.client_id or "",
                 client_secret=settings.oauth.client_secret,
                 scopes=settings.oauth.scopes,
-                http_client_factory=lambda: httpx2.AsyncClient(transport=ProxyTransport(settings.proxy, verify=verify)),
+                resource=settings.oauth.resource,
+                http_client_factory=http_clients(launch),
             )
         super().__init__(
             headers=settings.headers | {"Accept-Encoding": "identity"},  # unpacking costs the time of every server
             auth=auth,
             timeout=_TIMEOUT,
             transport=ProxyTransport(settings.proxy, verify=verify, limits=_POOL),
-            event_hooks={"request": [self._mask_token] if auth else [], "response": [_guard_body]},
+            event_hooks={
+                "request": [self._mask_token] if isinstance(auth, ClientCredentialsAuth) else [],
+                "response": [_guard_body],
+            },
         )
 
     async def _mask_token(self, request: httpx2.Request) -> None:
@@ -82,8 +82,8 @@ class HttpClient(httpx2.AsyncClient):
     ) -> AsyncIterator[httpx2.Response]:
         """Sends a request, and gives its response with the body unread. It follows redirects within the origin.
 
-        Raises `Unreachable` if nothing was sent, `Lost` if the connection broke, and `ServerError` for a body that
-        can't be unpacked.
+        Raises `Unreachable` or `LoginRequired` if it didn't run, `Lost` if the connection broke, and `ServerError` for
+        a body that can't be unpacked.
         """
         request = self.build_request(method, url, headers=headers, content=body, extensions=self._extensions)
         try:

@@ -64,7 +64,7 @@ class Refusal(NamedTuple):
             busy = RateLimited if status == 429 else ServerUnavailable
             return Unsent(self.cause, busy(f"{sentence}. Try again later.", retry_after=1 if wait is None else wait))
         if status in (401, 403):
-            return ServerError(f"{sentence}. Check its `headers` or `oauth`.")
+            return ServerError(f"{sentence}. {_advice_on_credentials(self.response)}")
         if status == 407:
             return ServerError("The proxy answered HTTP 407. Check the user and the password in the proxy's URL.")
         if redirect := self.response.next_request:
@@ -94,6 +94,17 @@ def error_reply(body: bytes | None) -> Message | None:
         if isinstance(reply.error, dict) and b'"jsonrpc"' in body:
             return reply
     return None
+
+
+def _advice_on_credentials(response: httpx2.Response) -> str:
+    """A server that offers a login, and may take one, never gets this far with a 401."""
+    if response.status_code == 403:
+        return "Check what its credentials are allowed to do."
+    if "resource_metadata" in response.headers.get("www-authenticate", ""):
+        return "Mend the credentials in its config, or remove them and use `toolq login`."
+    if "authorization" in response.request.headers:
+        return "It rejects the credentials in its config."
+    return "It names no issuer to log in at, so it needs a valid token or key under `headers`."
 
 
 def _capitalized(text: str) -> str:

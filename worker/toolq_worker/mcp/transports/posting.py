@@ -12,9 +12,9 @@ import msgspec
 from anyio.abc import TaskGroup
 
 from toolq_core.errors import ToolqError
-from toolq_worker.mcp.interface import Lost, ReconnectNow, Unsent
+from toolq_worker.mcp.interface import Lost, ReconnectNow, Unreachable, Unsent
 from toolq_worker.mcp.jsonrpc import Peer
-from toolq_worker.mcp.transports.http import HttpClient, Unreachable, read_body
+from toolq_worker.mcp.transports.http import HttpClient, read_body
 from toolq_worker.mcp.transports.http_errors import CHECK_ID_PREFIX, LONGEST_ERROR_BYTES, Refusal
 from toolq_worker.mcp.transports.pace import Pace
 

@@ -11,6 +11,7 @@ from toolq_config.launch import Launch
 from toolq_core.errors import ServerError, describe
 from toolq_worker.mcp.interface import Lost
 from toolq_worker.mcp.jsonrpc import Peer
+from toolq_worker.mcp.oauth.bearer import Bearer
 from toolq_worker.mcp.transports import WrongEndpoint
 from toolq_worker.mcp.transports.event_stream import EventStream, deliver, is_event_stream
 from toolq_worker.mcp.transports.http import HttpClient, is_same_origin
@@ -73,8 +74,8 @@ def _endpoint_in(data: bytes, base: httpx2.URL) -> httpx2.URL:
 
 
 @asynccontextmanager
-async def open_sse(launch: Launch, peer: Peer, _: Warden) -> AsyncIterator[None]:
-    async with HttpClient(launch) as client, anyio.create_task_group() as tasks:
+async def open_sse(launch: Launch, peer: Peer, _: Warden, bearer: Bearer | None) -> AsyncIterator[None]:
+    async with HttpClient(launch, bearer) as client, anyio.create_task_group() as tasks:
         peer.transport = transport = _Sse(client, peer, tasks)
         await tasks.start(transport.read)
         yield

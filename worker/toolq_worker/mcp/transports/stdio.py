@@ -109,7 +109,7 @@ class _ServerProcess(asyncio.SubprocessProtocol):
 
 
 @asynccontextmanager
-async def open_stdio(launch: Launch, peer: Peer, warden: Warden) -> AsyncIterator[None]:
+async def open_stdio(launch: Launch, peer: Peer, warden: Warden, _: object) -> AsyncIterator[None]:
     program, child = launch.program(), _ServerProcess(peer)
     tree = await warden.new_tree(launch.name)
     try:

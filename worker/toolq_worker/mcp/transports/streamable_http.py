@@ -9,11 +9,12 @@ import anyio
 import httpx2
 
 from toolq_config.launch import Launch
-from toolq_core.errors import ServerError
-from toolq_worker.mcp.interface import Lost
+from toolq_core.errors import LoginRequired, ServerError
+from toolq_worker.mcp.interface import Lost, Unreachable
 from toolq_worker.mcp.jsonrpc import ErrorReply, Peer
+from toolq_worker.mcp.oauth.bearer import Bearer
 from toolq_worker.mcp.transports.event_stream import EventStream, deliver, is_event_stream
-from toolq_worker.mcp.transports.http import HttpClient, Unreachable, read_body
+from toolq_worker.mcp.transports.http import HttpClient, read_body
 from toolq_worker.mcp.transports.http_errors import Refusal, error_reply
 from toolq_worker.mcp.transports.posting import FAILURES, Notice, PostingTransport
 from toolq_worker.process.warden import Warden
@@ -109,7 +110,7 @@ class _StreamableHttp(PostingTransport):
             wait = _RESUME_SECONDS if stream.retry_seconds is None else stream.retry_seconds
             await anyio.sleep(max(wait, _SHORTEST_RESUME_SECONDS))
             failures += 1
-            with suppress(Lost, Unreachable):
+            with suppress(Lost, Unreachable, LoginRequired):
                 async with self._client.exchange("GET", self._endpoint, self._get_headers(stream)) as response:
                     if is_event_stream(response):
                         failures = 0
@@ -157,8 +158,8 @@ class _StreamableHttp(PostingTransport):
 
 
 @asynccontextmanager
-async def open_streamable_http(launch: Launch, peer: Peer, _: Warden) -> AsyncIterator[None]:
-    async with HttpClient(launch) as client, anyio.create_task_group() as tasks:
+async def open_streamable_http(launch: Launch, peer: Peer, _: Warden, bearer: Bearer | None) -> AsyncIterator[None]:
+    async with HttpClient(launch, bearer) as client, anyio.create_task_group() as tasks:
         peer.transport = transport = _StreamableHttp(client, peer, tasks)
         try:
             yield

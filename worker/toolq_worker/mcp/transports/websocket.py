@@ -8,7 +8,7 @@ from collections.abc import AsyncIterator, Mapping
 from contextlib import asynccontextmanager, suppress
 from dataclasses import replace
 from functools import partial
-from typing import Any
+from typing import TYPE_CHECKING, Any
 from urllib.parse import unquote
 
 import anyio
@@ -23,9 +23,12 @@ from toolq_core.proxies import choose_proxy
 from toolq_worker.mcp.interface import Unsent
 from toolq_worker.mcp.jsonrpc import Peer
 from toolq_worker.mcp.loop_share import TURN_SECONDS, LoopShare
+from toolq_worker.mcp.tls import ssl_context
 from toolq_worker.mcp.transports.pace import BACKED_UP_SECONDS, Pace
-from toolq_worker.mcp.transports.tls import ssl_context
 from toolq_worker.process.warden import Warden
+
+if TYPE_CHECKING:
+    from toolq_worker.mcp.oauth.bearer import Bearer
 
 logging.getLogger("websockets").setLevel(logging.CRITICAL + 1)  # it logs headers
 
@@ -151,7 +154,27 @@ class _Frames:
         return bytes(message)
 
 
-async def _connect(launch: Launch, peer: Peer) -> _PacedSocket:
+async def _connect_with_login(launch: Launch, peer: Peer, bearer: "Bearer | None") -> _PacedSocket:
+    """The token is sent once, with the opening request."""
+    tried: list[str] = []
+    token = await bearer.token() if bearer else None
+    while True:
+        try:
+            socket = await _connect(launch, peer, {"Authorization": f"Bearer {token}"} if token else {})
+        except InvalidStatus as error:
+            status = error.response.status_code
+            response = httpx2.Response(status, headers=list(error.response.headers.raw_items()))
+            if not bearer or not (token := await bearer.next_token(response, token, tried)):
+                advice = "" if bearer or status != 401 else "; give it a token under `headers`, or `oauth.login`"
+                raise Unsent(f"the server answered HTTP {status}{advice}") from None
+        else:
+            break
+    if bearer:
+        await bearer.note_accepted()
+    return socket
+
+
+async def _connect(launch: Launch, peer: Peer, headers: dict[str, str]) -> _PacedSocket:
     settings = launch.settings
     url = httpx2.URL(settings.url or "")
     proxy = choose_proxy(url, settings.proxy)
@@ -159,7 +182,7 @@ async def _connect(launch: Launch, peer: Peer) -> _PacedSocket:
         socket = await connect(
             settings.url or "",
             subprotocols=[Subprotocol("mcp")],
-            additional_headers=settings.headers,
+            additional_headers=settings.headers | headers,
             ssl=ssl_context(launch) if url.scheme == "wss" else None,
             proxy=proxy.url if proxy else None,
             create_connection=partial(_PacedSocket, peer.share),  # type: ignore[arg-type]
@@ -170,8 +193,6 @@ async def _connect(launch: Launch, peer: Peer) -> _PacedSocket:
             ping_interval=None,  # pings would drop a busy server; the pool's health probes don't
             close_timeout=1,
         )
-    except InvalidStatus as error:
-        raise Unsent(f"the server answered HTTP {error.response.status_code}") from None
     except InvalidProxy as error:
         raise LaunchError(f"can't use {proxy.label if proxy else 'the proxy'}: {error.msg}") from None
     except (OSError, ProxyError) as error:
@@ -185,10 +206,10 @@ async def _connect(launch: Launch, peer: Peer) -> _PacedSocket:
 
 
 @asynccontextmanager
-async def open_websocket(launch: Launch, peer: Peer, _: Warden) -> AsyncIterator[None]:
-    if launch.settings.oauth:
-        raise LaunchError("`oauth` needs an HTTP transport; give a WebSocket its token under `headers`")
-    socket = await _connect(launch, peer)
+async def open_websocket(launch: Launch, peer: Peer, _: Warden, bearer: "Bearer | None") -> AsyncIterator[None]:
+    if launch.settings.oauth and launch.settings.oauth.is_client_credentials:
+        raise LaunchError("client credentials need an HTTP transport; give a WebSocket its token under `headers`")
+    socket = await _connect_with_login(launch, peer, bearer)
     try:
         async with anyio.create_task_group() as tasks:
             peer.transport = frames = _Frames(socket, peer)

@@ -1,0 +1,124 @@
+"""The SDK's `OAuthStore`, on the vault. Only this module knows the fields that the SDK keeps to itself."""
+
+import logging
+import time
+
+import anyio
+import msgspec
+from mcp.client.oauth import StoredTokens, StoreKey
+from msgspec.structs import replace
+
+from toolq_broker.credentials.keyring import Undecryptable
+from toolq_broker.credentials.stored_login import StoredLogin
+from toolq_broker.credentials.vault import Action, VaultEntry
+from toolq_broker.delivery.lease import has_lease
+from toolq_worker.mcp.oauth.login import Login
+
+log = logging.getLogger("toolq.worker")
+
+_TOKENS = "tokens"
+_LONGEST_STEP_SECONDS = 30 * 60
+# After an outage of Redis, a live worker is without a lease for about a second.
+_CONFIRM_DEATH_SECONDS = 2.0
+
+
+class _PrivateFields(msgspec.Struct):
+    authorization_id: str
+    lock: object  # None unless a refresh is under way
+
+
+class LoginStore:
+    """Holds one login, and the steps towards it. What can't be decrypted counts as missing, so a login replaces it."""
+
+    def __init__(self, login: Login, by: str | None = None) -> None:
+        self.latest: StoredLogin | None = None  # as of the last read or write
+        self._login = login
+        self._vault = login.logins.vault
+        self._by = by
+
+    async def get(self, key: StoreKey, /) -> str | None:
+        if key.kind != _TOKENS:
+            return await self._vault.get(self._step(key))
+        text, stored = await self._read()
+        if text and stored and stored.refresher and await self._has_died(stored.refresher):
+            await self._unlock(text, stored)
+            _, stored = await self._read()
+        return _tokens_for(key, stored)
+
+    async def compare_and_set(self, key: StoreKey, expected: str | None, value: str | None, ttl: int | None, /) -> bool:
+        if key.kind != _TOKENS:
+            life_ms = 1000 * min(ttl or _LONGEST_STEP_SECONDS, _LONGEST_STEP_SECONDS)
+            return await self._vault.compare_and_set(self._step(key), expected, value, life_ms=life_ms)
+        entry, (text, old) = self._login.entry, await self._read()
+        if _tokens_for(key, old) != expected:
+            return False
+        new = None if value is None else self._updated(old, value)
+        encoded, action = new.encode() if new else None, self._action(old, new)
+        if text is None and encoded and await self._is_undecryptable():
+            await self._vault.put(entry, encoded, action=action)
+        elif not await self._vault.compare_and_set(entry, text, encoded, action=action):
+            return False
+        self.latest = new
+        return True
+
+    def _step(self, key: StoreKey) -> VaultEntry:
+        return VaultEntry(key.kind, f"{self._login.launch.name}/{key}", self._login.user)
+
+    async def _read(self) -> tuple[str | None, StoredLogin | None]:
+        try:
+            text = await self._vault.get(self._login.entry)
+        except Undecryptable:
+            text = None
+        self.latest = None if text is None else StoredLogin.decode(text)
+        return text, self.latest
+
+    async def _is_undecryptable(self) -> bool:
+        try:
+            await self._vault.get(self._login.entry)
+        except Undecryptable:
+            return True
+        return False
+
+    def _updated(self, old: StoredLogin | None, value: str) -> StoredLogin:
+        state, private = StoredTokens.model_validate_json(value), msgspec.json.decode(value, type=_PrivateFields)
+        if (tokens := state.tokens) is None:
+            raise ValueError("A login needs tokens.")
+        if old is None or old.id != private.authorization_id:
+            issuer = tokens.authorization_server.issuer
+            old = StoredLogin(private.authorization_id, state.context.server_url, issuer, "", time.time(), 0)
+        return replace(
+            old,
+            # The SDK stops refreshing after three rejections in a minute, even if tokens worked in between.
+            # `Bearer` has its own limit, which knows whether they did.
+            tokens=_with(value, rejections=0),
+            refreshed_at=tokens.issued_at,
+            ends_at=None if tokens.refresh_token else tokens.expires_at,
+            scopes=tokens.scopes,
+            refresher=self._login.logins.inbox if private.lock else None,
+            was_cut_short=old.was_cut_short and old.refreshed_at == tokens.issued_at,
+        )
+
+    def _action(self, old: StoredLogin | None, new: StoredLogin | None) -> Action | None:
+        if old and new and old.id == new.id:
+            return None
+        return self._login.action("logged_in" if new else "logged_out", by=self._by)
+
+    async def _has_died(self, worker: str) -> bool:
+        if worker == self._login.logins.inbox or await has_lease(self._vault.link, worker):
+            return False
+        await anyio.sleep(_CONFIRM_DEATH_SECONDS)
+        return not await has_lease(self._vault.link, worker)
+
+    async def _unlock(self, text: str, stored: StoredLogin) -> None:
+        """The SDK would wait over a minute for a dead worker's lock to expire."""
+        freed = replace(stored, tokens=_with(stored.tokens, lock=None), refresher=None, was_cut_short=True)
+        if await self._vault.compare_and_set(self._login.entry, text, freed.encode()):
+            log.warning("%s was being refreshed by a worker that has died", self._login.label)
+
+
+def _tokens_for(key: StoreKey, stored: StoredLogin | None) -> str | None:
+    return stored.tokens if stored and key.context and stored.url == key.context.server_url else None
+
+
+def _with(value: str, **fields: object) -> str:
+    return msgspec.json.encode(msgspec.json.decode(value) | fields).decode()
