@@ -111,6 +111,8 @@ def _look_up(name: str, fleet: _Fleet, agent: str | None) -> Tool:
         async with aclosing(RedisBackend(Link(address, outage_timeout=30))) as backend:
             if name in (catalog := await backend.tools(agent)):
                 return catalog[name]
+            if tool := backend.catalog.current.find_unlisted(agent, name):
+                return tool
             raise backend.catalog.current.refusal(agent, name)
 
     with start_blocking_portal() as portal:  # the caller may be inside an event loop of its own

@@ -14,12 +14,12 @@ from typing import Any
 from dotenv import dotenv_values
 
 from toolq_config.loading import ServerEntry
-from toolq_config.masking import secrets_of
+from toolq_config.masking import SHORTEST_SECRET, secrets_of
 from toolq_config.server_settings import ServerSettings
 from toolq_config.urls import check_url, checked_headers, transport_of_url
 from toolq_config.variables import UserTemplate, Variables, path_from, user_secrets_in
 from toolq_core.fleet import UserNeeds
-from toolq_core.text import Masker
+from toolq_core.text import Masker, one_line
 
 _INHERITED = re.compile(
     r"PATH|HOME|USER|LOGNAME|SHELL|LANG|LANGUAGE|LC_\w+|TZ|TMPDIR|TEMP|TMP|(?i:(HTTPS?|ALL|NO)_PROXY)"
@@ -45,9 +45,11 @@ class Launch:
     user_needs: UserNeeds | None = None
     # By name, the entries of `env` or of `headers` that hold a user's secret. `settings` lacks them.
     templates: Mapping[str, UserTemplate] = field(default_factory=dict, repr=False)
+    user: str | None = None  # whose credentials it has, with their secrets
+    user_secrets: frozenset[str] = field(default=frozenset(), repr=False)
 
-    def with_secrets(self, secrets: Mapping[str, str]) -> "Launch":
-        """How to connect as the user who has these secrets. Raises `LaunchError` if one of them can't be sent."""
+    def for_user(self, user: str, secrets: Mapping[str, str]) -> "Launch":
+        """How to connect as a user who has these secrets. Raises `LaunchError` if one of them can't be sent."""
         is_remote = self.settings.url is not None
         for name, secret in secrets.items():
             if "\0" in secret or (is_remote and not (secret.isascii() and secret.isprintable())):
@@ -60,13 +62,23 @@ class Launch:
             else {"env": self.settings.env | filled}
         )
         settings = self.settings.model_copy(update=own)
-        hidden = {*self.secrets, *secrets.values(), *secrets_of(settings, {})}
-        return replace(self, settings=settings, secrets=frozenset(hidden), templates={})
+        theirs = frozenset(secret for secret in secrets.values() if len(secret) >= SHORTEST_SECRET)
+        hidden = self.secrets.union(theirs, secrets_of(settings, {}))
+        return replace(self, settings=settings, secrets=hidden, templates={}, user=user, user_secrets=theirs)
 
     @cached_property
     def mask(self) -> Masker:
         """Hides this server's secrets in a text."""
         return Masker(self.secrets)
+
+    @cached_property
+    def user_mask(self) -> Masker:
+        """Hides only its user's secrets, for a text that other users will read."""
+        return Masker(self.user_secrets)
+
+    def clean(self, text: str) -> str:
+        """Masks the secrets in a text, and cuts it to one line, for Redis and the logs."""
+        return one_line(self.mask(text), 1000)
 
     @property
     def environment(self) -> dict[str, str]:

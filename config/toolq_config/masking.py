@@ -8,6 +8,8 @@ from urllib.parse import quote, quote_plus, unquote
 
 from toolq_config.server_settings import ServerSettings
 
+SHORTEST_SECRET = 4
+
 _SECRET_NAME = re.compile(r"token|secret|passw|key|credential|auth|cookie", re.IGNORECASE)
 _PLAIN_HEADERS = {"accept", "content-type", "user-agent"}
 # A header or a JSON field inside an argument: `Authorization: Bearer VALUE`, or `"apiKey": "VALUE"`.
@@ -24,7 +26,7 @@ def secrets_of(settings: ServerSettings, variables: Mapping[str, str]) -> Iterat
     suggests a secret.
     """
     for name, secret in (*variables.items(), *_named_values(settings)):
-        if secret and len(secret) >= (4 if _SECRET_NAME.search(name) else 8):
+        if secret and len(secret) >= (SHORTEST_SECRET if _SECRET_NAME.search(name) else 8):
             yield secret
 
 

@@ -113,6 +113,16 @@ class SessionSettings(Block):
     idle_ms: Milliseconds = 600_000
 
 
+class UserSettings(Block):
+    """A connection for each user, on a server that takes their own credentials."""
+
+    max: Annotated[Count, Field(le=65_536)] | None = None
+    """The most connections in each worker. The default is 32 for a `command`, and 1,024 for a `url`."""
+    idle_ms: Milliseconds = 300_000
+    max_calls: Annotated[Count, Field(ge=2)] = 512
+    """The most calls that each worker has at once, for all users. One user gets at most half."""
+
+
 ConnectionCount = Annotated[
     Annotated[Count, Field(le=256), Tag("count")] | Annotated[Connections, Tag("bounds")],
     Discriminator(lambda given: "bounds" if isinstance(given, dict | Connections) else "count"),
@@ -166,6 +176,7 @@ class ServerSettings(Block):
     rate: RateText | None = None
     """Such as 50/s, across the whole fleet. Further calls wait."""
     sessions: OptionalSessions = None
+    users: UserSettings = Field(default_factory=UserSettings)
     pin: bool = False
     """Whether a tool that is new or has changed is withheld until `toolq accept`."""
     max_queued: Count = limits.QueueLimits().max_queued
@@ -205,12 +216,14 @@ class ServerSettings(Block):
         for key, target in (("env", "command"), ("headers", "url")):
             if [*user_secrets_in(getattr(self, key))] and not getattr(self, target):
                 raise ValueError(f"`${{user:NAME}}` under `{key}` needs a server that has a `{target}`")
+        if self.login == "shared" and self.user_needs:  # one user's wrong secret would pass for the loss of the login
+            raise ValueError("`${user:NAME}` doesn't go with a login that all users share")
         return self
 
     @property
     def user_needs(self) -> UserNeeds | None:
         """None if all users share its connections."""
-        login = getattr(self.oauth, "login", None) == "user"
+        login = self.login == "user"
         secrets = tuple(sorted(set(user_secrets_in([self.env, self.headers]))))
         return UserNeeds(login, secrets) if login or secrets else None
 
@@ -243,6 +256,10 @@ class ServerSettings(Block):
     def connection_bounds(self) -> Connections:
         given = self.connections
         return given if isinstance(given, Connections) else Connections(min=given, max=given)
+
+    @property
+    def most_users(self) -> int:
+        return self.users.max or (1024 if self.url else 32)
 
     @property
     def retry_disabled_after_ms(self) -> float | None:

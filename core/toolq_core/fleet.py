@@ -72,6 +72,7 @@ class Replica(msgspec.Struct, frozen=True, rename="camel"):
     queue_limits: QueueLimits = msgspec.field(default=QueueLimits(), name="terms")
     is_pinned: bool = False
     user_needs: UserNeeds | None = None  # None if all users share its connections
+    listed_by: str | None = None  # the user whose connection gave its tool list
 
 
 class Listing(msgspec.Struct, frozen=True, rename="camel"):
@@ -84,6 +85,7 @@ class Listing(msgspec.Struct, frozen=True, rename="camel"):
     instructions: str | None = None
     is_pinned: bool = False  # whether a worker's config has `pin: true` for it
     withheld: tuple[str, ...] = ()  # the tools that differ from the accepted ones
+    listed_by: str | None = None  # the user whose connection gave the list, if each has their own
 
 
 class ClosedServer(msgspec.Struct, frozen=True, rename="camel"):
@@ -105,6 +107,12 @@ class Manifest(msgspec.Struct, frozen=True, rename="camel"):
     policy: Policy = Policy()
     version: str | None = None  # of the registry's toolq
     user_needs: dict[str, UserNeeds] = {}  # of each server that takes users' own credentials, listed or not
+    # The servers whose tools no user's connection has listed yet. They are in `unavailable`, and still take calls.
+    unlisted: dict[str, QueueLimits] = {}
+
+    def queue_limits_of(self, server: str) -> QueueLimits | None:
+        """None if the server takes no calls."""
+        return listing.queue_limits if (listing := self.listed.get(server)) else self.unlisted.get(server)
 
     @property
     def offered(self) -> dict[str, tuple[str, tuple[str, ...]]]:

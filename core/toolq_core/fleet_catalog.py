@@ -7,6 +7,7 @@ from itertools import compress, groupby
 from toolq_core.apps import is_visible_to
 from toolq_core.errors import ToolqError
 from toolq_core.fleet import Manifest
+from toolq_core.names import MAX_LENGTH, could_belong_to
 from toolq_core.policy import AgentPolicy, Verdict, withheld_error
 from toolq_core.ranking import Index
 from toolq_core.recent import Recent
@@ -41,6 +42,14 @@ class FleetCatalog:
         tool = None if name in self._withheld else self.tools.get(name)
         return tool if tool and self.manifest.policy.decide(agent, tool).is_allowed else None
 
+    def find_unlisted(self, agent: str | None, name: str) -> Tool | None:
+        """A stand-in, if the name could be that of an allowed tool on a server that waits for its first user.
+
+        The call then goes to a worker, which asks its user to log in, or connects and checks it against the real tool.
+        """
+        tool = self._stand_in(agent, name)
+        return tool if tool and self.manifest.policy.decide(agent, tool).is_allowed else None
+
     def tools_of(self, agent: str | None, *, for_models: bool = False) -> Iterator[Tool]:
         """The tools that the agent may use. `for_models` leaves out those that are only for an MCP App."""
         return compress(self.whole, self._selection_of(agent, for_models))
@@ -72,12 +81,20 @@ class FleetCatalog:
         policy = self.manifest.policy
         try:
             policy.require_agent(agent)
+            if (tool := self._stand_in(agent, name)) and policy.of(agent).may_reach(tool.server):
+                policy.require(agent, tool)
             if name not in self.tools:
                 return self.for_agent(agent).explain_missing(name)
             policy.require(agent, self.tools[name])
         except ToolqError as error:
             return error
         return withheld_error(name, self.tools[name].server)
+
+    def _stand_in(self, agent: str | None, name: str) -> Tool | None:
+        if name in self.tools or len(name) > MAX_LENGTH or not name.isprintable():
+            return None
+        server = max((each for each in self.manifest.unlisted if could_belong_to(each, name)), key=len, default=None)
+        return self.manifest.policy.unlisted_tool(agent, server, name) if server else None
 
     def _selection_of(self, agent: str | None, for_models: bool) -> bytes:
         own = self.manifest.policy.of(agent)

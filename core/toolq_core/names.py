@@ -33,7 +33,7 @@ def public_prefix(server: str) -> str:
 
 
 def could_belong_to(server: str, name: str) -> bool:
-    """Whether a server whose tools aren't known might own `name`. Use it to word errors, never to route."""
+    """Whether a server whose tools aren't known might own `name`. Two servers might."""
     return name.startswith(public_prefix(server))
 
 

@@ -167,6 +167,19 @@ class Policy(msgspec.Struct, frozen=True, rename="camel"):
         who = f"The agent {agent!r}" if agent else "A caller with no name"
         raise Denied(f"{who} may not use {tool.name}: {verdict.reason}. See `toolq tools --explain`.")
 
+    def require_method(self, agent: str | None, server: str, method: str, params: Mapping[str, Any]) -> Verdict:
+        """Like `require`, for a request for a resource, a prompt or a list of them."""
+        if subject := Tool.for_permission(server, method, params):
+            return self.require(agent, subject)
+        if not self.of(agent).may_reach(server):
+            raise Denied(f"The agent may use nothing of server {server!r}.")
+        return Verdict(True, "it may use some of the server")
+
+    def unlisted_tool(self, agent: str | None, server: str, name: str) -> Tool:
+        """A stand-in for a tool whose definition isn't known yet. Only its name can be refused, and not its risk."""
+        definition = {"name": name.removeprefix(public_prefix(server))}
+        return Tool(name, server, "", (self.of(agent).risks or ("execute",))[0], "config", False, definition)
+
     def changes_since(self, earlier: "Policy") -> dict[str, Any]:
         """Returns each changed setting with its old and new value, for the audit trail. Pins are audited apart."""
         before, after = earlier._settings(), self._settings()

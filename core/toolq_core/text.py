@@ -43,6 +43,10 @@ class Masker:
         self._tokens: deque[str] = deque(maxlen=_MOST_TOKENS)
         self._pattern = _any_of(self._secrets)
 
+    @property
+    def has_secrets(self) -> bool:
+        return self._pattern is not None
+
     def add_token(self, token: str) -> None:
         """Masks an access token from now on. Tokens expire, so only the latest are kept."""
         if token not in self._tokens:

@@ -57,7 +57,8 @@ class ToolMethods:
             given = read()
             arguments = given.get("arguments")
             try:
-                tool = await self._find(exchange, view, given.get("name"), arguments)
+                is_call = name == tool_views.CALL
+                tool = await self._find(exchange, view, given.get("name"), arguments, may_be_unlisted=is_call)
             except UnknownTool as error:
                 return results.error_result(error)  # the model chose this name, so let it read the error
             if name == tool_views.DESCRIBE:
@@ -73,13 +74,23 @@ class ToolMethods:
             return outcome
         return results.tool_result(outcome, exchange.revision, max_output_bytes=limit)
 
-    async def _find(self, exchange: Exchange, view: tool_views.View, name: object, arguments: object) -> Tool:
+    async def _find(
+        self,
+        exchange: Exchange,
+        view: tool_views.View,
+        name: object,
+        arguments: object,
+        *,
+        may_be_unlisted: bool = True,
+    ) -> Tool:
         name, agent, server = str(name), exchange.caller.agent, exchange.caller.server
         if tool := view.find(name) or (view := await self._view(exchange, recheck=True)).find(name):
             return tool
         if declared_apps(exchange.capabilities) and (tool := _called_by_an_app(view, name)):
             return tool
         current, public = await self._fleet.catalog.fresh(), view.public_name_of(name)
+        if may_be_unlisted and (tool := current.find_unlisted(agent, public)) and server in (None, tool.server):
+            return tool
         refusal = current.refusal(agent, public)
         is_elsewhere = public in current.tools and server not in (None, current.tools[public].server)
         if isinstance(refusal, UnknownTool) or is_elsewhere or current.find(agent, public):

@@ -2,15 +2,17 @@
 
 from collections import defaultdict
 from collections.abc import Collection, Iterable, Mapping
-from functools import reduce
-from operator import or_
+from functools import partial, reduce
+from operator import attrgetter, or_
 
 from msgspec.structs import replace
 
 from toolq_core.fleet import ClosedServer, Listing, Manifest, Replica, ServerState, UserNeeds
-from toolq_core.limits import Limits
+from toolq_core.limits import Limits, QueueLimits
 
 A_DAY_MS = 86_400_000
+
+_lease = attrgetter("lease")  # to choose the same replica each time, in whatever order they are read
 
 
 def build_manifest(
@@ -34,6 +36,7 @@ def build_manifest(
     closed: dict[str, ClosedServer] = {}
     owners: dict[str, str] = {}
     needs: dict[str, UserNeeds] = {}
+    unlisted: dict[str, QueueLimits] = {}
 
     def close(server: str, reason: str) -> None:
         closed[server] = ClosedServer(reason, previous.closed[server].since if server in previous.closed else now)
@@ -55,6 +58,9 @@ def build_manifest(
             else:
                 listed[server] = listing
                 owners.update(dict.fromkeys(names[listing.digest], server))
+        elif per_user := [replica for replica in live if replica.user_needs and not replica.last_error]:
+            unlisted[server] = _queue_limits(min(per_user, key=_lease), per_user)
+            unavailable[server] = _waits_for_a_user(_user_needs(None, per_user) or UserNeeds())
         elif live:
             error = next((replica.last_error for replica in live if replica.last_error), None)
             unavailable[server] = f"it hasn't connected ({error})" if error else "it is still connecting"
@@ -71,7 +77,14 @@ def build_manifest(
     lingering = [server for server in previous.configured if server in listed or server in unavailable]
     in_config = tuple(sorted({*configured, *lingering}))
     listed = dict(sorted(listed.items()))
-    return Manifest(previous.generation, listed, unavailable, closed, in_config, limits, user_needs=needs)
+    return Manifest(
+        previous.generation, listed, unavailable, closed, in_config, limits, user_needs=needs, unlisted=unlisted
+    )
+
+
+def _waits_for_a_user(needs: UserNeeds) -> str:
+    steps = ["logged in"] * needs.login + [f"set the secret {name!r}" for name in needs.secrets]
+    return f"its tools will be listed once a user has {' and '.join(steps)}"
 
 
 def _user_needs(before: UserNeeds | None, live: list[Replica]) -> UserNeeds | None:
@@ -97,13 +110,31 @@ def _by_precedence(
 def _listing(before: Listing | None, live: list[Replica], now: int) -> Listing | None:
     if with_tools := [replica for replica in live if replica.digest]:
         # The newest list wins, but not from a worker that is leaving while another stays.
-        newest = max(with_tools, key=lambda each: (each.state is not ServerState.DRAINING, each.listed_at, each.digest))
-        is_pinned = any(replica.is_pinned for replica in with_tools)
-        has_sessions = any(replica.queue_limits.has_sessions for replica in with_tools)
-        queue_limits = replace(newest.queue_limits, has_sessions=has_sessions)
-        return Listing(newest.digest or "", queue_limits, None, newest.capabilities, newest.instructions, is_pinned)
+        newest = max(with_tools, key=partial(_rank, listed_by=before.listed_by if before else None))
+        return Listing(
+            newest.digest or "",
+            _queue_limits(newest, with_tools),
+            capabilities=newest.capabilities,
+            instructions=newest.instructions,
+            is_pinned=any(replica.is_pinned for replica in with_tools),
+            listed_by=newest.listed_by,
+        )
+    if before and (per_user := [replica for replica in live if replica.user_needs]):
+        # Their settings hold even while no user can connect to list the tools again.
+        is_pinned = any(replica.is_pinned for replica in per_user)
+        before = replace(before, queue_limits=_queue_limits(min(per_user, key=_lease), per_user), is_pinned=is_pinned)
     if before is None or live:
         return before and replace(before, unserved_since=None)
     # No worker serves it, as during a deploy. Keep its tools listed for a day, so that calls wait instead of failing.
     since = before.unserved_since or now
     return replace(before, unserved_since=since) if now - since < A_DAY_MS else None
+
+
+def _rank(replica: Replica, listed_by: str | None) -> tuple[bool, int, str | None, bool]:
+    """Between equal lists, the user who has listed the tools so far goes on doing so."""
+    is_staying = replica.state is not ServerState.DRAINING
+    return is_staying, replica.listed_at, replica.digest, replica.listed_by == listed_by
+
+
+def _queue_limits(chosen: Replica, replicas: list[Replica]) -> QueueLimits:
+    return replace(chosen.queue_limits, has_sessions=any(replica.queue_limits.has_sessions for replica in replicas))

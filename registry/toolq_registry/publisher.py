@@ -85,7 +85,8 @@ class Publisher:
         if not (pinned := await self._pins.apply(manifest.listed, self.config.pinned)):
             return
         listed, pins = pinned
-        stateful = tuple(name for name, listing in listed.items() if listing.queue_limits.has_sessions)
+        queues = {name: listing.queue_limits for name, listing in listed.items()} | manifest.unlisted
+        stateful = tuple(name for name, limits in queues.items() if limits.has_sessions)
         policy = replace(self.config.policy, pins=pins, stateful=stateful)
         manifest = replace(manifest, listed=listed, policy=policy, version=_VERSION)
         if manifest.offered != previous.offered:

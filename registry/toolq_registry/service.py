@@ -61,8 +61,8 @@ async def run_registry(config: Config, address: Address) -> None:
 
 def _rules_of(publisher: Publisher, server: str) -> Rules:
     manifest, entry = publisher.manifest, publisher.config.servers.get(server)
-    if listing := manifest.listed.get(server):
-        return Rules(listing.queue_limits, manifest.limits, manifest.policy)
+    if published := manifest.queue_limits_of(server):
+        return Rules(published, manifest.limits, manifest.policy)
     # If in doubt, keep a call's session. A worker can ignore one that it doesn't need, but can't bring one back.
     queue_limits = entry.settings.queue_limits if entry and entry.settings else QueueLimits(has_sessions=True)
     return Rules(queue_limits, manifest.limits, manifest.policy)

@@ -42,6 +42,7 @@ def test_a_server_needs_each_secret_that_it_names(entry_of):
         ({"python": "tools", "env": {"A": "${user:a}"}}, "needs a server that has a `command`"),
         ({"command": "sh", "headers": {"A": "${user:a}"}}, "needs a server that has a `url`"),
         ({"command": "sh", "env": {"A": "${user:a:-shared}"}}, "with no default"),
+        ({"url": URL, "headers": {"A": "${user:a}"}, "oauth": {"login": "shared"}}, "a login that all users share"),
         ({"command": "sh", "env": {"A": "${user:}"}}, "must be 1 to 64"),
         ({"command": "sh", "env": {"A": "${B:-${user:a}}"}}, "inside another placeholder"),
     ],
@@ -59,7 +60,7 @@ def test_the_workers_environment_never_stands_in_for_a_user(entry_of, monkeypatc
     for name in ("a", "user:a", "TOKEN"):
         monkeypatch.setenv(name, "the worker's")
     launch = resolve(entry_of({"command": "sh", "passEnv": ["TOKEN"], "env": {"TOKEN": "${user:a}"}}))
-    assert launch.with_secrets({"a": "ann's"}).environment["TOKEN"] == "ann's"
+    assert launch.for_user("ann", {"a": "ann's"}).environment["TOKEN"] == "ann's"
 
 
 PIECES = st.lists(st.sampled_from(["${user:a}", "${user:b}", "${V}", "$${", "$", "{", "}", "user:a", "x"])).map("".join)
@@ -70,11 +71,11 @@ def test_no_value_is_expanded_again(entry_of, variable, a, b):
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("V", variable)
         launch = resolve(entry_of({"command": "sh", "env": {"A": "${V}${user:a}$${user:b}${user:b}", "B": "${V}"}}))
-    assert launch.with_secrets({"a": a, "b": b}).settings.env == {"A": variable + a + "${user:b}" + b, "B": variable}
+    assert launch.for_user("ann", {"a": a, "b": b}).settings.env == {"A": variable + a + "${user:b}" + b, "B": variable}
 
 
 @pytest.mark.parametrize("secret", ["one\r\nX-Admin: 1", "caf\xe9"])
 def test_a_secret_that_does_not_fit_a_header_is_named_and_not_shown(entry_of, secret):
     launch = resolve(entry_of({"url": URL, "headers": {"Authorization": "Bearer ${user:key}"}}))
     with pytest.raises(LaunchError, match=r"^the secret 'key' must be one line of ASCII text$"):
-        launch.with_secrets({"key": secret})
+        launch.for_user("ann", {"key": secret})

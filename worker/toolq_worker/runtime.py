@@ -9,6 +9,7 @@ import anyio
 from anyio.abc import TaskGroup
 
 from toolq_broker.calls import control
+from toolq_broker.catalog.listings import Listings
 from toolq_broker.credentials.login_requests import LONGEST_WORK_SECONDS, REQUEST_COMMAND
 from toolq_broker.credentials.stored_login import CHANGED_COMMAND
 from toolq_broker.credentials.vault import Vault
@@ -54,6 +55,7 @@ class Runtime:
         self._config = config
         self._only = only
         self._link = Link(address)
+        self.listings = Listings(self._link)
         self._leases = Leases(self._link, config.fleet.lease_ms / 1000, warden.set_last_task)
         self.logins = Logins(Vault(self._link), self._leases.inbox)
         self.watcher = ConfigWatcher(config)
@@ -89,6 +91,7 @@ class Runtime:
                 "session": self._servers.wake_session,
                 REQUEST_COMMAND: LoginDesk(self.logins, self._launch_for_logins, self._tasks).notice,
                 CHANGED_COMMAND: self.logins.notice_change,
+                "credential": self._servers.credential_changed,
             }
             self.partitions = Partitions(
                 self._tasks, self._leases, self.policies, self.dispatcher, commands, self.reporter.check

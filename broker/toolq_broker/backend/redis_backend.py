@@ -69,9 +69,9 @@ class RedisBackend:
                 control.cancel_soon(self.link, request.id)
             raise
 
-    async def submit(self, request: CallRequest) -> tuple[str, ToolSummary]:
+    async def submit(self, request: CallRequest) -> tuple[str, ToolSummary | None]:
         submission = await prepare(self.catalog, request)
-        return await self._submit(submission), submission.tool.summary
+        return await self._submit(submission), submission.summary
 
     async def wait(self, call_id: str, on_update: OnUpdate | None = None, tool: ToolSummary | None = None) -> Result:
         return await self.listener.wait(call_id, on_update, tool)

@@ -19,6 +19,7 @@ from toolq_core.errors import (
     ToolqError,
     UnknownTool,
 )
+from toolq_core.limits import QueueLimits
 from toolq_core.names import checked_name
 from toolq_core.skill_catalog import SKILL_TOOL
 from toolq_core.tools import Tool, server_unavailable, session_required
@@ -30,13 +31,13 @@ async def prepare(catalog: LiveCatalog, request: CallRequest, *, is_retry: bool 
         checked_name("user", user)  # now, because a refusal is audited under it
     current = await catalog.fresh()
     if server:  # a request for resources or prompts; the caller chose its server from this same catalog
-        if server not in catalog.manifest.listed:
+        if not catalog.manifest.queue_limits_of(server):
             unavailable = catalog.current.for_agent(agent).unavailable
             raise server_unavailable(server, unavailable.get(server, "the fleet has no such server"))
         return _submission(catalog, request, Tool.for_method(server, name))
     if not (tool := current.find(agent, name)):
         current = await catalog.fresh(recheck=True)
-        tool = current.find(agent, name)
+        tool = current.find(agent, name) or current.find_unlisted(agent, name)
     try:
         if name == SKILL_TOOL:
             raise InvalidArguments("The skill tool answers at once, and has no call to wait for. Use `call`.")
@@ -87,7 +88,7 @@ async def audit_refusal(
 
 def _submission(catalog: LiveCatalog, request: CallRequest, tool: Tool) -> Submission:
     manifest, session = catalog.manifest, request.options.session
-    limits = manifest.listed[tool.server].queue_limits
+    limits = manifest.queue_limits_of(tool.server) or QueueLimits()
     arguments = encode_arguments(request.arguments, manifest.limits, tool.input_schema)
     is_in_session = limits.has_sessions and session is not None
     digest = session_digest(request.agent, session, tool.server, request.options.user) if is_in_session else None

@@ -56,7 +56,7 @@ class Listener:
 
     async def submit_and_wait(self, submission: Submission, on_update: OnUpdate | None) -> Result:
         """The submission itself asks for notice of the call's end, so waiting takes no second request."""
-        subscriptions, summary = self.subscriptions, submission.tool.summary
+        subscriptions, summary = self.subscriptions, submission.summary
         link = await placement.of_server(self._link, submission.tool.server)
         with self._expecting(link, submission.request.id, on_update) as waiter:
             call_id, is_new = await submit(link, submission, self._channel)

@@ -15,7 +15,7 @@ from toolq_broker.redis.link import Link
 from toolq_broker.redis.sender import Unanswered
 from toolq_broker.storage.usage import tidy
 from toolq_core.arguments import Arguments
-from toolq_core.calls import CallRequest, checked_key, milliseconds, new_id
+from toolq_core.calls import CallRequest, ToolSummary, checked_key, milliseconds, new_id
 from toolq_core.errors import BrokerUnavailable, Expired, KeyConflict, Overloaded, ToolqError, error_class
 from toolq_core.limits import QueueLimits
 from toolq_core.names import LONGEST_NAME, caller_scope, checked_name
@@ -40,6 +40,11 @@ class Submission(NamedTuple):
     retried_by: str | None = None
     is_prepaid: bool = False  # it is part of a larger request, which the agent's rate has been charged for
     agent_policy: AgentPolicy | None = None
+
+    @property
+    def summary(self) -> ToolSummary | None:
+        """None if the tool is a stand-in for one that isn't listed yet. The worker then puts it in the record."""
+        return self.tool.summary if self.tool.transport or self.request.server else None
 
 
 async def submit(link: Link, call: Submission, notify: str | None) -> tuple[str, bool]:

@@ -29,7 +29,7 @@ async def _obstacle(link: Link, record: Record, manifest: Manifest) -> str:
     if record.delayed_until:
         return f"another try on server {record.server!r}, which couldn't take it yet"
     listing = manifest.listed.get(record.server)
-    if listing is None or listing.unserved_since:
+    if listing.unserved_since if listing else record.server not in manifest.unlisted:
         return f"a worker to connect to server {record.server!r}"
     if record.session:
         return f"its session on server {record.server!r} to be opened, or to finish earlier calls"

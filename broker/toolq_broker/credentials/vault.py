@@ -29,6 +29,13 @@ class VaultEntry(NamedTuple):
     name: str  # a login's server, or a secret's name
     user: str | None = None  # None for a login that the fleet shares
 
+    @classmethod
+    def named(cls, field: str) -> "VaultEntry | None":
+        match field.split("\t"):
+            case [kind, name, user]:
+                return cls(kind, name, user or None)
+        return None
+
     @property
     def is_lasting(self) -> bool:
         return self.kind in (LOGIN, SECRET)
@@ -93,9 +100,8 @@ class Vault:
         """Yields each login and secret with its encrypted value, in no order, and perhaps twice. It needs no key."""
         async for pairs in self.link.pages("HSCAN", self.link.keys.credentials):
             for field, stored in pairs:
-                match field.decode(errors="replace").split("\t"):
-                    case [kind, name, user]:
-                        yield VaultEntry(kind, name, user or None), stored
+                if entry := VaultEntry.named(field.decode(errors="replace")):
+                    yield entry, stored
 
     def _encrypt(self, entry: VaultEntry, value: str) -> str:
         if len(plain := value.encode()) > LONGEST_VALUE:

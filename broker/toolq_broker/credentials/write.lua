@@ -2,8 +2,9 @@
 -- Given: field (of a login or a secret) or step (the name of a value that expires) with life_ms; value? (without it,
 --   deletes); expected? (the stored value that it may replace, or '' for none); action? (to audit with the change).
 -- Changes: writes the value. Only a new one can be refused for lack of room, so a refreshed token always lands.
+--   Tells every worker of a change to a login or a secret.
 -- Replies: 1; 0 if another value is stored than was expected, or there is none to delete; or 'full'.
--- needs: storage/lib/logs storage/lib/measuring
+-- needs: delivery/lib/workers storage/lib/logs storage/lib/measuring
 
 local MOST_STEPS = 20000
 local BUDGET_FOR_A_STEP = 50000  -- ten times a usual step's size
@@ -55,6 +56,9 @@ local function run(request)
   end
   redis.call('SET', key.format, FORMAT, 'NX')
   remeasure(name)
+  for _, lease in ipairs(request.field and redis.call('ZRANGE', key.leases, now, '+inf', 'BYSCORE') or {}) do
+    tell_worker(lease, 'credential', request.field)
+  end
   if request.action then
     audit_action(request.action)
   end

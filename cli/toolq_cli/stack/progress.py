@@ -50,6 +50,7 @@ class Progress:
 
     async def _is_ready(self, replicas: list[Replica]) -> bool:
         self._settled |= {replica.server for replica in replicas if replica.digest or replica.last_error}
+        self._settled |= {replica.server for replica in replicas if replica.user_needs and replica.state.is_ready}
         await self._cache.refresh()
         expected = {*self._servers, *(replica.server for replica in replicas)}
         if not self._cache.stamp or expected - self._settled or not await has_registry(self._link):
@@ -63,6 +64,8 @@ class Progress:
 def _is_published(replica: Replica, manifest: Manifest) -> bool:
     if replica.digest:
         return manifest.digests.get(replica.server) == replica.digest
+    if replica.user_needs and replica.state.is_ready:
+        return replica.server in manifest.user_needs
     return replica.last_error is None or replica.last_error in manifest.unavailable.get(replica.server, "")
 
 
@@ -71,6 +74,8 @@ def _describe(replica: Replica) -> str:
         return f"connected, {replica.tools} tool{'' if replica.tools == 1 else 's'}"
     if replica.state.is_closed:
         return f"{replica.state}: {replica.last_error}"
+    if replica.user_needs and replica.state is ServerState.IDLE:
+        return "it connects for each user, with their own credentials"
     if replica.attempt and replica.state in (ServerState.BACKOFF, ServerState.CONNECTING):
         return f"attempt {replica.attempt} failed: {replica.last_error}"
     return replica.state

@@ -1,4 +1,4 @@
-"""An MCP server that misbehaves on request. Its one argument is its script, as JSON.
+"""An MCP server that misbehaves on request. Its one argument is its script, as JSON, which OWN_SCRIPT amends.
 
 It appends every message that it gets to journal.jsonl in its working folder, before it acts on it.
 """
@@ -271,4 +271,4 @@ def serve_stdio(script):
 
 
 if __name__ == "__main__":
-    serve_stdio(json.loads(sys.argv[1]))
+    serve_stdio(json.loads(sys.argv[1]) | json.loads(os.environ.get("OWN_SCRIPT", "{}")))

@@ -15,16 +15,19 @@ from toolq_broker.delivery.deliveries import Capacity, Delivery, SessionSlot
 from toolq_broker.delivery.lease import Leases
 from toolq_broker.redis.link import BULK_BYTES
 from toolq_core.calls import State, current_call
-from toolq_core.errors import BrokerUnavailable, ToolqError
+from toolq_core.errors import BrokerUnavailable, LoginRequired, ToolqError
 from toolq_core.limits import Limits, QueueLimits
 from toolq_worker.calls.job import Job
 from toolq_worker.calls.pipeline import Pipeline, Recording
 from toolq_worker.calls.policy import PolicyCache
+from toolq_worker.calls.user_calls import admit
 from toolq_worker.mcp.interface import Unsent
 from toolq_worker.plugins import Plugins
 from toolq_worker.pools.pool import ServerPool
 from toolq_worker.pools.pooled_connection import PooledConnection
 from toolq_worker.pools.session_connections import SessionConnection
+from toolq_worker.pools.users.accounts import Account
+from toolq_worker.pools.users.per_user_pool import PerUserPool
 
 log = logging.getLogger("toolq.worker")
 
@@ -76,6 +79,9 @@ class Dispatcher:
             self._tasks.create_task(self._work_in_session(job, delivery.session, pool, session))
         elif delivery.session:
             self._tasks.create_task(self._disown_session(job, delivery.session))
+        elif isinstance(pool, PerUserPool):
+            pool.calls += 1
+            self._tasks.create_task(self._work_for_user(job, pool))
         elif (
             pool
             and pool.is_taking
@@ -107,11 +113,10 @@ class Dispatcher:
     def capacity(self, server: str) -> Capacity | None:
         """What could start right now. None means that nothing could, however many calls wait."""
         pool, snapshot = self._pools.get(server), self._policies.current
-        if (
-            not pool
-            or self._plugins.is_swapping
-            or not snapshot.covers(server, must_be_pinned=pool.launch.settings.pin)
-        ):
+        if not pool or self._plugins.is_swapping:
+            return None
+        # Until a user has connected there is nothing to pin, and the calls must be taken to be told so.
+        if not snapshot.covers(server, must_be_pinned=pool.launch.settings.pin and not pool.launch.user_needs):
             return None
         capacity = pool.capacity
         if capacity and capacity.free_sessions is None and not pool.sessions and server in snapshot.policy.stateful:
@@ -146,9 +151,11 @@ class Dispatcher:
         self.unseen.append(job)
         return job
 
-    def _pipeline_for(self, job: Job, pool: ServerPool, pooled: PooledConnection) -> Pipeline:
+    def _pipeline_for(
+        self, job: Job, pool: ServerPool, pooled: PooledConnection, account: Account | None = None
+    ) -> Pipeline:
         lease = self._leases.of(job.delivery.link)
-        return Pipeline(job, pool, pooled, self._plugins.hooks, self._policies.current, lease, self.limits)
+        return Pipeline(job, pool, pooled, self._plugins.hooks, self._policies.current, lease, self.limits, account)
 
     async def _work(self, job: Job, pipeline: Pipeline, pooled: PooledConnection) -> None:
         current_call.set(job.delivery.id)
@@ -166,21 +173,58 @@ class Dispatcher:
         pooled.vacate()
         self._on_free_slot(job.delivery.record.server)
 
-    async def _work_in_session(self, job: Job, slot: SessionSlot, pool: ServerPool, session: SessionConnection) -> None:
+    async def _work_for_user(self, job: Job, pool: PerUserPool) -> None:
+        async def proceed(account: Account) -> Recording:
+            connection, pooled = await pool.occupy(account)
+            try:
+                return await self._run_if_covered(job, pool, pooled, connection.account)
+            finally:
+                pool.vacate(connection)
+
+        def free_slot(_: object = None) -> None:
+            pool.calls -= 1
+            self._on_free_slot(pool.launch.name)
+
         current_call.set(job.delivery.id)
-        recording: Recording = job.delivery.release
-        try:
-            async with session.use() as pooled:
-                if not self._plugins.is_swapping:
-                    recording = await self._pipeline_for(job, pool, pooled).work()
-        except Unsent:
-            pass
-        except ToolqError as error:
-            job.error, recording = error, partial(job.delivery.fail, error, None)
+        recording = await admit(job, pool, self._policies.current, proceed)
+        if job.result_bytes >= BULK_BYTES and (task := asyncio.current_task()):
+            task.add_done_callback(free_slot)
+        else:
+            free_slot()
+        await self._record(job, recording)
+
+    async def _work_in_session(self, job: Job, slot: SessionSlot, pool: ServerPool, session: SessionConnection) -> None:
+        async def proceed(account: Account | None) -> Recording:
+            try:
+                async with session.use(account.connector if account else pool.connector) as pooled:
+                    return await self._run_if_covered(job, pool, pooled, account)
+            except Unsent:
+                return job.delivery.release
+            except ToolqError as error:
+                job.error = error
+                return partial(job.delivery.fail, error, None)
+
+        current_call.set(job.delivery.id)
+        is_per_user = isinstance(pool, PerUserPool)
+        recording = await (
+            admit(job, pool, self._policies.current, proceed) if isinstance(pool, PerUserPool) else proceed(None)
+        )
         if slot.is_unused and not job.started_at:
             # The call was refused or held before it reached the server, so the session has no state to keep.
             await session.end("no call reached it")
         await self._record(job, recording)
+        if is_per_user and isinstance(job.error, LoginRequired) and not job.started_at:
+            await session.end("its user's credentials were removed")
+
+    async def _run_if_covered(
+        self, job: Job, pool: ServerPool, pooled: PooledConnection, account: Account | None
+    ) -> Recording:
+        """For a call that has waited for its connection, during which the hooks or the policy may have changed."""
+        job.admitting, launch = None, pool.launch
+        is_covered = self._policies.current.covers(launch.name, must_be_pinned=launch.settings.pin)
+        if self._plugins.is_swapping or not is_covered or job.abandoned:
+            return job.delivery.release
+        return await self._pipeline_for(job, pool, pooled, account).work()
 
     async def _disown_session(self, job: Job, slot: SessionSlot) -> None:
         async def recording() -> State | None:

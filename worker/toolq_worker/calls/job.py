@@ -19,6 +19,7 @@ class Job:
         self.delivery = delivery
         self.owner = owner  # the dispatcher's task, which is cancelled only when the worker stops
         self.scope = anyio.CancelScope()
+        self.admitting: anyio.CancelScope | None = None  # while it waits for its user's connection
         self.received_at = time.time()
         self.conversation: Conversation | None = None
         self.tool: Tool | None = None
@@ -35,6 +36,8 @@ class Job:
         """Stops work on the call. If the request was sent, the server is told to cancel it."""
         self.abandoned = cause
         self.scope.cancel()
+        if self.admitting:
+            self.admitting.cancel()
 
     def end(self) -> None:
         self.delivery.arguments, self.delivery.record.arguments = b"", None  # Celery's thread may keep the job a while

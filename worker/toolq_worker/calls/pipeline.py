@@ -19,6 +19,7 @@ import msgspec
 
 from toolq_broker import tracing
 from toolq_broker.catalog import manifests, reports
+from toolq_broker.delivery.deliveries import Delivery
 from toolq_broker.delivery.lease import Lease, inbox_of
 from toolq_core.arguments import encode_arguments, read_object
 from toolq_core.calls import TOOLS_CALL, State
@@ -29,6 +30,7 @@ from toolq_core.errors import (
     ServerError,
     Timeout,
     ToolqError,
+    UnknownTool,
     describe,
     error_class,
 )
@@ -44,6 +46,7 @@ from toolq_worker.plugins import Hooks
 from toolq_worker.pools.pool import ServerPool
 from toolq_worker.pools.pooled_connection import PooledConnection
 from toolq_worker.pools.tool_table import ToolEntry
+from toolq_worker.pools.users.accounts import Account
 
 log = logging.getLogger("toolq.calls")
 
@@ -67,6 +70,16 @@ class _HandBack(Exception):
         self.step = step
 
 
+async def load(delivery: Delivery) -> Recording | None:
+    """Reads the call's arguments and context. If they are damaged, it returns a function that sets the call aside."""
+    try:
+        return None if await delivery.load() else partial(delivery.set_aside, "Its arguments were missing.")
+    except BrokerUnavailable as error:
+        return partial(delivery.set_aside, error.message)
+    except ValueError:
+        return partial(delivery.set_aside, "Its context could not be read.")
+
+
 @dataclass(slots=True, eq=False, repr=False)
 class Pipeline:
     """Runs one job on the pooled connection where it has a slot."""
@@ -78,6 +91,7 @@ class Pipeline:
     snapshot: PolicySnapshot
     lease: Lease
     limits: Limits
+    account: Account | None = None  # if the connection is one user's own
     _sent: bool = False  # whether the request may have reached the server
 
     async def work(self) -> Recording:
@@ -86,13 +100,8 @@ class Pipeline:
         Recording is left to the dispatcher, so that it can free the connection's slot first.
         """
         delivery = self.job.delivery
-        try:
-            if not await delivery.load():
-                return partial(delivery.set_aside, "Its arguments were missing.")
-        except BrokerUnavailable as error:
-            return partial(delivery.set_aside, error.message)
-        except ValueError:
-            return partial(delivery.set_aside, "Its context could not be read.")
+        if damaged := await load(delivery):
+            return damaged
         if not tracing.is_on():
             return await self._work()
         with tracing.running(delivery) as span:
@@ -125,7 +134,7 @@ class Pipeline:
         except Unsent as unsent:
             return self._after_unsent(unsent)
         except Lost as lost:
-            job.abandoned = self.pool.clean(str(lost))
+            job.abandoned = self.pooled.clean(str(lost))
             return partial(delivery.abandon, job.abandoned)
         except ToolqError as error:
             return self._failure(error)
@@ -167,7 +176,7 @@ class Pipeline:
         if verdict.needs_approval and not delivery.is_approved:
             raise self._hold_for_approval(tool, arguments.decode())
         if delivery.record.attempt > 1:
-            async with self.pool.suspects:
+            async with (self.account or self.pool).suspects:
                 return await self._claim_and_execute(entry, call, arguments)
         return await self._claim_and_execute(entry, call, arguments)
 
@@ -189,12 +198,9 @@ class Pipeline:
             raise InvalidArguments(f"toolq doesn't run {delivery.record.method[:80]!r}.")
         job.tool = Tool.for_method(delivery.record.server, delivery.record.method)
         policy, params = self.snapshot.policy, msgspec.json.decode(delivery.arguments)
-        if subject := Tool.for_permission(delivery.record.server, delivery.record.method, params):
-            verdict = policy.require(delivery.record.agent, subject)
-            if verdict.needs_approval and not delivery.is_approved and delivery.record.method in _CONTENT_METHODS:
-                raise self._hold_for_approval(job.tool, params)
-        elif not policy.of(delivery.record.agent).may_reach(delivery.record.server):
-            raise Denied(f"The agent may use nothing of server {delivery.record.server!r}.")
+        verdict = policy.require_method(delivery.record.agent, delivery.record.server, delivery.record.method, params)
+        if verdict.needs_approval and not delivery.is_approved and delivery.record.method in _CONTENT_METHODS:
+            raise self._hold_for_approval(job.tool, params)
         entry = ToolEntry(job.tool, self.pool.launch.settings.tool_call_timeout_ms)
         await self._claim(entry)
         return await self._execute(entry, delivery.arguments)
@@ -234,7 +240,8 @@ class Pipeline:
             raise Unsent("its worker's lease ran out")
         job, pool = self.job, self.pool
         delivery = job.delivery
-        job.conversation = Conversation(delivery, job.scope, pool.mask, pool.launch.settings.answer_timeout_ms / 1000)
+        answer_seconds = pool.launch.settings.answer_timeout_ms / 1000
+        job.conversation = Conversation(delivery, job.scope, self.pooled.mask, answer_seconds)
         self._sent = True
         try:
             result = await self.pooled.connection.call(
@@ -271,6 +278,9 @@ class Pipeline:
         tools = self.pooled.tools.by_name.items()
         allowed = (name for name, each in tools if policy.decide(delivery.record.agent, each.tool).is_allowed)
         unknown = unknown_tool(delivery.record.tool, allowed)
+        if self.account:
+            name, user = delivery.record.tool[:200], self.account.user
+            raise UnknownTool(f"Server {delivery.record.server!r} offers user {user!r} no tool named {name!r}.")
         if delivery.session:
             raise unknown
         if self.pool.has(delivery.record.tool):
@@ -296,7 +306,7 @@ class Pipeline:
             raise
         except (Exception, SystemExit) as error:
             name = getattr(hook, "__qualname__", type(hook).__name__)
-            message = f"The hook {name} raised {type(error).__name__}: {self.pool.clean(describe(error))}."
+            message = f"The hook {name} raised {type(error).__name__}: {self.pooled.clean(describe(error))}."
             log.warning("%s", message)
             raise (ServerError if self.job.started_at else Denied)(message) from None
 
@@ -314,24 +324,25 @@ class Pipeline:
 
     def _after_unsent(self, unsent: Unsent) -> Recording:
         """Requeues a call that didn't run, or fails it if the server has refused too often or asks for a long wait."""
-        delivery, refusal = self.job.delivery, unsent.refusal
+        delivery, refusal, account = self.job.delivery, unsent.refusal, self.account
+        wait = (refusal and refusal.retry_after) or 0
         if refusal:
-            wait = refusal.retry_after or 0
-            self.pool.pause(min(wait, _LONGEST_PAUSE))
-            if delivery.record.deliveries >= _MOST_REFUSALS or wait > _LONGEST_PAUSE:
+            (account or self.pool).pause(min(wait, _LONGEST_PAUSE))
+            refusals = account.count_refusal(delivery.id) if account else delivery.record.deliveries
+            if refusals >= _MOST_REFUSALS or wait > _LONGEST_PAUSE:
                 return self._failure(refusal)
-        return partial(delivery.release, note=self.pool.clean(str(unsent)))
+        return partial(delivery.release, note=self.pooled.clean(str(unsent)), delay=wait if account else 0)
 
     def _failure(self, error: ToolqError) -> Recording:
         job = self.job
-        message = self.pool.clean(error.message)
+        message = self.pooled.clean(error.message)
         job.error = error_class(error.code)(message, may_have_run=self._sent, retry_after=error.retry_after)
         if error.upstream:
             data = msgspec.json.encode(error.upstream.get("data")).decode()
-            may_keep = len(data) <= _LONGEST_ERROR_DATA and self.pool.mask(data) == data
+            may_keep = len(data) <= _LONGEST_ERROR_DATA and self.pooled.mask(data) == data
             job.error.upstream = {
                 "code": code if isinstance(code := error.upstream.get("code"), int) else None,
-                "message": self.pool.clean(str(error.upstream.get("message"))),
+                "message": self.pooled.clean(str(error.upstream.get("message"))),
                 "data": error.upstream.get("data") if may_keep else None,
             }
         return partial(job.delivery.fail, job.error, job.tool)

@@ -48,6 +48,13 @@ class Dialer:
         self._login = login
         self._share = LoopShare()
         self._initialize_first = False
+        self._parent: Dialer | None = None
+
+    def for_user(self, launch: Launch, log: Callable[[str], None], login: Login | None) -> "Dialer":
+        """A dialer with one user's credentials. It shares only the fallbacks that have led to a connection."""
+        dialer = Dialer(launch, self._warden, self._limits, log, login)
+        dialer.transport, dialer._initialize_first, dialer._parent = self.transport, self._initialize_first, self
+        return dialer
 
     async def __call__(self, use: Callable[[Connection], Awaitable[None]]) -> None:
         """Connects and runs `use`, trying once more if a fallback applies.
@@ -88,8 +95,10 @@ class Dialer:
             try:
                 initialize_first = is_legacy or self._initialize_first or self.transport == "sse"
                 await connection.handshake(initialize_first=initialize_first)
+                if parent := self._parent:
+                    parent.transport, parent._initialize_first = self.transport, self._initialize_first  # noqa: SLF001
                 tasks.start_soon(connection.listen)
-                if bearer:
+                if bearer and not self._launch.user:  # a user's own login is read before each call
                     tasks.start_soon(keep_running, f"{self._launch.name}: watching a login", bearer.watch)
                 await use(connection)
             finally:

@@ -4,6 +4,7 @@ import asyncio
 from collections.abc import Awaitable, Callable, Mapping
 from typing import Any, NamedTuple, Protocol
 
+from toolq_config.launch import Launch
 from toolq_config.server_settings import ToolSettings
 from toolq_core.calls import CallContext
 from toolq_core.errors import LoginRequired, ToolqError
@@ -42,6 +43,13 @@ class NeedsLogin(LoginRequired):
     def __init__(self, message: str, until_changed: Callable[[], Awaitable[object]]) -> None:
         super().__init__(message)
         self.until_changed = until_changed
+
+
+def refused_secret(launch: Launch) -> LoginRequired:
+    """The error for an HTTP 401 on a user's own connection."""
+    return LoginRequired(
+        f"Server {launch.name!r} answered HTTP 401 to the credentials of user {launch.user!r}. They must set new ones."
+    )
 
 
 class Lost(Exception):

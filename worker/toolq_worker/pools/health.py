@@ -7,8 +7,9 @@ from typing import NoReturn, Protocol
 import anyio
 
 from toolq_config.server_settings import HealthCheck
-from toolq_core.errors import describe
+from toolq_core.errors import LoginRequired, describe
 from toolq_worker.mcp.interface import Connection, Lost
+from toolq_worker.pools.rest import Rest
 
 _TIMEOUT_STEPS = 10
 
@@ -18,6 +19,7 @@ class Workload(Protocol):
 
     busy: int  # calls in flight
     listing_seconds: float  # how long the server takes to list its tools
+    rest: Rest
 
     async def until_idle(self) -> None:
         """Returns when no call is in flight."""
@@ -41,7 +43,7 @@ class HealthWatch:
             while (left := self._connection.answered_at + self._interval - time.monotonic()) > 0:  # noqa: ASYNC110
                 await anyio.sleep(left)
             self._refusal = None
-            async with anyio.create_task_group() as tasks:
+            async with self._workload.rest.check(), anyio.create_task_group() as tasks:
                 tasks.start_soon(self._give_up_in_time)
                 await self._probe_until_answered()
                 tasks.cancel_scope.cancel()
@@ -53,6 +55,8 @@ class HealthWatch:
             try:
                 return await self._connection.probe()
             except Exception as error:
+                if isinstance(error, LoginRequired) and not self._workload.busy:
+                    raise  # this refusal won't pass, and the calls that wait should be told of it
                 self._refusal = describe(error)
                 self._set_doubt(True)
             await anyio.sleep(self._timeout / 4)

@@ -8,8 +8,10 @@ from functools import partial
 
 from anyio.abc import TaskGroup
 
+from toolq_broker.credentials.vault import VaultEntry
 from toolq_config.launch import Launch, LaunchError, resolve
 from toolq_config.loading import ServerEntry
+from toolq_core.errors import UsageError
 from toolq_core.fleet import Replica, ServerState
 from toolq_core.scope import Scope, Undo
 from toolq_core.text import one_line
@@ -18,6 +20,7 @@ from toolq_worker.mcp.tool_threads import ToolThreads
 from toolq_worker.pools.pool import PoolOwner, ServerPool, StartupFailure
 from toolq_worker.pools.reporter import Reporter
 from toolq_worker.pools.succession import start_in_turn
+from toolq_worker.pools.users.per_user_pool import PerUserPool
 
 log = logging.getLogger("toolq.worker")
 
@@ -61,7 +64,9 @@ class ServerHost:
             running, scope = self._configured.get(name, (None, None))
             try:
                 launch = resolve(entry)
-            except LaunchError as error:
+                if launch.user_needs:
+                    _ = self._worker.logins.vault.keyring  # raises without a key
+            except (LaunchError, UsageError) as error:
                 self._handle_bad_entry(entry, one_line(str(error)), is_running=running is not None)
                 continue
             if launch != running:
@@ -97,6 +102,11 @@ class ServerHost:
             if pool.sessions and (session := pool.sessions.open.get(connection_id)):
                 session.wakeup.set()
 
+    def credential_changed(self, field: str) -> None:
+        if entry := VaultEntry.named(field):
+            for pool in self._unclosed:
+                pool.credential_changed(entry)
+
     def drain_all(self) -> None:
         for pool in self._unclosed:
             pool.drain() if pool.sessions else pool.retire()
@@ -119,7 +129,11 @@ class ServerHost:
         name = launch.name
         threads = self._threads.setdefault(name, ToolThreads(partial(self._worker.pool_changed, name)))
         older = [pool for pool in self._unclosed if pool.launch.name == name]
-        pool = self.pools[name] = ServerPool(launch, self._worker, toolbox, threads, at_startup=self.at_startup)
+        pool = self.pools[name] = (
+            PerUserPool(launch, launch.user_needs, self._worker, threads)
+            if launch.user_needs
+            else ServerPool(launch, self._worker, toolbox, threads, at_startup=self.at_startup)
+        )
         self._unclosed.append(pool)
         self._tasks.start_soon(self._run, pool, older)
         self._report(name, pool)

@@ -1,7 +1,6 @@
 """One server in one worker: its shared connections, its sessions, and the calls that it has room for."""
 
 import asyncio
-import math
 import time
 from collections.abc import Awaitable, Callable, Coroutine
 from functools import partial
@@ -9,8 +8,11 @@ from importlib.metadata import version
 from typing import Any, NoReturn, Protocol
 
 import anyio
+from anyio.abc import TaskGroup
 
+from toolq_broker.catalog.listings import Listings
 from toolq_broker.catalog.reports import ToolList
+from toolq_broker.credentials.vault import VaultEntry
 from toolq_broker.delivery.deliveries import Capacity, SessionSlot
 from toolq_broker.redis.link import Link
 from toolq_config.launch import Launch
@@ -18,17 +20,18 @@ from toolq_core.errors import ServerUnavailable
 from toolq_core.fleet import Replica, ServerState
 from toolq_core.limits import Limits
 from toolq_core.loops import keep_running
-from toolq_core.text import one_line
 from toolq_core.wakeup import Wakeup
 from toolq_worker.mcp.dialer import Dialer
-from toolq_worker.mcp.interface import Connection, Dial, Lost
+from toolq_worker.mcp.interface import Dial
 from toolq_worker.mcp.oauth.login import Logins
 from toolq_worker.mcp.python_tools import Toolbox, dial_python
 from toolq_worker.mcp.tool_threads import ToolThreads
+from toolq_worker.pools.connector import Connector
 from toolq_worker.pools.pooled_connection import PooledConnection
 from toolq_worker.pools.reporter import Reporter
 from toolq_worker.pools.session_connections import SessionConnection, SessionConnections
 from toolq_worker.pools.shared_connections import SharedConnections
+from toolq_worker.pools.tool_table import ToolTables
 from toolq_worker.process.warden import Warden
 
 _FORWARDED = ("resources", "prompts", "completions")
@@ -49,6 +52,7 @@ class PoolOwner(Protocol):
     warden: Warden
     logins: Logins
     reporter: Reporter
+    listings: Listings
 
     def pool_changed(self, server: str) -> None: ...
 
@@ -59,7 +63,6 @@ class ServerPool:
     ) -> None:
         settings = launch.settings
         self.launch = launch
-        self.mask = launch.mask
         self.closed = asyncio.Event()
         self.watched_changed = Wakeup()
         # Calls that were in flight when a connection died go again one at a time, so that the one which
@@ -69,15 +72,16 @@ class ServerPool:
         self._threads = threads
         self._changed = partial(worker.pool_changed, launch.name)
         self._must_start = at_startup and settings.fail_on_startup_error
-        self._dial: Dial = (
+        dial: Dial = (
             partial(dial_python, launch, toolbox, threads)
             if launch.transport == "python"
             else Dialer(launch, worker.warden, lambda: worker.limits, self._log, worker.logins.of(launch))
         )
+        self.connector = Connector(launch, dial, ToolTables(launch))
         self.shared = SharedConnections(settings, self._connect_shared, self._on_connect, self._on_shared_change)
         self.sessions: SessionConnections | None = None
         if settings.sessions:
-            self.sessions = SessionConnections(settings.sessions, self._connect_private, self.clean, self._changed)
+            self.sessions = SessionConnections(settings.sessions, self._changed)
         self._latest: PooledConnection | None = None  # the shared connection that listed its tools last
         self._paused_until = 0.0
         self._is_restart = False
@@ -145,6 +149,9 @@ class ServerPool:
         self._paused_until = max(self._paused_until, time.monotonic() + seconds)
         asyncio.get_running_loop().call_later(seconds + 0.01, self._changed)
 
+    def credential_changed(self, entry: VaultEntry) -> None:
+        """Hears that a login or a secret was stored or removed, for any server."""
+
     def drain(self) -> None:
         """Takes nothing new, and goes on serving its open sessions."""
         self._is_draining = True
@@ -170,16 +177,14 @@ class ServerPool:
                 if self.sessions:
                     self.sessions.tasks = tasks
                 self._has_started = True
-                if not self.launch.user_needs:
-                    self.shared.start(tasks)
+                self._open_connections(tasks)
 
         try:
             async with anyio.create_task_group() as tasks:
                 tasks.start_soon(start_in_turn, start)
-                tasks.start_soon(keep_running, f"{self.launch.name}: watching resources", self._follow_watched)
                 await self._retiring.wait()
                 ending = [self.sessions.end_all(self._retirement_cause)] if self.sessions else []
-                await asyncio.gather(*(pooled.retire() for pooled in self.shared), *ending)
+                await asyncio.gather(self._close_connections(), *ending)
                 tasks.cancel_scope.cancel()
         finally:
             self.closed.set()
@@ -197,7 +202,7 @@ class ServerPool:
             self._worker.name,
             ServerState.DRAINING if is_draining else self.shared.state,
             version=_VERSION,
-            transport=self._transport,
+            transport=self.connector.transport,
             identity=self.launch.identity,
             digest=tools.published.digest if tools else None,
             tools=len(tools.by_name) if tools else 0,
@@ -210,49 +215,25 @@ class ServerPool:
             attempt=supervisors[0].failures if supervisors else 0,
             reconnects=self.shared.reconnects,
             next_retry=supervisors[0].next_retry if supervisors else None,
-            last_error=error and self.clean(error),
-            problems=tuple(map(self.clean, problems)),
+            last_error=error and self.launch.clean(error),
+            problems=tuple(map(latest.clean if latest else self.launch.clean, problems)),
             capabilities=tuple(kind for kind in _FORWARDED if latest and kind in latest.connection.capabilities),
-            instructions=latest.connection.instructions if latest else None,
+            instructions=latest.instructions if latest else None,
             queue_limits=settings.queue_limits,
             is_pinned=settings.pin,
             user_needs=self.launch.user_needs,
         ), tools.published if tools else None
 
-    def clean(self, text: str) -> str:
-        """Masks the server's secrets in a text, and cuts it to one line, for Redis and the logs."""
-        return one_line(self.mask(text), 1000)
+    def _open_connections(self, tasks: TaskGroup) -> None:
+        self.shared.start(tasks)
+        tasks.start_soon(keep_running, f"{self.launch.name}: watching resources", self._follow_watched)
 
-    @property
-    def _transport(self) -> str:
-        return getattr(self._dial, "transport", self.launch.transport)
+    async def _close_connections(self) -> None:
+        await asyncio.gather(*(pooled.retire() for pooled in self.shared))
 
     async def _connect_shared(self, serve: Callable[[PooledConnection], Awaitable[None]]) -> None:
-        await self._connect(
-            serve, self._on_connection_change, partial(self._worker.reporter.announced, self.launch.name)
-        )
-
-    async def _connect_private(self, serve: Callable[[PooledConnection], Awaitable[None]]) -> None:
-        """A session's connection. Changes to its tools and resources aren't passed on to the rest of the fleet."""
-        await self._connect(serve, lambda pooled: None, lambda method, uri: None)
-
-    async def _connect(
-        self,
-        serve: Callable[[PooledConnection], Awaitable[None]],
-        on_change: Callable[[PooledConnection], None],
-        relay: Callable[[str, str | None], None],
-    ) -> None:
-        async def use(connection: Connection) -> None:
-            pooled = PooledConnection(connection, self.launch, self._transport, on_change, relay)
-            await pooled.sync_tools()
-            starting.deadline = math.inf
-            await serve(pooled)
-
-        seconds = self.launch.settings.startup_timeout_ms / 1000
-        with anyio.move_on_after(seconds) as starting:
-            await self._dial(use)
-        if starting.cancelled_caught:
-            raise Lost(f"it didn't start and list its tools within {seconds:g} s; see startupTimeoutMs")
+        relay = partial(self._worker.reporter.announced, self.launch.name)
+        await self.connector.connect(serve, self._on_connection_change, relay)
 
     async def _follow_watched(self) -> NoReturn:
         while True:
@@ -274,10 +255,10 @@ class ServerPool:
         errors = [supervisor.last_error for supervisor in self.shared.supervisors if supervisor.last_error]
         # A login is made through a running worker, so the lack of one doesn't stop it.
         if self._must_start and errors and self.shared.state is not ServerState.LOGIN_REQUIRED:
-            raise StartupFailure(f"Server {self.launch.name!r} didn't start: {self.clean(errors[0])}")
+            raise StartupFailure(f"Server {self.launch.name!r} didn't start: {self.launch.clean(errors[0])}")
         if self.shared.state.is_closed:
             self._latest = None
         self._changed()
 
     def _log(self, text: str) -> None:
-        self._worker.reporter.logged(self.launch.name, self.mask(text))
+        self._worker.reporter.logged(self.launch.name, self.launch.mask(text))

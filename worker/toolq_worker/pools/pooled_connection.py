@@ -1,22 +1,21 @@
 """One live connection in a pool: its tools, its calls in flight, and its health."""
 
 import asyncio
-import hashlib
 import math
 import time
 from collections.abc import Callable
 from contextlib import suppress
-from typing import Any, NoReturn
+from typing import NoReturn
 
 import anyio
-import msgspec
 
 from toolq_config.launch import Launch
 from toolq_core.errors import describe, root_cause
 from toolq_worker.mcp.interface import Connection, Lost
 from toolq_worker.mcp.rate_limits import asked_wait
 from toolq_worker.pools.health import HealthWatch
-from toolq_worker.pools.tool_table import ToolTable, build_tool_table
+from toolq_worker.pools.rest import Rest
+from toolq_worker.pools.tool_table import ToolSource, ToolTable, ToolTables
 
 _RETRY_SECONDS = 5.0
 _SHORTEST_TTL_MS = 1000
@@ -32,6 +31,7 @@ class PooledConnection:
         connection: Connection,
         launch: Launch,
         transport: str,
+        tables: ToolTables,
         on_change: Callable[["PooledConnection"], None],
         relay: Callable[[str, str | None], None],
     ) -> None:
@@ -41,7 +41,10 @@ class PooledConnection:
         self.list_error: str | None = None
         self.listing_seconds = 0.0  # the quickest listing so far, as others may have waited behind a call
         self.on_status: Callable[[], None] = lambda: None  # its health or its tools have changed
+        self.rest = Rest(lambda: self.on_status())
+        self.mask, self.clean = launch.mask, launch.clean
         self._launch = launch
+        self._tables = tables
         self._doubted_at = -math.inf
         self._transport = transport
         self._on_change = on_change
@@ -49,7 +52,7 @@ class PooledConnection:
         self._has_announced_tools = False
         connection.on_change = self._on_notification
         self._retired = False
-        self._source: object = None  # what `tools` was built from
+        self._fingerprint = b""  # of what `tools` was built from
         self._health = HealthWatch(connection, launch.settings.health_check, self, lambda: self.on_status())
         self._idle = asyncio.Event()
         self._idle.set()
@@ -57,7 +60,12 @@ class PooledConnection:
     @property
     def is_open(self) -> bool:
         """Whether it can take a call now."""
-        return not (self._retired or self._health.is_in_doubt or self.connection.ended.done())
+        return not (self._retired or self._health.is_in_doubt or self.rest.overdue or self.connection.ended.done())
+
+    @property
+    def instructions(self) -> str | None:
+        """The server's own, for every caller to read."""
+        return self.connection.instructions and self._launch.user_mask(self.connection.instructions)
 
     @property
     def is_over(self) -> bool:
@@ -94,14 +102,10 @@ class PooledConnection:
             started_at = time.monotonic()
             definitions = await self.connection.list_tools()
             self.listing_seconds = min(self.listing_seconds or math.inf, time.monotonic() - started_at)
-            # On threads, because the work on thousands of tools would hold up other servers' calls.
-            source = (await anyio.to_thread.run_sync(_fingerprint, definitions), self.connection.declared)
-            if source == self._source:
+            source = await ToolSource.of(definitions, self.connection.declared, self._transport, self._launch.user_mask)
+            if source.fingerprint == self._fingerprint:
                 return
-        self.tools = await anyio.to_thread.run_sync(
-            build_tool_table, self._launch, self._transport, definitions, self.connection.declared
-        )
-        self._source = source
+        self.tools, self._fingerprint = await self._tables.build(source), source.fingerprint
 
     def doubt_tools(self) -> None:
         """Has the tools listed again soon, but only once in each period of refreshing.
@@ -136,13 +140,14 @@ class PooledConnection:
         while True:
             await self.connection.tools_changed.wait(wait)
             before, error_before = self.tools, self.list_error
-            is_announced, self._has_announced_tools = self._has_announced_tools, False
-            try:
-                await self._refresh_tools(is_announced=is_announced)
-                self.list_error, wait = None, self._refresh_seconds
-            except Exception as error:
-                self.list_error = f"its last good tool list is kept, because a new one failed: {describe(error)}"
-                wait = max(min(_RETRY_SECONDS, self._refresh_seconds), asked_wait(root_cause(error)))
+            async with self.rest.check():
+                is_announced, self._has_announced_tools = self._has_announced_tools, False
+                try:
+                    await self._refresh_tools(is_announced=is_announced)
+                    self.list_error, wait = None, self._refresh_seconds
+                except Exception as error:
+                    self.list_error = f"its last good tool list is kept, because a new one failed: {describe(error)}"
+                    wait = max(min(_RETRY_SECONDS, self._refresh_seconds), asked_wait(root_cause(error)))
             if self.tools is not before or self.list_error != error_before:
                 self._on_change(self)
                 self.on_status()
@@ -175,9 +180,3 @@ class PooledConnection:
             self._has_announced_tools = True
         else:
             self._relay(method, uri)
-
-
-def _fingerprint(definitions: list[Any]) -> bytes:
-    """A hash of a tool list that is the same in whatever order the server gives its tools."""
-    encoded = sorted(msgspec.json.encode(definition, order="sorted") for definition in definitions)
-    return hashlib.sha256(b"\n".join(encoded)).digest()

@@ -4,7 +4,7 @@ import asyncio
 import logging
 import math
 import time
-from collections.abc import AsyncIterator, Awaitable, Callable
+from collections.abc import AsyncIterator, Callable
 from contextlib import asynccontextmanager
 
 import anyio
@@ -17,26 +17,27 @@ from toolq_core.errors import BrokerUnavailable, LoginRequired, ServerUnavailabl
 from toolq_core.loops import keep_running
 from toolq_core.wakeup import Wakeup
 from toolq_worker.mcp.interface import Unsent
+from toolq_worker.pools.connector import Connector
 from toolq_worker.pools.pooled_connection import PooledConnection
 
 log = logging.getLogger("toolq.worker")
-
-# `await connect(serve)` opens a pooled connection, runs `serve(pooled)`, and then closes the connection.
-Connect = Callable[[Callable[[PooledConnection], Awaitable[None]]], Awaitable[None]]
 
 _RECHECK_SECONDS = 5.0
 
 
 class SessionConnection:
-    """One session's private connection. It never reconnects, because a new one wouldn't have the session's state."""
+    """One session's private connection. It never reconnects, because a new one wouldn't have the session's state.
 
-    def __init__(self, link: Link, slot: SessionSlot, idle_seconds: float, clean: Callable[[str], str]) -> None:
+    It connects when its first call uses it, since that call's user may decide with which credentials.
+    """
+
+    def __init__(self, link: Link, slot: SessionSlot, idle_seconds: float) -> None:
         self.wakeup = Wakeup()
         self.pooled: PooledConnection | None = None
         self._link = link
         self._slot = slot
         self._idle_seconds = idle_seconds
-        self._clean = clean
+        self._connector: asyncio.Future[Connector] = asyncio.get_running_loop().create_future()
         self._scope = anyio.CancelScope()
         self._cause = "its worker stopped"
         self._lacks_login = False
@@ -44,12 +45,13 @@ class SessionConnection:
         self._end_reported = asyncio.Event()
         self._lock = asyncio.Lock()
 
-    async def run(self, connect: Connect) -> None:
+    async def run(self) -> None:
         try:
             with self._scope:
-                await connect(self._serve)
+                await (await asyncio.shield(self._connector)).connect(self._serve)
         except Exception as error:
-            self._cause, self._lacks_login = self._clean(describe(error)), isinstance(root_cause(error), LoginRequired)
+            self._cause = self._connector.result().launch.clean(describe(error))
+            self._lacks_login = isinstance(root_cause(error), LoginRequired)
         self._settled.set()
         await self._report_end()
 
@@ -62,7 +64,11 @@ class SessionConnection:
         self._scope.cancel()
 
     @asynccontextmanager
-    async def use(self) -> AsyncIterator[PooledConnection]:
+    async def use(self, connector: Connector) -> AsyncIterator[PooledConnection]:
+        if not self._connector.done():
+            self._connector.set_result(connector)
+        elif (opened_by := self._connector.result()) is not connector and opened_by.launch != connector.launch:
+            await self.end("its user's credentials changed")
         await self._settled.wait()
         if self.pooled is None and self._lacks_login:
             raise LoginRequired(self._cause)
@@ -92,7 +98,7 @@ class SessionConnection:
             try:
                 await pooled.serve()
             except Exception as error:
-                self._cause = self._clean(describe(error))
+                self._cause = pooled.clean(describe(error))
             await self.end(self._cause)
 
         self.pooled = pooled
@@ -113,14 +119,10 @@ class SessionConnection:
 
 
 class SessionConnections:
-    def __init__(
-        self, settings: SessionSettings, connect: Connect, clean: Callable[[str], str], on_change: Callable[[], None]
-    ) -> None:
+    def __init__(self, settings: SessionSettings, on_change: Callable[[], None]) -> None:
         self.open: dict[str, SessionConnection] = {}  # by connection id
         self.tasks: TaskGroup | None = None  # the pool sets this when it starts
         self._settings = settings
-        self._connect = connect
-        self._clean = clean
         self._on_change = on_change
         self._one_closed = Wakeup()
 
@@ -134,7 +136,7 @@ class SessionConnections:
         Returns None if it has none here and may not get one, as when its state was lost or the pool is draining.
         """
         if slot.connection_id not in self.open and slot.is_unused and may_open and self.tasks:
-            self.open[slot.connection_id] = SessionConnection(link, slot, self._settings.idle_ms / 1000, self._clean)
+            self.open[slot.connection_id] = SessionConnection(link, slot, self._settings.idle_ms / 1000)
             self.tasks.start_soon(self._run, slot.connection_id)
             self._on_change()
         return self.open.get(slot.connection_id)
@@ -148,7 +150,7 @@ class SessionConnections:
 
     async def _run(self, connection_id: str) -> None:
         try:
-            await self.open[connection_id].run(self._connect)
+            await self.open[connection_id].run()
         finally:
             del self.open[connection_id]
             self._one_closed.set()

@@ -2,7 +2,7 @@
 
 import math
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Awaitable, Callable, Iterator
 from functools import partial
 from typing import NoReturn
 
@@ -13,8 +13,10 @@ from toolq_config.server_settings import ServerSettings
 from toolq_core.fleet import ServerState
 from toolq_worker.mcp.interface import NoLongerNeeded
 from toolq_worker.pools.pooled_connection import PooledConnection
-from toolq_worker.pools.session_connections import Connect
 from toolq_worker.pools.supervisor import Supervisor
+
+# `await connect(serve)` opens a pooled connection, runs `serve(pooled)`, and then closes the connection.
+Connect = Callable[[Callable[[PooledConnection], Awaitable[None]]], Awaitable[None]]
 
 
 class SharedConnections:

@@ -1,8 +1,13 @@
 """Turns a server's own tool definitions into the tools that a worker offers."""
 
+import asyncio
+import hashlib
 from collections.abc import Mapping
+from dataclasses import dataclass
 from typing import Any, NamedTuple
+from weakref import WeakValueDictionary
 
+import anyio
 import msgspec
 
 from toolq_broker.catalog.reports import ToolList
@@ -13,10 +18,12 @@ from toolq_core.errors import ServerError, TooLarge
 from toolq_core.limits import Limits
 from toolq_core.names import public_name
 from toolq_core.schemas.reading import types_of
+from toolq_core.text import Masker
 from toolq_core.tools import Tool
 from toolq_worker.pools.argument_check import ArgumentCheck, compile_fault
 
 _MOST_PROBLEMS = 20
+_PROSE = ("description", "title", "default")
 # The Python SDK rejects a whole tool list that nests about twice as deep as this.
 _DEFINITION_LIMITS = Limits(nesting=100, result_bytes=2**40)
 
@@ -28,16 +35,63 @@ class ToolEntry:
         self.timeout_ms = timeout_ms
 
 
-class ToolTable(NamedTuple):
+@dataclass(frozen=True, eq=False)
+class ToolTable:
     by_name: dict[str, ToolEntry]
     published: ToolList
     problems: tuple[str, ...]
 
 
-def build_tool_table(
-    launch: Launch, transport: str, definitions: list[Any], declared: Mapping[str, ToolSettings]
-) -> ToolTable:
-    settings = launch.settings
+class ToolSource(NamedTuple):
+    """What a table is built from. The work is done on threads, as thousands of tools would hold up other calls."""
+
+    definitions: list[Any]
+    declared: Mapping[str, ToolSettings]
+    transport: str
+    fingerprint: bytes  # the same in whatever order the server gives its tools
+
+    @staticmethod
+    async def of(listed: list[Any], declared: Mapping[str, ToolSettings], transport: str, mask: Masker) -> "ToolSource":
+        """`mask` hides a user's secrets, since one user's list goes into everyone's catalog."""
+
+        def read() -> ToolSource:
+            definitions = listed
+            if mask.has_secrets and mask(text := msgspec.json.encode(listed).decode()) != text:
+                definitions = _masked(listed, mask)
+            encoded = sorted(msgspec.json.encode(definition, order="sorted") for definition in definitions)
+            whole = b"\n".join([repr((transport, declared)).encode(), *encoded])
+            return ToolSource(definitions, declared, transport, hashlib.sha256(whole).digest())
+
+        return await anyio.to_thread.run_sync(read)
+
+
+class ToolTables:
+    """The tables that a pool's connections use. Those that list the same tools share one."""
+
+    def __init__(self, launch: Launch) -> None:
+        self._launch = launch
+        self._built: WeakValueDictionary[bytes, ToolTable] = WeakValueDictionary()
+        self._building: WeakValueDictionary[bytes, asyncio.Lock] = WeakValueDictionary()
+
+    async def build(self, source: ToolSource) -> ToolTable:
+        async with self._building.setdefault(source.fingerprint, asyncio.Lock()):
+            if not (table := self._built.get(source.fingerprint)):
+                table = await anyio.to_thread.run_sync(_build_table, self._launch, source)
+                self._built[source.fingerprint] = table
+            return table
+
+
+def _masked(value: Any, mask: Masker, *, is_prose: bool = False) -> Any:
+    """Names and constraints stay as they are, because calls must match them."""
+    if isinstance(value, dict):
+        return {key: _masked(inner, mask, is_prose=key in _PROSE) for key, inner in value.items()}
+    if isinstance(value, list):
+        return [_masked(inner, mask, is_prose=is_prose) for inner in value]
+    return mask(value) if is_prose and isinstance(value, str) else value
+
+
+def _build_table(launch: Launch, source: ToolSource) -> ToolTable:
+    settings, (definitions, declared, transport, _) = launch.settings, source
     tools: dict[str, ToolEntry] = {}
     problems: list[str] = []
     unchecked: list[str] = []

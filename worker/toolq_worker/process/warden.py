@@ -6,7 +6,7 @@ import pickle
 import secrets
 import subprocess
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
@@ -26,7 +26,7 @@ class ProcessSurvived(Exception):
 
 @dataclass
 class Tree:
-    owner: str
+    owner: Hashable
     mark: str
     group: int | None = None
 
@@ -65,7 +65,7 @@ class Warden:
         """
         self._tell(f"={pickle.dumps(task).hex() if task else ''}\n")
 
-    async def new_tree(self, owner: str) -> Tree:
+    async def new_tree(self, owner: Hashable) -> Tree:
         """Prepares a tree for a process that is about to start.
 
         If an earlier tree of this owner refused to die, it tries again to end that one, and raises `ProcessSurvived`

@@ -15,7 +15,7 @@ from mcp.shared import inbound
 from toolq_config.launch import Launch
 from toolq_core.errors import ServerError, describe
 from toolq_core.proxies import ProxyTransport
-from toolq_worker.mcp.interface import Lost, ServerRequest, Unreachable
+from toolq_worker.mcp.interface import Lost, ServerRequest, Unreachable, refused_secret
 from toolq_worker.mcp.oauth.sdk_app import http_clients
 from toolq_worker.mcp.tls import ssl_context
 from toolq_worker.mcp.transports.pace import Pace
@@ -51,7 +51,7 @@ class HttpClient(httpx2.AsyncClient):
         settings, verify = launch.settings, ssl_context(launch)
         self.url = httpx2.URL(settings.url or "")
         self._extensions = {_SERVER_URL_EXTENSION: settings.url}
-        self._mask = launch.mask
+        self._launch = launch
         if settings.oauth and settings.oauth.is_client_credentials:
             auth = ClientCredentialsAuth(
                 settings.url or "",
@@ -74,7 +74,7 @@ class HttpClient(httpx2.AsyncClient):
         )
 
     async def _mask_token(self, request: httpx2.Request) -> None:
-        self._mask.add_token(request.headers.get("authorization", "").partition(" ")[2])
+        self._launch.mask.add_token(request.headers.get("authorization", "").partition(" ")[2])
 
     @asynccontextmanager
     async def exchange(
@@ -95,6 +95,8 @@ class HttpClient(httpx2.AsyncClient):
                 await response.aclose()
                 response = await self.send(redirect, stream=True)
             try:
+                if response.status_code == 401 and self._launch.user:
+                    raise refused_secret(self._launch)
                 yield response
             finally:
                 await response.aclose()

@@ -111,7 +111,7 @@ class _ServerProcess(asyncio.SubprocessProtocol):
 @asynccontextmanager
 async def open_stdio(launch: Launch, peer: Peer, warden: Warden, _: object) -> AsyncIterator[None]:
     program, child = launch.program(), _ServerProcess(peer)
-    tree = await warden.new_tree(launch.name)
+    tree = await warden.new_tree((launch.name, launch.user))
     try:
         with anyio.CancelScope(shield=True):
             process, _ = await asyncio.get_running_loop().subprocess_exec(

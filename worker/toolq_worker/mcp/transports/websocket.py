@@ -20,7 +20,7 @@ from websockets.asyncio.client import ClientConnection, connect
 from toolq_config.launch import Launch, LaunchError
 from toolq_core.errors import describe
 from toolq_core.proxies import choose_proxy
-from toolq_worker.mcp.interface import Unsent
+from toolq_worker.mcp.interface import Unsent, refused_secret
 from toolq_worker.mcp.jsonrpc import Peer
 from toolq_worker.mcp.loop_share import TURN_SECONDS, LoopShare
 from toolq_worker.mcp.tls import ssl_context
@@ -165,6 +165,8 @@ async def _connect_with_login(launch: Launch, peer: Peer, bearer: "Bearer | None
             status = error.response.status_code
             response = httpx2.Response(status, headers=list(error.response.headers.raw_items()))
             if not bearer or not (token := await bearer.next_token(response, token, tried)):
+                if status == 401 and launch.user:
+                    raise refused_secret(launch) from None
                 advice = "" if bearer or status != 401 else "; give it a token under `headers`, or `oauth.login`"
                 raise Unsent(f"the server answered HTTP {status}{advice}") from None
         else:

@@ -1,0 +1,174 @@
+"""The pool of a server that takes each user's own credentials. It opens no shared connection."""
+
+import asyncio
+import time
+from contextlib import suppress
+from functools import partial
+
+from anyio.abc import TaskGroup
+from msgspec.structs import replace
+
+from toolq_broker.catalog.reports import ToolList
+from toolq_broker.credentials.vault import VaultEntry
+from toolq_broker.delivery.deliveries import Capacity
+from toolq_config.launch import Launch
+from toolq_core.errors import LoginRequired
+from toolq_core.fleet import Replica, ServerState, UserNeeds
+from toolq_core.loops import keep_running
+from toolq_core.text import Masker
+from toolq_worker.mcp.dialer import Dialer
+from toolq_worker.mcp.tool_threads import ToolThreads
+from toolq_worker.pools.connector import Connector
+from toolq_worker.pools.pool import PoolOwner, ServerPool
+from toolq_worker.pools.pooled_connection import PooledConnection
+from toolq_worker.pools.users.accounts import Account, Accounts, Credentials, MustWait
+from toolq_worker.pools.users.lister import Lister
+from toolq_worker.pools.users.user_connection import UserConnection
+from toolq_worker.pools.users.user_connections import UserConnections
+from toolq_worker.process.open_files import allow_open_files
+
+# Connections come and go all the time, and each report makes the registry read all the fleet's.
+_REPORT_SECONDS = 1.0
+_FEWEST_ACCOUNTS = 1024
+_FILES_FOR_A_CONNECTION = 3
+
+
+class PerUserPool(ServerPool):
+    def __init__(self, launch: Launch, needs: UserNeeds, worker: PoolOwner, threads: ToolThreads) -> None:
+        super().__init__(launch, worker, None, threads, at_startup=False)
+        settings = launch.settings
+        self.calls = 0  # that it has taken, apart from those in sessions
+        most_accounts = max(_FEWEST_ACCOUNTS, 2 * settings.most_users)
+        self.accounts = Accounts(launch, needs, worker.logins, self._connector_of, most_accounts)
+        self.lister = Lister(
+            launch.name, worker.listings, self._list_as, self.accounts.some_users, self._compare, self._report_soon
+        )
+        self._connections = UserConnections(
+            settings, self._on_tools, lambda user: user == self.lister.user, self._report_soon
+        )
+        self._report_timer: asyncio.TimerHandle | None = None
+        self._reported_at = 0.0
+        self._shortage: str | None = None
+
+    @property
+    def slots(self) -> int:
+        return self.launch.settings.users.max_calls
+
+    @property
+    def has_calls(self) -> bool:
+        return self.calls > 0 or super().has_calls
+
+    @property
+    def capacity(self) -> Capacity | None:
+        if self._call_seen:
+            return Capacity(0)
+        is_taking, sessions = self.is_taking and self._has_started, self.sessions
+        slots = max(0, self.slots - self.calls) if is_taking else 0
+        free_sessions = sessions.free_sessions if sessions and is_taking else 0
+        if slots or free_sessions or (sessions and sessions.open):
+            return Capacity(slots, free_sessions if sessions else None, self.launch.settings.fleet_rate)
+        return None
+
+    async def occupy(self, account: Account) -> tuple[UserConnection, PooledConnection]:
+        """Waits for a slot on the user's connection, which it opens if need be. Free the slot with `vacate`."""
+        if not (self.is_taking and self._has_started):
+            raise MustWait("its worker let it go")
+        connection = self._connections.enter(account)
+        try:
+            return connection, await connection.occupy()
+        except BaseException as error:
+            self._connections.leave(connection)
+            if isinstance(error, MustWait) and connection.is_closing:
+                account.require_not_backing_off()  # which says why it closed
+            raise
+
+    def vacate(self, connection: UserConnection) -> None:
+        connection.vacate()
+        self._connections.leave(connection)
+
+    def drain(self) -> None:
+        super().drain()
+        self._connections.close_all()
+
+    def credential_changed(self, entry: VaultEntry) -> None:
+        if not (entry.user and self._has_started and self.is_taking and self.accounts.is_needed(entry)):
+            return
+        if self._connections.of(entry.user) or self.lister.cares_about(entry.user):
+            self._connections.tasks.start_soon(self._follow_change, entry.user)
+
+    def report(self) -> tuple[Replica, ToolList | None]:
+        lister, connections = self.lister, list(self._connections)
+        self._latest = lister.latest or self._latest
+        report, tools = super().report()
+        state = ServerState.CONNECTED if connections or report.sessions else ServerState.IDLE
+        return replace(
+            report,
+            state=state if self._has_started and self.is_taking else report.state,
+            tools=report.tools if tools else len(lister.published),
+            listed_by=lister.user,
+            connections=len(connections),
+            pids=tuple(sorted(filter(None, (pooled.connection.pid for pooled in connections)))),
+            problems=(*report.problems, *filter(None, [lister.problem, self._shortage])),
+        ), tools
+
+    def _open_connections(self, tasks: TaskGroup) -> None:
+        name, settings = self.launch.name, self.launch.settings
+        self._shortage = allow_open_files(settings.most_users * _FILES_FOR_A_CONNECTION + self.slots)
+        self._connections.tasks = tasks
+        tasks.start_soon(keep_running, f"{name}: closing idle connections", self._connections.close_idle)
+        tasks.start_soon(keep_running, f"{name}: listing its tools", self.lister.run)
+        self._changed()
+
+    async def _close_connections(self) -> None:
+        await self._connections.all_closed()
+
+    def _connector_of(self, launch: Launch) -> Connector:
+        dialer = self.connector.dial
+        assert isinstance(dialer, Dialer)  # Python tools can't have users' credentials
+        log = partial(self._log_of, launch.user, launch.mask)
+        return Connector(
+            launch, dialer.for_user(launch, log, self._worker.logins.of(launch, launch.user)), self.connector.tables
+        )
+
+    def _log_of(self, user: str | None, mask: Masker, text: str) -> None:
+        self._worker.reporter.logged(self.launch.name, f"[{user}] {mask(text)}")
+
+    async def _list_as(self, user: str) -> tuple[Credentials, PooledConnection]:
+        account = await self.accounts.of(user)
+        if account.is_refused:  # only a call tries these credentials again
+            raise LoginRequired("the server doesn't accept the user's credentials")
+        account.require_unpaused()
+        began = time.monotonic()
+        connection, pooled = await self.occupy(account)
+        if connection.connected_at < began:
+            pooled.doubt_tools()
+        self.vacate(connection)
+        return account.credentials, pooled
+
+    async def _follow_change(self, user: str) -> None:
+        """The user's next call would notice the change too. This ends an idle process that has a withdrawn secret."""
+        connection, credentials = self._connections.of(user), None
+        with suppress(Exception):  # any error of its own is reported to that call
+            credentials = (await self.accounts.of(user)).credentials
+        self.lister.credentials_read(user, credentials)
+        if connection and connection.account.credentials != credentials:
+            connection.close()
+
+    def _on_tools(self, credentials: Credentials, pooled: PooledConnection) -> None:
+        self.lister.connection_listed(credentials, pooled)
+        self._report_soon()
+
+    def _compare(self, digest: str) -> None:
+        """The server's tools may have changed for everyone, so connections with another list get theirs again."""
+        for pooled in self._connections:
+            if pooled.tools.published.digest != digest:
+                pooled.doubt_tools()
+
+    def _report_soon(self) -> None:
+        def report() -> None:
+            self._report_timer, self._reported_at = None, time.monotonic()
+            self._worker.reporter.changed(self.launch.name)
+
+        if not self._report_timer:
+            wait = self._reported_at + _REPORT_SECONDS - time.monotonic()
+            self._report_timer = asyncio.get_running_loop().call_later(wait, report)
