@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 from rich.text import Text
 
+from toolq_broker.operate.refused_configs import describe_refusals
 from toolq_broker.operate.status import NO_WORKER, FleetStatus, ServerStatus
 from toolq_cli.output import STYLE_OF_WORD, clock, table
 from toolq_core.events import Event
@@ -93,7 +94,7 @@ def _notes_on_server(server: ServerStatus) -> list[str]:
 
 
 def _notes_on_fleet(fleet: FleetStatus) -> list[str]:
-    notes = []
+    notes = describe_refusals(fleet.refused_configs)
     if fleet.held:
         notes.append(f"Calls that wait for approval: {fleet.held}. See `toolq calls --state held`.")
     if fleet.paused_agents:

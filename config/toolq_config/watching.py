@@ -7,9 +7,9 @@ from typing import NoReturn
 
 import anyio
 
-from toolq_config.documents import ConfigError
 from toolq_config.launch import env_file
 from toolq_config.loading import Config, load
+from toolq_core.errors import UsageError
 from toolq_core.wakeup import Wakeup
 
 log = logging.getLogger("toolq.config")
@@ -24,6 +24,7 @@ class ConfigWatcher:
     """
 
     def __init__(self, config: Config) -> None:
+        self.refusal: str | None = None  # why the latest change isn't in force, or a part of it
         self._config = config
         self._wakeup = Wakeup()
         self._asked = False
@@ -32,7 +33,8 @@ class ConfigWatcher:
         self._asked = True
         self._wakeup.set()
 
-    async def run(self, apply: Callable[[Config], Awaitable[object]]) -> NoReturn:
+    async def run(self, apply: Callable[[Config], Awaitable[str | None]]) -> NoReturn:
+        """`apply` raises `UsageError` to refuse a config. If it refuses only a part, it returns the reason."""
         # The files may have changed while the process started, so the first look always reads them.
         loaded, seen = None, self._fingerprint()
         while True:
@@ -45,10 +47,10 @@ class ConfigWatcher:
                 loaded, self._asked = seen, False
                 try:
                     self._config = await anyio.to_thread.run_sync(load, self._config.paths, abandon_on_cancel=True)
-                except ConfigError as error:
+                    self.refusal = await apply(self._config)
+                except UsageError as error:
                     log.error("The config was not reloaded, and the running one stays: %s", error)
-                else:
-                    await apply(self._config)
+                    self.refusal = str(error)
 
     def _fingerprint(self) -> list[object]:
         env_files = filter(None, map(env_file, self._config.servers.values()))

@@ -3,6 +3,7 @@
 import difflib
 import getpass
 import hashlib
+import os
 import re
 import socket
 from collections.abc import Iterable
@@ -65,6 +66,11 @@ def operator_name(given: str | None = None) -> str:
     except (KeyError, OSError):  # a container's user may have no name
         user = "unknown"
     return f"{user}@{socket.gethostname()}"
+
+
+def process_name() -> str:
+    """Tells an operator which process this is."""
+    return f"{os.getpid()}@{socket.gethostname()}"
 
 
 def _replace_unsafe(name: str) -> str:

@@ -37,6 +37,19 @@ tests:
           - exp_labels: {fleet: main, severity: warning}
             exp_annotations: {summary: "No registry leads, so no tools, skills or policy are published."}
 
+  - name: a typo in the config that is mended at once raises nothing
+    interval: 1m
+    input_series:
+      - {series: 'toolq_refused_configs{service="registry"}', values: 0 1 0 1 1 1}
+    alert_rule_test:
+      - {alertname: ToolqConfigRefused, eval_time: 4m}
+      - alertname: ToolqConfigRefused
+        eval_time: 5m
+        exp_alerts:
+          - exp_labels: {service: registry, severity: warning}
+            exp_annotations:
+              summary: A registry has refused a change to its config, and runs on the earlier one. See `toolq status`.
+
   - name: a paused server raises only a reminder
     interval: 1m
     input_series:

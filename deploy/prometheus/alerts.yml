@@ -16,6 +16,13 @@ groups:
         annotations:
           summary: No registry leads, so no tools, skills or policy are published.
 
+      - alert: ToolqConfigRefused
+        expr: max by (fleet, service) (toolq_refused_configs) > 0
+        for: 2m
+        labels: {severity: warning}
+        annotations:
+          summary: A {{ $labels.service }} has refused a change to its config, and runs on the earlier one. See `toolq status`.
+
       - alert: ToolqRedisLacksReplicas
         expr: max by (fleet, node) (toolq_redis_replicas) < max by (fleet, node) (toolq_redis_replicas_wanted)
         for: 1m

@@ -12,10 +12,12 @@ from contextlib import contextmanager
 import anyio
 import uvicorn
 
+from toolq_broker.operate import refused_configs
 from toolq_config.loading import Config
 from toolq_config.watching import ConfigWatcher
 from toolq_core.errors import UsageError
 from toolq_core.loops import keep_running
+from toolq_core.names import process_name
 from toolq_gateway.access import Access
 from toolq_gateway.api.waits import Waits
 from toolq_gateway.connections import HttpConnection
@@ -47,10 +49,7 @@ async def serve_http(
     """Returns once it has drained after SIGTERM or SIGINT."""
 
     async def apply(changed: Config) -> None:
-        try:
-            access.configure(changed)
-        except UsageError as error:
-            log.error("The config was not reloaded, and the running one stays: %s", error)
+        access.configure(changed)
 
     def stop() -> None:
         server.force_exit, server.should_exit = server.should_exit, True
@@ -86,6 +85,8 @@ async def serve_http(
         if config:
             loop.add_signal_handler(signal.SIGHUP, (watcher := ConfigWatcher(config)).reload)
             tasks.start_soon(keep_running, "Reloading the config", watcher.run, apply)
+            about = (fleet.link, "gateway", process_name(), lambda: watcher.refusal)
+            tasks.start_soon(keep_running, "Reporting on the config", refused_configs.keep_reporting, *about)
         scheme, name = "https" if tls else "http", f"[{host}]" if ":" in host else host
         log.info("The gateway is at %s://%s:%d/mcp", scheme, name, port)
         gc.freeze()

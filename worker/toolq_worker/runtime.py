@@ -14,6 +14,7 @@ from toolq_broker.credentials.login_requests import LONGEST_WORK_SECONDS, REQUES
 from toolq_broker.credentials.stored_login import CHANGED_COMMAND
 from toolq_broker.credentials.vault import Vault
 from toolq_broker.delivery.lease import Leases
+from toolq_broker.operate import refused_configs
 from toolq_broker.partitions import placement
 from toolq_broker.redis.address import Address
 from toolq_broker.redis.link import Link
@@ -144,7 +145,9 @@ class Runtime:
         self._servers.at_startup = False
         ready()
         async with anyio.create_task_group() as tasks:
-            tasks.start_soon(keep_running, "Reloading the config", self.watcher.run, self._reload)
+            tasks.start_soon(keep_running, "Reloading the config", self.watcher.run, self._apply)
+            about = (self._link, "worker", self.name, lambda: self.watcher.refusal)
+            tasks.start_soon(keep_running, "Reporting on the config", refused_configs.keep_reporting, *about)
             tasks.start_soon(keep_running, "Following the plugins", self._plugins.follow_services)
             await self._stopping.wait()
             tasks.cancel_scope.cancel()
@@ -176,7 +179,8 @@ class Runtime:
         pool = None if self._stopping.is_set() else self._servers.pools.get(server)
         return pool.launch if pool else None
 
-    async def _apply(self, config: Config) -> None:
+    async def _apply(self, config: Config) -> str | None:
+        """Returns why some servers keep their running settings, if any do."""
         await self._plugins.apply_beside(config.enabled, config.fleet.plugins, config.plugin_folder)
         for problem in config.problems:
             is_new = config is self._config or problem not in self._config.problems
@@ -184,14 +188,9 @@ class Runtime:
                 log.warning("%s", problem)
         self._config, self.limits, self.dispatcher.limits = config, config.limits, config.limits
         self._leases.life = config.fleet.lease_ms / 1000
-        await self._servers.apply({name: entry for name, entry in config.enabled.items() if self._hosts(name)})
+        kept = await self._servers.apply({name: entry for name, entry in config.enabled.items() if self._hosts(name)})
         self._on_plugins_settled()
-
-    async def _reload(self, config: Config) -> None:
-        try:
-            await self._apply(config)
-        except UsageError as error:
-            log.error("The config was not reloaded, and the running one stays: %s", error)
+        return "; ".join(f"the server {name} keeps its running settings: {why}" for name, why in kept.items()) or None
 
     def _on_plugins_settled(self) -> None:
         self._servers.keep_only({*filter(self._hosts, self._config.enabled), *self._plugins.servers})

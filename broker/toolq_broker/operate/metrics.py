@@ -8,12 +8,13 @@ import math
 from collections import Counter
 from collections.abc import Callable, Iterator, Mapping
 from itertools import accumulate
-from typing import NamedTuple
+from typing import NamedTuple, get_args
 
 from prometheus_client import generate_latest
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, HistogramMetricFamily, Metric
 
 from toolq_broker.operate.counters import Counters, Histogram, read_counters
+from toolq_broker.operate.refused_configs import Service
 from toolq_broker.operate.replication import Replication
 from toolq_broker.operate.status import UNREACHABLE, FleetStatus, ServerStatus, read_status
 from toolq_broker.redis.link import Link
@@ -67,6 +68,11 @@ def _fleet_gauges(status: FleetStatus) -> Iterator[Metric]:
     yield GaugeMetricFamily("toolq_running_calls", "Calls that workers have taken", running)
     yield GaugeMetricFamily("toolq_held_calls", "Calls that wait for approval", status.held)
     yield GaugeMetricFamily("toolq_paused_agents", "Agents that are paused", len(status.paused_agents))
+    meaning = "Processes that have refused a change to their config, and run on an earlier one"
+    refused = GaugeMetricFamily("toolq_refused_configs", meaning, labels=["service"])
+    for service in get_args(Service):
+        refused.add_metric([service], sum(each.service == service for each in status.refused_configs))
+    yield refused
 
 
 def _storage_gauges(status: FleetStatus) -> Iterator[Metric]:

@@ -217,6 +217,9 @@ class Keys:
         self.malformed = own + "malformed"
         # Stream of the damage that scripts have found. Keeps the last 100, for a week.
         self.damaged = own + "damaged"
+        # Sorted set of the processes that have refused a config, each with its error, by expiry. Keeps at most 1,000,
+        # and expires in seconds unless they renew it.
+        self.refused_configs = own + "refused-configs"
         # + server. Stream of its stderr lines. Keeps about the last 1,000, for a day.
         self.logs = own + "logs:"
 

@@ -5,6 +5,7 @@ from collections import defaultdict
 from collections.abc import Collection, Iterator
 from importlib.metadata import version
 
+from toolq_broker.operate.refused_configs import describe_refusals
 from toolq_broker.operate.status import UNREACHABLE, FleetStatus, ServerStatus
 from toolq_cli.diagnosis.finding import Finding
 from toolq_cli.output import clock
@@ -14,7 +15,7 @@ _NAMES_SHOWN = 5
 
 
 def check(fleet: FleetStatus, registrys_version: str | None) -> list[Finding]:
-    findings = [*_damage(fleet), _registry(fleet), *_servers(fleet)]
+    findings = [*_damage(fleet), _registry(fleet), *_configs(fleet), *_servers(fleet)]
     return [*findings, _versions(fleet, registrys_version), *_pauses_and_pins(fleet)]
 
 
@@ -29,6 +30,12 @@ def _registry(fleet: FleetStatus) -> Finding:
         return Finding("ok", "registry", f"One leads, at generation {fleet.generation}.")
     problem = "None is running, so no tools, skills or policy are published."
     return Finding("fail", "registry", problem, "Start `toolq registry CONFIG`.")
+
+
+def _configs(fleet: FleetStatus) -> Iterator[Finding]:
+    remedy = "Mend the file, which is then reloaded. `toolq check CONFIG` tries it first."
+    for sentence in describe_refusals(fleet.refused_configs)[:_NAMES_SHOWN]:
+        yield Finding("fail", "config", sentence, remedy)
 
 
 def _servers(fleet: FleetStatus) -> list[Finding]:

@@ -56,8 +56,12 @@ class ServerHost:
         registration = self._registered[launch.name] = _Registration(toolbox, self._start(launch, toolbox))
         return scope.on_close(lambda: registration.pool.retire())
 
-    async def apply(self, entries: Mapping[str, ServerEntry]) -> None:
-        """Starts, replaces and retires pools to match the config. A server whose settings are unchanged runs on."""
+    async def apply(self, entries: Mapping[str, ServerEntry]) -> dict[str, str]:
+        """Starts, replaces and retires pools to match the config. A server whose settings are unchanged runs on.
+
+        So does one whose new settings have a problem. It returns those problems, by the server's name.
+        """
+        kept = {}
         for name in self._configured.keys() - entries.keys():
             await self._configured.pop(name)[1].aclose()
         for name, entry in entries.items():
@@ -68,12 +72,14 @@ class ServerHost:
                     _ = self._worker.logins.vault.keyring  # raises without a key
             except (LaunchError, UsageError) as error:
                 self._handle_bad_entry(entry, one_line(str(error)), is_running=running is not None)
+                kept |= {name: one_line(str(error))} if running else {}
                 continue
             if launch != running:
                 if scope:
                     await scope.aclose()
                 self._configured[name] = (launch, scope := Scope())
                 self.register(scope, launch)
+        return kept
 
     def keep_only(self, names: Collection[str]) -> None:
         """Reports every server that isn't in `names` as removed, so the fleet knows that it isn't just restarting."""
