@@ -12,6 +12,7 @@ from functools import cache
 from typing import TYPE_CHECKING
 
 import msgspec
+import typer
 
 from toolq_core.errors import ToolqError
 from toolq_core.text import one_line, printable
@@ -42,6 +43,11 @@ def say(text: str) -> None:
 def complain(error: BaseException) -> None:
     code = f"{error.code}: " if isinstance(error, ToolqError) and error.code != ToolqError.code else ""
     say(f"toolq: {code}{error}")
+
+
+def confirm_on_a_terminal(question: str) -> bool:
+    """Aborts the command unless the answer is yes. Returns False if there is no terminal to ask."""
+    return sys.stdin.isatty() and sys.stdout.isatty() and typer.confirm(question, abort=True, err=True)
 
 
 def clock(seconds: float) -> str:

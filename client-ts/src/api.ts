@@ -70,6 +70,9 @@ export type CallInfo = {
   upstream?: string | null | undefined;
   user?: string | null | undefined;
   isError?: boolean | undefined;
+  heldUntil?: number | null | undefined;
+  hasLateResult?: boolean | undefined;
+  dismissedBy?: string | null | undefined;
 };
 
 export type CallStatus = {
@@ -136,4 +139,5 @@ export type ToolSummary = {
   transport?: string | null | undefined;
   risk?: string | null | undefined;
   maxOutputBytes?: number | null | undefined;
+  riskSource?: string | null | undefined;
 };

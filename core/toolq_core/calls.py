@@ -71,6 +71,7 @@ class ToolSummary(msgspec.Struct, frozen=True, rename="camel", omit_defaults=Tru
     transport: str | None = None
     risk: str | None = None
     max_output_bytes: int | None = None
+    risk_source: str | None = None
 
 
 class CallContext(msgspec.Struct, frozen=True, rename="camel", omit_defaults=True):
@@ -207,6 +208,9 @@ class CallInfo(msgspec.Struct, frozen=True, rename="camel"):
         upstream: The server's own JSON-RPC error as JSON text, if that is why the call failed.
         user: The person that the agent made it for, if it named one.
         is_error: Whether it completed with a result in which the tool reports its own failure.
+        held_until: While it is held, when it expires unless someone decides on it.
+        has_late_result: Whether it was interrupted, and its worker then came back with the result. Its tool did run.
+        dismissed_by: The operator who said that this interrupted call has been dealt with.
     """
 
     id: str
@@ -230,6 +234,9 @@ class CallInfo(msgspec.Struct, frozen=True, rename="camel"):
     upstream: str | None = None
     user: str | None = None
     is_error: bool = False
+    held_until: int | None = None
+    has_late_result: bool = False
+    dismissed_by: str | None = None
 
     @property
     def may_have_run(self) -> bool:

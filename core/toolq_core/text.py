@@ -10,6 +10,9 @@ MASK = "***"
 _MOST_TOKENS = 16
 _WORD = re.compile(r"[\u3040-\u9fff]|[A-Z]+(?![^\W\d_A-Z])|[A-Z]?[^\W\d_A-Z\u3040-\u9fff]+|\d+")
 _CONTROL = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069]")
+# Python calls these printable, but they leave no mark: fillers, joiners and variation selectors.
+_BLANK = re.compile("[\u034f\u115f\u1160\u17b4\u17b5\u180b-\u180f\u2800\u3164\ufe00-\ufe0f\uffa0\U000e0100-\U000e01ef]")
+_JSON_ESCAPES = re.compile(r"\\\\|(?:\\u[0-9a-fA-F]{4})+")
 
 
 def words(text: str) -> list[str]:
@@ -25,9 +28,21 @@ def printable(text: str) -> str:
     return _CONTROL.sub(lambda found: ascii(found[0])[1:-1], text.replace("\r\n", "\n"))
 
 
-def spelled_out(text: str) -> str:
-    """Escapes every invisible character but the line break, so that a person sees all that they are approving."""
-    return "".join(each if each == "\n" or each.isprintable() else ascii(each)[1:-1] for each in text)
+def readable_json(text: str) -> str:
+    """Writes JSON text with its letters as they are, in any script, and with every invisible character as an escape.
+
+    So a person sees all that they are approving. The text may be cut short.
+    """
+
+    def unescape(found: re.Match[str]) -> str:
+        return found[0] if found[0] == "\\\\" else json.dumps(json.loads(f'"{found[0]}"'), ensure_ascii=False)[1:-1]
+
+    text = _JSON_ESCAPES.sub(unescape, text)
+    return "".join(each if each.isascii() or _is_visible(each) else ascii(each)[1:-1] for each in text)
+
+
+def _is_visible(character: str) -> bool:
+    return character.isprintable() and not _BLANK.match(character)
 
 
 def one_line(text: str, limit: int = 2000) -> str:

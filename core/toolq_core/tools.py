@@ -105,7 +105,7 @@ class Tool(msgspec.Struct, frozen=True, dict=True, rename="camel"):
     @cached_property
     def summary(self) -> ToolSummary:
         """The few fields that a call's record keeps, so that it can be audited and rendered when the tool is gone."""
-        return ToolSummary(self.remote_name, self.transport, self.risk, self.max_output_bytes)
+        return ToolSummary(self.remote_name, self.transport, self.risk, self.max_output_bytes, self.risk_source)
 
     @property
     def facts(self) -> ToolSummary:

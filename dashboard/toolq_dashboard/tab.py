@@ -58,7 +58,7 @@ class _ActionHandler(Handler):
     async def post(self) -> None:
         with self.explaining_errors():
             by = self.acting_operator()
-            self.reply({"message": await actions.parse(self.request.body).perform(self._backend, by)})
+            self.reply({"message": (await actions.parse(self.request.body).perform(self._backend, by)).message})
 
 
 class _Sampling(Handler):

@@ -8,11 +8,12 @@ import socket
 import ssl
 from collections.abc import Iterator
 from contextlib import contextmanager
+from functools import partial
 
 import anyio
 import uvicorn
 
-from toolq_broker.operate import refused_configs
+from toolq_broker.operate.refused_configs import keep_reporting
 from toolq_config.loading import Config
 from toolq_config.watching import ConfigWatcher
 from toolq_core.errors import UsageError
@@ -85,8 +86,8 @@ async def serve_http(
         if config:
             loop.add_signal_handler(signal.SIGHUP, (watcher := ConfigWatcher(config)).reload)
             tasks.start_soon(keep_running, "Reloading the config", watcher.run, apply)
-            about = (fleet.link, "gateway", process_name(), lambda: watcher.refusal)
-            tasks.start_soon(keep_running, "Reporting on the config", refused_configs.keep_reporting, *about)
+            report = partial(keep_reporting, fleet.link, "gateway", process_name(), lambda: watcher.refusal)
+            tasks.start_soon(keep_running, "Reporting on the config", report)
         scheme, name = "https" if tls else "http", f"[{host}]" if ":" in host else host
         log.info("The gateway is at %s://%s:%d/mcp", scheme, name, port)
         gc.freeze()

@@ -14,7 +14,7 @@ from toolq_broker.celery.inlets import Rules
 from toolq_broker.celery.revocations import follow_revocations
 from toolq_broker.maintenance.janitor import Janitor
 from toolq_broker.maintenance.queues import QueueKeeper
-from toolq_broker.operate import refused_configs
+from toolq_broker.operate.refused_configs import keep_reporting
 from toolq_broker.partitions import placement
 from toolq_broker.redis.address import Address
 from toolq_broker.redis.link import Link
@@ -52,8 +52,8 @@ async def run_registry(config: Config, address: Address) -> None:
         tasks.start_soon(skills.run)
         tasks.start_soon(keep_running, "Listening for reports", reports.listen, link, publisher.wakeup.set)
         tasks.start_soon(keep_running, "Reloading the config", watcher.run, apply)
-        about = (link, "registry", process_name(), lambda: watcher.refusal)
-        tasks.start_soon(keep_running, "Reporting on the config", refused_configs.keep_reporting, *about)
+        report = partial(keep_reporting, link, "registry", process_name(), lambda: watcher.refusal)
+        tasks.start_soon(keep_running, "Reporting on the config", report)
         if link.celery:
             tasks.start_soon(keep_running, "Following Celery's revocations", follow_revocations, link, link.celery)
         keeper = QueueKeeper(link, partial(_rules_of, publisher))

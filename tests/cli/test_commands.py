@@ -132,7 +132,7 @@ def test_tools_and_status(running):
             "inputSchema": {"type": "object"},
         }.items()
     )
-    assert "mcp__p__echo          read  Says its arguments back" in running.run("tools").stdout
+    assert "mcp__p__echo          read (a guess)  Says its arguments back" in running.run("tools").stdout
     assert (
         running.json("status")["servers"][0].items()
         >= {"name": "p", "state": "connected", "tools": 7, "queued": 0}.items()

@@ -301,6 +301,25 @@ class Fleet(ExitStack):
     def release(self, tag):
         (self.folder / f"release-{tag}").touch()
 
+    def interrupt(self, tag, server="p"):
+        """A call that was running when its server crashed."""
+        call = self.hold(tag, f"mcp__{server}__wait")
+        crash = self.client.submit(f"mcp__{server}__crash")
+        until(lambda: call.state() == crash.state() == "interrupted")
+        return call
+
+    def answer_late(self, *tags):
+        """Interrupted calls whose results came afterwards, as their worker was frozen for longer than its lease."""
+        calls = [self.hold(tag) for tag in tags]
+        self.workers[0].send_signal(signal.SIGSTOP)
+        for tag in tags:
+            self.release(tag)
+        until(lambda: all(call.state() == "interrupted" for call in calls))
+        self.workers[0].send_signal(signal.SIGCONT)
+        until(lambda: all(call.late_result() for call in calls))
+        self.wait_for("p")
+        return calls
+
     def audit(self, call_id=None, **wanted):
         """The matching entries of `toolq audit --json`, read without starting a process."""
 

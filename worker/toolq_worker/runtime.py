@@ -4,6 +4,7 @@ import asyncio
 import logging
 from collections.abc import Callable, Collection
 from contextlib import aclosing
+from functools import partial
 
 import anyio
 from anyio.abc import TaskGroup
@@ -14,7 +15,7 @@ from toolq_broker.credentials.login_requests import LONGEST_WORK_SECONDS, REQUES
 from toolq_broker.credentials.stored_login import CHANGED_COMMAND
 from toolq_broker.credentials.vault import Vault
 from toolq_broker.delivery.lease import Leases
-from toolq_broker.operate import refused_configs
+from toolq_broker.operate.refused_configs import keep_reporting
 from toolq_broker.partitions import placement
 from toolq_broker.redis.address import Address
 from toolq_broker.redis.link import Link
@@ -146,8 +147,8 @@ class Runtime:
         ready()
         async with anyio.create_task_group() as tasks:
             tasks.start_soon(keep_running, "Reloading the config", self.watcher.run, self._apply)
-            about = (self._link, "worker", self.name, lambda: self.watcher.refusal)
-            tasks.start_soon(keep_running, "Reporting on the config", refused_configs.keep_reporting, *about)
+            report = partial(keep_reporting, self._link, "worker", self.name, lambda: self.watcher.refusal)
+            tasks.start_soon(keep_running, "Reporting on the config", report)
             tasks.start_soon(keep_running, "Following the plugins", self._plugins.follow_services)
             await self._stopping.wait()
             tasks.cancel_scope.cancel()

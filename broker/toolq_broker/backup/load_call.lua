@@ -15,7 +15,7 @@ local function store_final(call, request)
   else
     retire(call, #packed, request.ended)
   end
-  if call.state == 'interrupted' and not call.same_as and not call.retried_as then
+  if call.state == 'interrupted' and not call.same_as and not call.retried_as and not call.dismissed_by then
     set_member(key.interrupted, call.id, digits[call.finished])
   end
 end

@@ -9,6 +9,7 @@ from toolq_broker.calls.submit import session_digest
 from toolq_broker.partitions import placement
 from toolq_broker.redis import large_values
 from toolq_broker.redis.link import Link
+from toolq_broker.redis.sender import doubting
 from toolq_core.calls import State, new_id
 from toolq_core.errors import Overloaded
 from toolq_core.loops import silence
@@ -23,7 +24,8 @@ async def cancel(
     known = placement.known_place(link, call_id)
     links = [known] if known else await placement.in_use(link)
     fields = {"id": call_id, "spare_running": 1 if spare_running else None, "by": by, "revoked_ms": revoked_ms}
-    found = await placement.first_to_answer({each.run("calls/cancel", **fields): each for each in links})
+    with doubting(f"call {call_id} was cancelled"):
+        found = await placement.first_to_answer({each.run("calls/cancel", **fields): each for each in links})
     return State(found[1].decode()) if found else None
 
 
@@ -56,12 +58,19 @@ async def answer(
     return all(taken)
 
 
-async def decide(link: Link, call_id: str, *, approve: bool, by: str, reason: str | None = None) -> bool | None:
-    """Approves or denies a held call. Returns False if the call wasn't held, and None if it has no record."""
+async def decide(
+    link: Link, call_id: str, *, approve: bool, by: str, reason: str | None = None, digest: str | None = None
+) -> bool | None:
+    """Approves or denies a held call. Returns None if it has no record.
+
+    It returns False if the call wasn't held, or if `digest` is given and isn't that of the held arguments.
+    """
     reason = reason and one_line(reason, 500)
     refusal = None if approve else f"{by} denied the call" + (f": {reason.rstrip('.')}." if reason else ".")
     link = await placement.of_call(link, call_id)
-    reply = await link.run("calls/decide", id=call_id, decision=new_id(), by=by, reason=reason, refusal=refusal)
+    fields = {"id": call_id, "decision": new_id(), "by": by, "reason": reason, "refusal": refusal, "digest": digest}
+    with doubting(f"call {call_id} was {'approved' if approve else 'denied'}"):
+        reply = await link.run("calls/decide", **fields)
     return None if reply is None else bool(reply)
 
 

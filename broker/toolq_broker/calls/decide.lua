@@ -1,7 +1,8 @@
 -- Approves or denies a held call.
--- Given: id, by, decision (a unique id, to recognize a resend), reason?, refusal? (the error message: deny the call).
+-- Given: id, by, decision (a unique id, to recognize a resend), reason?, refusal? (the error message: deny the call),
+--   digest? (of the arguments that the person saw).
 -- Changes: held -> queued (at the front) or failed, with an audit entry. A call past its deadline expires instead.
--- Replies: 1 if this decision took effect, 0 if the call wasn't held, nil if it is unknown.
+-- Replies: 1 if this decision took effect, 0 if the call wasn't held or has other arguments, nil if it is unknown.
 -- needs: calls/lib/settle
 
 local function run(request)
@@ -11,7 +12,7 @@ local function run(request)
   elseif call.state == 'held' and call.deadline <= now then
     expire(call)
   end
-  if call.state ~= 'held' then
+  if call.state ~= 'held' or (request.digest and request.digest ~= call.held_digest) then
     return call.decision == request.decision and 1 or 0
   end
   call.decided_by, call.decision = request.by, request.decision

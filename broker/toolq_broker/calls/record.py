@@ -63,6 +63,7 @@ class Record(msgspec.Struct, omit_defaults=True, kw_only=True):
     apart: dict[str, int] = {}  # the size of each payload that has a key of its own
     same_as: str | None = None  # the call whose outcome this one takes, because a message repeated its key
     lease: str = ""
+    deadline: int | None = None  # when it expires, if it still waits then
     deliveries: int = 0  # how many times a worker has been given it
     rate_ms: int | None = None  # the span of the server's rate, while the call counts against it
     delayed_until: int | None = None  # a worker has handed it back, and it is in no lane until then
@@ -80,6 +81,7 @@ class Record(msgspec.Struct, omit_defaults=True, kw_only=True):
     retry_after: float | None = None
     upstream: str | None = None
     retried_as: str | None = None
+    dismissed_by: str | None = None
     result: str | None = None  # only in the audit trail's copy: the start of the result
     is_unpublished: bool = False  # Celery's waiters have yet to be sent its large outcome
 
@@ -94,6 +96,14 @@ class Record(msgspec.Struct, omit_defaults=True, kw_only=True):
         finished = self.finished or self.created
         started = self.started if self.attempt and self.started else finished
         return started - self.created, finished - started
+
+    @property
+    def held_until(self) -> int | None:
+        return self.deadline if self.state is State.HELD else None
+
+    @property
+    def has_late_result(self) -> bool:
+        return "late_result" in self.apart
 
     def has_payload(self, name: str) -> bool:
         return name in self.apart or getattr(self, name) is not None

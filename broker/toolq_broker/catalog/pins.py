@@ -9,7 +9,7 @@ from toolq_broker.catalog import manifests
 from toolq_broker.redis.link import Link
 from toolq_core.errors import InvalidArguments, ServerUnavailable
 from toolq_core.policy import is_withheld, pinned_part
-from toolq_core.text import one_line
+from toolq_core.text import one_line, readable_json
 from toolq_core.tools import Tool
 
 
@@ -64,10 +64,15 @@ async def accept(link: Link, seen: PinReview, *, by: str) -> None:
         raise changed_meanwhile(seen.server)
 
 
-async def pin_is_published(link: Link, accepted: PinReview) -> bool:
+async def is_published(link: Link, reviewed: PinReview) -> bool:
+    """Whether the policy in force has the reviewed list as the server's pin."""
+    return (await manifests.read_manifest(link)).policy.pins.get(reviewed.server) == reviewed.digest
+
+
+async def wait_until_published(link: Link, accepted: PinReview) -> bool:
     """Waits a moment for the registry to publish the new pin, so that the operator's next call finds the tools."""
     for _ in range(60):
-        if (await manifests.read_manifest(link)).policy.pins.get(accepted.server) == accepted.digest:
+        if await is_published(link, accepted):
             return True
         await asyncio.sleep(0.05)
     return False
@@ -78,9 +83,8 @@ def changed_meanwhile(server: str) -> InvalidArguments:
 
 
 def _diff(before: Tool | None, after: Tool) -> list[str]:
-    # `json.dumps` escapes all but ASCII, so the reviewer can see invisible characters.
     old, new = (
-        json.dumps(pinned_part(tool.definition), indent=2, sort_keys=True).splitlines() if tool else []
+        readable_json(json.dumps(pinned_part(tool.definition), indent=2, sort_keys=True)).splitlines() if tool else []
         for tool in (before, after)
     )
     return list(difflib.unified_diff(old, new, lineterm=""))[2:]

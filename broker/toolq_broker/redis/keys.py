@@ -108,7 +108,7 @@ class Keys:
         # Hash: the numbers and bytes of those calls, in all and by agent and server. Deleted when there are none.
         self.open_counts = own + "open-counts"
         # Sorted sets, by age, of the calls that wait for approval, and of the interrupted ones that nobody has
-        # retried. An entry goes with its state or its record.
+        # retried or dismissed. An entry goes with its state or its record.
         self.held = own + "held"
         self.interrupted = own + "interrupted"
         # Sorted set of final calls whose continuation or large outcome has yet to be sent. Emptied as they are sent.

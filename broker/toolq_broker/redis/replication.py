@@ -45,6 +45,7 @@ NEEDS_OF_SCRIPT |= dict.fromkeys(
         *("calls/answer", "calls/await", "calls/cancel", "calls/close_session", "celery/adopt"),
         *("delivery/ask", "delivery/hold", "delivery/release", "maintenance/take_outbox"),
         *("catalog/pin", "catalog/publish", "catalog/push", "operate/pause", "partitions/copy", "partitions/place"),
+        "operate/dismiss",
     ),
     Needs.HEALTHY,
 )

@@ -11,7 +11,8 @@ import math
 import random
 import time
 from collections import deque
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any, Protocol
 
@@ -62,6 +63,16 @@ class _QueuedRequest:
 
 class Unanswered(BrokerUnavailable):
     """A request may have taken effect, and Redis didn't say whether it did."""
+
+
+@contextmanager
+def doubting(effect: str) -> Iterator[None]:
+    """Put it around a request that changes something. If that goes unanswered, the error says that it may have."""
+    try:
+        yield
+    except Unanswered as error:
+        message = f"It isn't known whether {effect}: the request was sent, and Redis didn't confirm it. {error}"
+        raise Unanswered(message, may_have_run=True) from None
 
 
 class Destination(Protocol):

@@ -1,7 +1,6 @@
 """Commands with which an operator steers the fleet. The broker package performs and audits each action."""
 
-import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Annotated
 
 import msgspec
@@ -9,24 +8,39 @@ import typer
 
 from toolq_broker.calls import records
 from toolq_broker.catalog import pins
-from toolq_broker.operate.actions import Accept, Action, Approve, Decision, Deny, Pause, Restart, Resume, require_held
+from toolq_broker.operate.actions import (
+    Accept,
+    Action,
+    Approve,
+    Decision,
+    Deny,
+    Dismiss,
+    Pause,
+    Receipt,
+    Restart,
+    Resume,
+    require_held,
+)
 from toolq_broker.operate.status import require_server
 from toolq_cli import options
-from toolq_cli.output import print_json, print_text, say
+from toolq_cli.output import confirm_on_a_terminal, print_json, print_text, say
 from toolq_cli.target import Target, with_target
+from toolq_core.diffs import mark_words
 from toolq_core.errors import UsageError
 from toolq_core.names import operator_name
-from toolq_core.text import spelled_out
+from toolq_core.text import readable_json
 
 app = typer.Typer()
 
 Yes = Annotated[bool, typer.Option("--yes", "-y", help="Don't ask first. Only a terminal is asked.")]
 
 
-async def _perform(action: Action, target: Target, by: str | None, *, question: str | None = None) -> None:
-    if question and sys.stdin.isatty() and sys.stdout.isatty():
-        typer.confirm(question, abort=True, err=True)
-    say(await action.perform(target.backend, operator_name(by)))
+async def _perform(action: Action, target: Target, by: str | None, *, question: str | None = None) -> Receipt:
+    if question:
+        confirm_on_a_terminal(question)
+    receipt = await action.perform(target.backend, operator_name(by))
+    say(receipt.message)
+    return receipt
 
 
 def _decision_command(decision: type[Decision]) -> Callable[..., None]:
@@ -41,10 +55,11 @@ def _decision_command(decision: type[Decision]) -> Callable[..., None]:
         as_json: options.Json = False,
     ) -> None:
         info, arguments = await require_held(target.link, call_id), await target.backend.arguments(call_id) or b"{}"
-        shown = spelled_out(msgspec.json.format(arguments).decode())
+        shown = readable_json(msgspec.json.format(arguments).decode())
         (say if as_json else print_text)(f"{info.agent or 'A caller with no name'} calls {info.tool} with\n{shown}")
         if not dry_run:
-            await _perform(decision(call_id, reason), target, by, question=None if yes else f"{decision.__name__} it?")
+            action = decision(call_id, reason, info.held_digest)
+            await _perform(action, target, by, question=None if yes else f"{decision.__name__} it?")
         if as_json:
             info = await records.read_info(target.link, call_id) or info
             print_json(info.to_json() | {"arguments": msgspec.json.decode(arguments)})
@@ -56,6 +71,18 @@ app.command("approve", help="Show a held call's arguments, and let it run with e
     _decision_command(Approve)
 )
 app.command("deny", help="Refuse a held call.")(_decision_command(Deny))
+
+
+@app.command()
+@with_target
+async def dismiss(
+    target: Target,
+    call_id: options.CallId,
+    reason: Annotated[str | None, typer.Option(help="For the audit trail.")] = None,
+    by: options.By = None,
+) -> None:
+    """Say that an interrupted call has been dealt with, and needs no retry."""
+    await _perform(Dismiss(call_id, reason), target, by)
 
 
 @app.command()
@@ -72,15 +99,27 @@ async def accept(
     await require_server(target.link, server)
     review = await pins.review(target.link, server)
     for change in () if as_json else review.changes:
-        print_text("\n".join([f"{change.kind}: {change.name}", *change.diff]))
+        print_text("\n".join([f"{change.kind}: {change.name}", *_with_changed_words(change.diff)]))
+    is_published = await pins.is_published(target.link, review)
     if not review.changes:
-        say(f"The tools of {server} are the accepted ones.")
+        unpublished = "" if is_published else " No registry has published that yet. See `toolq status`."
+        say(f"The tools of {server} are the accepted ones.{unpublished}")
     elif not dry_run:
         action = Accept(server, review.accepted, review.digest)
-        await _perform(action, target, by, question=None if yes else "Accept these changes?")
+        receipt = await _perform(action, target, by, question=None if yes else "Accept these changes?")
+        is_published = receipt.is_in_force
     if as_json:
         changes = [change._asdict() for change in review.changes]
-        print_json({"server": server, "accepted": bool(changes) and not dry_run, "changes": changes})
+        is_accepted = bool(changes) and not dry_run
+        print_json({"server": server, "accepted": is_accepted, "published": is_published, "changes": changes})
+
+
+def _with_changed_words(diff: list[str]) -> Iterator[str]:
+    """Under a line of which only a part has changed, it adds a line that quotes those words."""
+    for line in mark_words(diff):
+        yield "".join(stretch.text for stretch in line)
+        if changed := [stretch.text for stretch in line if stretch.is_changed and stretch.text.strip()]:
+            yield f"? {'removed' if line[0].text == '-' else 'added'}: {' … '.join(changed)}"
 
 
 @app.command()

@@ -71,5 +71,5 @@ def _describe(entry: dict[str, Any]) -> str:
         return f"{' '.join(shown)} {entry['runMs']} ms{decided}"
     acted_on = entry.get("tool") or entry.get("server") or entry.get("worker")
     subject = filter(None, [entry.get("callId"), entry.get("agent"), acted_on])
-    detail = json.dumps(entry["changes"]) if "changes" in entry else entry.get("message")
+    detail = json.dumps(entry["changes"], ensure_ascii=False) if "changes" in entry else entry.get("message")
     return " ".join([entry["type"], *subject, f"by {entry.get('by')}"]) + (f": {detail}" if detail else "")

@@ -11,14 +11,15 @@ from toolq import AsyncCall, CallInfo, Result, State, ToolqError
 from toolq_broker import tracing
 from toolq_broker.catalog import reports
 from toolq_broker.catalog.manifests import read_manifest
+from toolq_broker.operate.actions import late_result_warning
 from toolq_broker.redis.link import Link
 from toolq_cli import options
 from toolq_cli.assignments import read_arguments
-from toolq_cli.output import clock, complain, print_json, print_table, print_text, say
+from toolq_cli.output import clock, complain, confirm_on_a_terminal, print_json, print_table, print_text, say
 from toolq_cli.progress_bar import with_progress_bar
 from toolq_cli.target import AgentTarget, with_target
-from toolq_core.calls import CallOptions
-from toolq_core.errors import UsageError
+from toolq_core.calls import CallFilter, CallOptions
+from toolq_core.errors import BrokerUnavailable, UsageError
 from toolq_core.fleet import ServerState
 from toolq_core.names import operator_name
 from toolq_core.results import TOOL_ERROR
@@ -27,6 +28,7 @@ from toolq_core.skill_catalog import SKILL_TOOL
 app = typer.Typer()
 
 Seconds = Annotated[float | None, typer.Option(metavar="S")]
+OptionalId = Annotated[str | None, typer.Argument(metavar="[ID]")]
 
 _WAIT_FOR_A_WORKER = 10.0
 _BATCH = 500
@@ -124,54 +126,93 @@ async def calls(
     _print_calls(found, as_json)
 
 
-def _bulk_command(
-    act: Callable[[AsyncCall], Awaitable[AsyncCall]],
-    applies: Callable[[CallInfo], bool],
-    order: Callable[[CallInfo], Any],
-) -> Callable[..., None]:
-    """Builds a command that runs `act` on one call, or in `order` on each matching call that `applies` accepts."""
-
-    @with_target
-    async def command(
-        target: AgentTarget,
-        call_id: Annotated[str | None, typer.Argument(metavar="[ID]")] = None,
-        state: options.InState = None,
-        server: options.Server = None,
-        agent: options.Agent = None,
-        since: options.Since = None,
-        dry_run: options.DryRun = False,
-        as_json: options.Json = False,
-    ) -> None:
-        if bool(call_id) == bool(state or server or agent or since):
-            raise UsageError("Give either a call's id, or filters: --state, --server, --agent, --since.")
-
-        async def handle(one: str) -> CallInfo:
-            call = target.client().get(one)
-            return await (call if dry_run else await act(call)).info()
-
-        outcomes: list[CallInfo | BaseException] = []
-        if call_id:
-            outcomes.append(await handle(call_id))
-        else:
-            found = await target.client().calls(
-                state=state, server=server, agent=agent, since=options.moment(since), limit=None
-            )
-            found.reverse()
-            chosen = [each.id for each in sorted(found, key=order) if applies(each) and (state or _by_default(each))]
-            for start in range(0, len(chosen), _BATCH):
-                outcomes += await asyncio.gather(*map(handle, chosen[start : start + _BATCH]), return_exceptions=True)
-        errors = [outcome for outcome in outcomes if isinstance(outcome, BaseException)]
-        _print_calls(sorted((each for each in outcomes if isinstance(each, CallInfo)), key=_oldest_first), as_json)
-        for error in errors:
-            complain(error)
-        raise typer.Exit(int(bool(errors)))
-
-    return command
+@app.command()
+@with_target
+async def cancel(
+    target: AgentTarget,
+    call_id: OptionalId = None,
+    state: options.InState = None,
+    server: options.Server = None,
+    agent: options.Agent = None,
+    since: options.Since = None,
+    dry_run: options.DryRun = False,
+    as_json: options.Json = False,
+) -> None:
+    """Cancel a call, or all the open calls that match the filters."""
+    found = await _choose(target, call_id, CallFilter(state, server, agent, options.moment(since)))
+    chosen = [each.id for each in sorted(found, key=_furthest_from_running) if not each.state.final]
+    await _act_on(target, [call_id] if call_id else chosen, None if dry_run else _cancel, as_json)
 
 
-def _by_default(info: CallInfo) -> bool:
-    """Skips cancelled calls. Someone cancelled them on purpose, so retrying them takes `--state cancelled`."""
-    return info.state is not State.CANCELLED
+@app.command()
+@with_target
+async def retry(
+    target: AgentTarget,
+    call_id: OptionalId = None,
+    state: options.InState = None,
+    server: options.Server = None,
+    agent: options.Agent = None,
+    since: options.Since = None,
+    force: Annotated[bool, typer.Option("--force", help="Even if a late result shows that the tool ran.")] = False,
+    dry_run: options.DryRun = False,
+    as_json: options.Json = False,
+) -> None:
+    """Run an interrupted or failed call again as a new one, or all that match the filters."""
+    found = await _choose(target, call_id, CallFilter(state, server, agent, options.moment(since)))
+    chosen = [each.id for each in sorted(found, key=_oldest_first) if _awaits_retry(each, state)]
+
+    async def check_and_retry(one: AsyncCall) -> AsyncCall:
+        if (info := await one.info()).same_as:  # a Celery message that repeated a key
+            info = await target.client().get(info.same_as).info()
+        if info.has_late_result and not info.retried_as:
+            late = await target.client().get(info.id).late_result()
+            say(f"toolq: {late_result_warning(info.id)} The result:\n{late.text if late else ''}")
+            if not (force or dry_run or (call_id and confirm_on_a_terminal("Run it a second time?"))):
+                raise ToolqError(f"Call {one.id} wasn't retried. Run `toolq dismiss {one.id}`, or add --force.")
+        return one if dry_run else await one.retry()
+
+    await _act_on(target, [call_id] if call_id else chosen, check_and_retry, as_json)
+
+
+async def _choose(target: AgentTarget, call_id: str | None, wanted: CallFilter) -> list[CallInfo]:
+    """The calls that match a command's filters, the oldest first. With an id instead of filters, there are none."""
+    if bool(call_id) == any(wanted):
+        raise UsageError("Give either a call's id, or filters: --state, --server, --agent, --since.")
+    given = {name: value for name, value in wanted._asdict().items() if value}
+    return [] if call_id else (await target.client().calls(**given, limit=None))[::-1]
+
+
+async def _act_on(
+    target: AgentTarget, ids: list[str], act: Callable[[AsyncCall], Awaitable[AsyncCall]] | None, as_json: bool
+) -> None:
+    """Runs `act` on each call, prints the calls that it returns, and exits."""
+
+    async def handle(call_id: str) -> CallInfo:
+        call = target.client().get(call_id)
+        if act is None:
+            return await call.info()
+        call = await act(call)
+        try:
+            return await call.info()
+        except BrokerUnavailable as error:
+            raise BrokerUnavailable(f"That went through, but call {call.id} can't be read now. {error}") from None
+
+    outcomes: list[CallInfo | BaseException] = []
+    for start in range(0, len(ids), _BATCH):
+        outcomes += await asyncio.gather(*map(handle, ids[start : start + _BATCH]), return_exceptions=True)
+    errors = [outcome for outcome in outcomes if isinstance(outcome, BaseException)]
+    if len(ids) == len(errors) == 1:
+        raise errors[0]
+    _print_calls(sorted((each for each in outcomes if isinstance(each, CallInfo)), key=_oldest_first), as_json)
+    for error in errors:
+        complain(error)
+    raise typer.Exit(int(bool(errors)))
+
+
+def _awaits_retry(info: CallInfo, state: State | None) -> bool:
+    """Skips dismissed calls. Cancelled ones were stopped on purpose, so retrying them takes `--state cancelled`."""
+    is_dealt_with = info.retried_as or info.same_as or info.dismissed_by
+    return info.error is not None and not is_dealt_with and (state is not None or info.state is not State.CANCELLED)
 
 
 def _oldest_first(info: CallInfo) -> int:
@@ -187,16 +228,6 @@ async def _cancel(one: AsyncCall) -> AsyncCall:
     if not await one.cancel(by=operator_name()):
         raise ToolqError(f"Call {one.id} can't be cancelled: it is {await one.state()} already.")
     return one
-
-
-app.command("cancel", help="Cancel a call, or all the open calls that match the filters.")(
-    _bulk_command(_cancel, lambda info: not info.state.final, _furthest_from_running)
-)
-app.command("retry", help="Run an interrupted or failed call again as a new one, or all that match the filters.")(
-    _bulk_command(
-        AsyncCall.retry, lambda info: info.error is not None and not info.retried_as and not info.same_as, _oldest_first
-    )
-)
 
 
 @app.command("close-session")
@@ -256,6 +287,12 @@ def error_of(info: CallInfo) -> str | None:
     return TOOL_ERROR if info.is_error else info.code
 
 
+def _remark_on(info: CallInfo) -> str | None:
+    """The call's error, and what has become of it since."""
+    since = {"has a late result": info.has_late_result, "retried": info.retried_as, "dismissed": info.dismissed_by}
+    return ", ".join(filter(None, [error_of(info), *filter(since.get, since)]))
+
+
 def _print_calls(found: list[CallInfo], as_json: bool) -> None:
     if as_json:
         print_json({"calls": [info.to_json() for info in found]})
@@ -263,7 +300,7 @@ def _print_calls(found: list[CallInfo], as_json: bool) -> None:
         print_table(
             ("ID", "CREATED", "STATE", "TOOL", "AGENT", "ERROR"),
             (
-                (info.id, clock(info.created / 1000), info.state, info.tool, info.agent, error_of(info))
+                (info.id, clock(info.created / 1000), info.state, info.tool, info.agent, _remark_on(info))
                 for info in found
             ),
         )

@@ -11,7 +11,7 @@ from toolq_cli.target import AgentTarget, with_target
 from toolq_core.errors import UsageError
 from toolq_core.fleet import Listing
 from toolq_core.fleet_catalog import FleetCatalog
-from toolq_core.tools import Catalog
+from toolq_core.tools import Catalog, Tool
 
 app = typer.Typer()
 
@@ -45,7 +45,7 @@ def _print(catalog: Catalog, query: str, listings: Mapping[str, Listing], as_jso
     if as_json:
         listed = [tool.to_json() for tool in found]
         return print_json({"generation": catalog.generation, "tools": listed, "unavailable": catalog.unavailable})
-    rows = ((tool.name, tool.risk, tool.definition.get("description")) for tool in found)
+    rows = ((tool.name, _risk_of(tool), tool.definition.get("description")) for tool in found)
     print_table(("TOOL", "RISK", "DESCRIPTION"), rows)
     for server, reason in catalog.unavailable.items():
         say(f"{server} is unavailable: {reason}")
@@ -55,6 +55,10 @@ def _print(catalog: Catalog, query: str, listings: Mapping[str, Listing], as_jso
     if not catalog.generation and not catalog.unavailable:
         say("No tools have been published. `toolq status` says whether a registry and workers run.")
     return None
+
+
+def _risk_of(tool: Tool) -> str:
+    return f"{tool.risk} (a guess)" if tool.risk_source == "guess" else tool.risk
 
 
 def _explain(current: FleetCatalog, agent: str | None, query: str, as_json: bool) -> None:
@@ -70,5 +74,5 @@ def _explain(current: FleetCatalog, agent: str | None, query: str, as_json: bool
         rows = []
         for tool, each in verdicts:
             verdict = "held" if each.needs_approval else "in" if each.is_allowed else "out"
-            rows.append((tool.name, tool.risk, verdict, each.reason))
+            rows.append((tool.name, _risk_of(tool), verdict, each.reason))
         print_table(("TOOL", "RISK", "VERDICT", "WHY"), rows)

@@ -130,6 +130,6 @@ def terminate(panel: Any, signal: object, task_id: object, **_: object) -> dict[
 @control.control_command(args=[("queue", str)], signature="<queue>")
 def add_consumer(panel: Any, queue: str, **options: Any) -> dict[str, str]:
     """Consume from a server's queue again. Any other is refused, since its messages would be taken and never run."""
-    if not queue.startswith(QUEUE_PREFIX):
+    if queue not in (QUEUE_PREFIX + server for server in panel.consumer.pool.thread.runtime.queues):
         return {"error": f"A toolq worker consumes only its servers' queues, {QUEUE_PREFIX}SERVER."}
     return dict(_celerys_add_consumer(panel, queue, **options))

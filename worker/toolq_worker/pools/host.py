@@ -61,7 +61,7 @@ class ServerHost:
 
         So does one whose new settings have a problem. It returns those problems, by the server's name.
         """
-        kept = {}
+        kept: dict[str, str] = {}
         for name in self._configured.keys() - entries.keys():
             await self._configured.pop(name)[1].aclose()
         for name, entry in entries.items():

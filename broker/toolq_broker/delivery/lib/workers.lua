@@ -15,18 +15,18 @@ local function inbox_of(lease)
 end
 
 local function tell_worker(lease, command, subject)
-  publish(key.inbox_channel .. inbox_of(lease), command .. '\n' .. subject)
+  return publish(key.inbox_channel .. inbox_of(lease), command .. '\n' .. subject)
 end
 
+-- Returns how many workers host the server, and how many of them were listening.
 local function tell_hosts(server, command, subject)
-  local told = 0
+  local hosts, told = 0, 0
   for _, lease in ipairs(redis.call('ZRANGE', key.leases, now, '+inf', 'BYSCORE')) do
     if redis.call('HEXISTS', key.reports .. lease, server) == 1 then
-      tell_worker(lease, command, subject or server)
-      told = told + 1
+      hosts, told = hosts + 1, told + math.min(1, tell_worker(lease, command, subject or server))
     end
   end
-  return told
+  return hosts, told
 end
 
 local function takes_calls(lease, server)
