@@ -20,6 +20,7 @@ NAMES = (
     "memory",
     "fairness",
     "neighbours",
+    "users",
     "workers",
     "recovery",
     "backlog",

@@ -11,12 +11,10 @@ class Rest:
     def __init__(self, on_caught_up: Callable[[], None]) -> None:
         self.overdue = 0  # the checks that were put off, and must end before the next call is sent
         self._on_caught_up = on_caught_up
-        self._makes_one_more = False
         self._awake = asyncio.Event()
         self._awake.set()
 
-    def begin(self, *, after_one_check: bool = False) -> None:
-        self._makes_one_more |= after_one_check
+    def begin(self) -> None:
         self._awake.clear()
 
     def end(self) -> None:
@@ -25,8 +23,7 @@ class Rest:
     @asynccontextmanager
     async def check(self) -> AsyncIterator[None]:
         """Surrounds a check that has come due. During a rest, it waits for the rest to end."""
-        if self._awake.is_set() or self._makes_one_more:
-            self._makes_one_more = False
+        if self._awake.is_set():
             yield
             return
         self.overdue += 1

@@ -4,6 +4,7 @@ import logging
 import ssl
 from collections.abc import AsyncIterator, Mapping
 from contextlib import aclosing, asynccontextmanager
+from functools import partial
 from typing import Any
 
 import anyio
@@ -19,6 +20,7 @@ from toolq_worker.mcp.interface import Lost, ServerRequest, Unreachable, refused
 from toolq_worker.mcp.oauth.sdk_app import http_clients
 from toolq_worker.mcp.tls import ssl_context
 from toolq_worker.mcp.transports.pace import Pace
+from toolq_worker.mcp.transports.shared_sockets import SharedSockets
 
 # These log URLs and payloads, which may hold secrets. Their failures reach the pool as errors.
 for _name in ("mcp.client", "httpx2", "httpcore2"):
@@ -62,11 +64,13 @@ class HttpClient(httpx2.AsyncClient):
                 resource=settings.oauth.resource,
                 http_client_factory=http_clients(launch),
             )
+        new_pool = partial(ProxyTransport, settings.proxy, verify=verify, limits=_POOL)
+        shares_sockets = launch.user and not settings.sessions
         super().__init__(
             headers=settings.headers | {"Accept-Encoding": "identity"},  # unpacking costs the time of every server
             auth=auth,
             timeout=_TIMEOUT,
-            transport=ProxyTransport(settings.proxy, verify=verify, limits=_POOL),
+            transport=SharedSockets((launch.name, settings.proxy, verify), new_pool) if shares_sockets else new_pool(),
             event_hooks={
                 "request": [self._mask_token] if isinstance(auth, ClientCredentialsAuth) else [],
                 "response": [_guard_body],

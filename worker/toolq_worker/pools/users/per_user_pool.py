@@ -30,7 +30,6 @@ from toolq_worker.process.open_files import allow_open_files
 # Connections come and go all the time, and each report makes the registry read all the fleet's.
 _REPORT_SECONDS = 1.0
 _FEWEST_ACCOUNTS = 1024
-_FILES_FOR_A_CONNECTION = 3
 
 
 class PerUserPool(ServerPool):
@@ -113,7 +112,9 @@ class PerUserPool(ServerPool):
 
     def _open_connections(self, tasks: TaskGroup) -> None:
         name, settings = self.launch.name, self.launch.settings
-        self._shortage = allow_open_files(settings.most_users * _FILES_FOR_A_CONNECTION + self.slots)
+        # A process has three pipes. Over HTTP, a connection has a stream, and each call in flight has a socket.
+        files = settings.most_users + self.slots if settings.url else 3 * settings.most_users
+        self._shortage = allow_open_files(files)
         self._connections.tasks = tasks
         tasks.start_soon(keep_running, f"{name}: closing idle connections", self._connections.close_idle)
         tasks.start_soon(keep_running, f"{name}: listing its tools", self.lister.run)

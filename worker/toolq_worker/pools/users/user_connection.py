@@ -20,7 +20,6 @@ log = logging.getLogger("toolq.worker")
 # After this long, a call that waits behind others goes back to Redis, since another worker may have room for it.
 _LONGEST_WAIT_SECONDS = 5.0
 _HEAD_START_SECONDS = 0.1  # of the other workers
-_FEW_SOCKETS = 2
 
 
 class UserConnection:
@@ -43,7 +42,6 @@ class UserConnection:
         self._concurrency = account.connector.launch.settings.concurrency
         self._waiting: deque[asyncio.Future[PooledConnection | Exception]] = deque()
         self._is_starting = False
-        self._most_busy = 0  # since its last rest
         self._scope = anyio.CancelScope()
         self._closing = asyncio.Event()
 
@@ -100,9 +98,7 @@ class UserConnection:
     def rest(self) -> None:
         """Puts off its probes and its listings until its next call."""
         if self.pooled:
-            # Over HTTP, calls side by side leave sockets behind, and only a later request closes those.
-            self.pooled.rest.begin(after_one_check=self._most_busy > _FEW_SOCKETS)
-            self._most_busy = 0
+            self.pooled.rest.begin()
 
     async def _serve(self, pooled: PooledConnection) -> None:
         async def watch() -> None:
@@ -132,7 +128,6 @@ class UserConnection:
     def _give_slots(self) -> None:
         while self._waiting and (pooled := self.pooled) and pooled.is_open and pooled.busy < self._concurrency:
             pooled.occupy()
-            self._most_busy = max(self._most_busy, pooled.busy)
             self._waiting.popleft().set_result(pooled)
 
     def _fail(self, error: BaseException) -> None:
