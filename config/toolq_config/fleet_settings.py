@@ -14,7 +14,9 @@ from toolq_config.values import (
     Name,
     Pattern,
     RateText,
+    Scope,
     Text,
+    Texts,
     TrustedUrl,
     not_boolean,
 )
@@ -75,8 +77,8 @@ class AgentSettings(Block):
     """The most unfinished calls that the agent may have."""
     weight: Annotated[float, Field(ge=0.01, le=1000, allow_inf_nan=False), BeforeValidator(not_boolean)] = 1
     """Its share of a busy server, beside the other agents that have calls waiting."""
-    token: Text | None = None
-    """Its bearer token at the gateway."""
+    token: Texts | None = None
+    """Its bearer token at the gateway, or a list of several while one replaces another."""
     acts_for: list[Pattern] = []
     """Patterns of the users that it may name at the gateway, such as *@example.com. They add up as `allow` does."""
     discovery: Literal["list", "search"] = "list"
@@ -97,15 +99,30 @@ class JwtSettings(Block):
     """The gateway takes JWTs that this issuer has signed for this audience."""
 
     issuer: TrustedUrl
-    audience: Annotated[Text, Field(min_length=1)]
+    audience: Texts
+    """A token's `aud` must have this, or one of a list."""
+    scopes: list[Scope] = []
+    """What clients are told to ask for. A token must have them all, in `scope`, `scp` or `roles`."""
     jwks_url: TrustedUrl | None = None
     """By default, the one in the issuer's metadata."""
+    jwks_file: Text | None = None
+    """A file with the issuer's public keys, in place of a URL. It is read again when it changes."""
+    ca_file: Text | None = None
+    """Certificates to trust for the issuer, in place of the system's."""
     agent_claim: Text = "sub"
     """The claim that names the agent."""
     user_claim: Text | None = None
     """The claim that names the user. A token that has it can name no other."""
     resource: TrustedUrl | None = None
     """The gateway's public URL, without /mcp. By default, the one that a request came to."""
+
+    @model_validator(mode="after")
+    def _is_usable(self) -> Self:
+        if not all(self.audience):
+            raise ValueError("an `audience` can't be empty")
+        if self.jwks_file is not None and (self.jwks_url or self.ca_file):
+            raise ValueError("`jwksFile` is in place of `jwksUrl` and `caFile`")
+        return self
 
 
 class AuditSettings(Block):

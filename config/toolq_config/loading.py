@@ -98,6 +98,7 @@ def load(paths: Sequence[Path]) -> Config:
             )
         names = _add_servers(document, path, drafts, problems)
         own = _fleet_keys(document, path, names, problems) if isinstance(document, dict) else {}
+        _anchor_paths(own.get("jwt"), ("jwksFile", "caFile"), path)
         fleet = _merge(fleet, agents.add_earlier_patterns(fleet, own))
         plugin_folder = _folder_of(path) if "plugins" in own else plugin_folder
         skills_folder = _folder_of(path) if "skills" in own else skills_folder
@@ -158,12 +159,16 @@ def _extend(draft: _Draft, name: str, entry: dict[str, Any], path: Path) -> None
         )
     if after and not before:
         draft.source = path
-    tls: Any = entry.get("tls")
-    for table, keys in ((entry, ("cwd", "envFile")), (tls, ("caFile", "certFile", "keyFile"))):
-        for key in keys if isinstance(table, dict) else ():
-            if isinstance(value := table.get(key), str) and not value.startswith(("$", "{", "~")):
-                table[key] = str(_folder_of(path) / value)
+    _anchor_paths(entry, ("cwd", "envFile"), path)
+    _anchor_paths(entry.get("tls"), ("caFile", "certFile", "keyFile"), path)
     draft.entry = _merge(draft.entry, entry)
+
+
+def _anchor_paths(table: Any, keys: Iterable[str], path: Path) -> None:
+    """Makes the relative paths among these settings start at the folder of the file that has them."""
+    for key in keys if isinstance(table, dict) else ():
+        if isinstance(value := table.get(key), str) and not value.startswith(("$", "{", "~")):
+            table[key] = str(_folder_of(path) / value)
 
 
 def _fleet_keys(document: dict[str, Any], path: Path, servers: set[str], problems: list[Problem]) -> dict[str, Any]:

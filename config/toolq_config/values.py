@@ -24,6 +24,16 @@ def _as_text(value: object) -> object:
     return str(value).lower() if isinstance(value, bool | int) else value
 
 
+def _as_list(value: object) -> object:
+    return value if isinstance(value, list) else [value]
+
+
+def _is_scope(text: str) -> str:
+    if not re.fullmatch(r"[!#-\[\]-~]+", text):
+        raise ValueError("should be one scope, in ASCII and with no space, quote or backslash")
+    return text
+
+
 def _without_nul(text: str) -> str:
     if "\0" in text:
         raise ValueError("must not hold a NUL character")
@@ -59,6 +69,8 @@ Milliseconds = Annotated[float, Field(gt=0, le=LONGEST_MS, allow_inf_nan=False),
 RateText = Annotated[Text, AfterValidator(_is_rate)]
 Name = Annotated[Text, Field(pattern=r"^\PC{1,200}$")]
 Pattern = Annotated[Text, Field(min_length=1, max_length=300)]
+Texts = Annotated[list[Text], Field(min_length=1), BeforeValidator(_as_list, json_schema_input_type=Text | list[Text])]
+Scope = Annotated[Text, AfterValidator(_is_scope)]
 TrustedUrl = Annotated[Text, AfterValidator(check_trusted_url)]
 
 

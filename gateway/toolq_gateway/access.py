@@ -6,10 +6,12 @@ import os
 import re
 from collections.abc import Collection, Mapping
 from functools import lru_cache
-from urllib.parse import quote, urlsplit
+from urllib.parse import quote, unquote, urlsplit
 
 from mcp_types import INTERNAL_ERROR, INVALID_REQUEST
 
+from toolq_broker import tracing
+from toolq_config.fleet_settings import JwtSettings
 from toolq_config.loading import Config
 from toolq_config.variables import Variables
 from toolq_core.errors import UsageError
@@ -17,7 +19,8 @@ from toolq_core.network import is_loopback
 from toolq_core.policy import DEFAULT_AGENT
 from toolq_gateway.exchange import Json, RpcError
 from toolq_gateway.identity import Identity
-from toolq_gateway.issuer import BadToken, Issuer, IssuerUnreachable
+from toolq_gateway.issuer import BadToken, Issuer
+from toolq_gateway.issuer_keys import IssuerUnreachable
 
 log = logging.getLogger("toolq.gateway")
 
@@ -31,11 +34,17 @@ _EXPOSED = (
 )
 
 
+class _InsufficientScope(RpcError):
+    pass
+
+
 class Access:
     def __init__(
-        self, host: str, allowed_hosts: Collection[str], allowed_origins: Collection[str], *, has_tls: bool
+        self, host: str, port: int, allowed_hosts: Collection[str], allowed_origins: Collection[str], *, has_tls: bool
     ) -> None:
+        self.tokens: dict[str, set[str]] = {}  # by agent
         self._host = host
+        self._port = port
         self._has_tls = has_tls
         self._hosts = {name.lower() for name in allowed_hosts}
         self._origins = {_as_browsers_send(origin) for origin in allowed_origins}
@@ -51,15 +60,16 @@ class Access:
     def configure(self, config: Config | None) -> None:
         agents, jwt = (config.fleet.agents, config.fleet.jwt) if config else (None, None)
         tokens = _tokens(config) if config else {}
-        metrics_token = tokens.pop(_METRICS, None)
+        metrics_token = min(tokens.pop(_METRICS, ()), default=None)
         if not tokens and not jwt and not is_loopback(self._host):
             raise UsageError(
                 f"The gateway needs authentication to listen on {self._host}. Give an agent a `token`, or set `jwt`."
             )
-        self._agents_by_digest = {_digest(token): name for name, token in tokens.items()}
-        self._metrics_digest = _digest(metrics_token) if metrics_token else None
         if jwt != (self._issuer and self._issuer.settings):
-            self._issuer = Issuer(jwt) if jwt else None
+            self._issuer = Issuer(jwt, self._vouched_endpoints(jwt)) if jwt else None
+        self.tokens = tokens
+        self._agents_by_digest = {_digest(token): name for name, own in tokens.items() for token in own}
+        self._metrics_digest = _digest(metrics_token) if metrics_token else None
         is_open = agents is None or (DEFAULT_AGENT in agents and DEFAULT_AGENT not in tokens)
         self._needs_token = bool(jwt) or not is_open or not is_loopback(self._host)
         self._anonymous = Identity(None, is_local=agents is None)
@@ -103,8 +113,11 @@ class Access:
         if not is_open and _digest(_bearer(headers)) != self._metrics_digest:
             raise RpcError(INVALID_REQUEST, "Give the config's `metricsToken`, as a bearer token.", status=401)
 
-    async def identify(self, headers: Mapping[str, str]) -> Identity:
-        """Returns whom the token stands for. Raises `RpcError` for a bad or missing token."""
+    async def identify(self, headers: Mapping[str, str], server: str | None = None) -> Identity:
+        """Returns whom the token stands for. Raises `RpcError` for a bad or missing token.
+
+        `server` is the one that the request's path names. The identity has it only if the token is confined to it.
+        """
         if not (token := _bearer(headers)) or not (self._agents_by_digest or self._issuer):
             if self._needs_token:
                 raise unidentified()
@@ -114,18 +127,31 @@ class Access:
         try:
             if self._issuer is None:
                 raise BadToken("it is no agent's")
-            return await self._issuer.identify(token, digest)
+            grant = await self._issuer.grant_of(token, digest)
+            if grant.servers is not None and server not in grant.servers:
+                raise BadToken("its audience is one server's endpoint, and this is another path")
         except BadToken as error:
             raise RpcError(INVALID_REQUEST, f"The token is refused: {error}.", status=401) from None
         except IssuerUnreachable:
             raise RpcError(INTERNAL_ERROR, "The issuer's keys can't be read just now.", status=503) from None
+        if grant.missing_scopes:
+            refusal = f"denied: the token lacks the scope {' and '.join(grant.missing_scopes)}."
+            raise _InsufficientScope(INVALID_REQUEST, refusal, status=403)
+        return grant.identity if grant.servers is None else grant.identity._replace(server=server)
 
-    def challenge(self, headers: Mapping[str, str], path: str) -> str:
-        """The WWW-Authenticate header of a 401."""
-        params = ['error="invalid_token"'] if _bearer(headers) else []
+    def challenge(self, refusal: RpcError, headers: Mapping[str, str], path: str) -> list[tuple[bytes, bytes]]:
+        """The WWW-Authenticate header, if another token would get past this refusal."""
+        if isinstance(refusal, _InsufficientScope):
+            params = ['error="insufficient_scope"']
+        elif refusal.status == 401:
+            params = ['error="invalid_token"'] if _bearer(headers) else []
+        else:
+            return []
         if self._issuer:
+            if scopes := self._issuer.settings.scopes:
+                params.append(f'scope="{" ".join(scopes)}"')
             params.append(f'resource_metadata="{self._public_url(headers)}{METADATA_PATH}{quote(path)}"')
-        return f"Bearer {', '.join(params)}".rstrip()
+        return [(b"www-authenticate", f"Bearer {', '.join(params)}".rstrip().encode())]
 
     def metadata(self, headers: Mapping[str, str], path: str) -> Json:
         """Returns the OAuth protected resource metadata (RFC 9728) for this path."""
@@ -134,19 +160,52 @@ class Access:
         return {
             "resource": self._public_url(headers) + quote(path),
             "authorization_servers": [self._issuer.settings.issuer],
+            **({"scopes_supported": scopes} if (scopes := self._issuer.settings.scopes) else {}),
             "bearer_methods_supported": ["header"],
             "resource_name": "toolq",
         }
 
+    def _vouched_endpoints(self, jwt: JwtSettings) -> set[str]:
+        """The URLs of /mcp that the operator has named, in the config or on the command line.
+
+        A request's Host can't be one. Whoever holds a token for another service could send that service's name in it.
+        """
+        if jwt.resource:
+            return {f"{_without_mcp(jwt.resource)}/mcp"}
+        scheme = "https" if self._has_tls else "http"
+        names = self._hosts | ({self._host, "localhost"} if is_loopback(self._host) else set())
+        sites = {f"{scheme}://{_as_in_a_url(name)}:{self._port}" for name in names}
+        sites |= {f"{each}://{_as_in_a_url(name)}" for name in self._hosts for each in (scheme, "https")}
+        return {f"{site}/mcp" for site in sites} | {each for each in jwt.audience if each.endswith("/mcp")}
+
     def _public_url(self, headers: Mapping[str, str]) -> str:
         if self._issuer and self._issuer.settings.resource:
-            return self._issuer.settings.resource.rstrip("/").removesuffix("/mcp")
+            return _without_mcp(self._issuer.settings.resource)
         scheme = "https" if self._has_tls or headers.get("x-forwarded-proto") == "https" else "http"
         return f"{scheme}://{re.sub(r'[^]A-Za-z0-9.:[-]', '', headers.get('host', ''))}"
 
 
 def unidentified() -> RpcError:
     return RpcError(INVALID_REQUEST, "Give an agent's token, as `Authorization: Bearer TOKEN`.", status=401)
+
+
+def trace_context(carrier: Mapping[str, object], headers: Mapping[str, str]) -> dict[str, str]:
+    """The trace context in `carrier`, less any member that holds the request's token, since servers are sent it."""
+    context = tracing.context_in(carrier)
+    if context and (token := _bearer(headers)):
+        for name in context.keys() - {"traceparent"}:
+            members = str(carrier[name]).split(",")
+            kept = ",".join(member for member in members if token not in member and token not in unquote(member))
+            context[name] = "" if token in kept else kept
+    return tracing.context_in({name: value for name, value in context.items() if value})
+
+
+def _without_mcp(url: str) -> str:
+    return url.rstrip("/").removesuffix("/mcp")
+
+
+def _as_in_a_url(host: str) -> str:
+    return f"[{host}]" if ":" in host else host
 
 
 def _as_browsers_send(origin: str) -> str:
@@ -163,14 +222,15 @@ def _bearer(headers: Mapping[str, str]) -> str:
     return token.strip() if scheme.lower() == "bearer" else ""
 
 
-def _tokens(config: Config) -> dict[str, str]:
+def _tokens(config: Config) -> dict[str, set[str]]:
     variables = Variables(os.environ, config.plugin_folder)
     written = {name: agent.token for name, agent in (config.fleet.agents or {}).items()}
-    written[_METRICS] = config.fleet.metrics_token
-    tokens = {name: variables.expand(token).strip() for name, token in written.items() if token is not None}
+    written[_METRICS] = None if config.fleet.metrics_token is None else [config.fleet.metrics_token]
+    tokens = {name: {variables.expand(token).strip() for token in own} for name, own in written.items() if own}
     if variables.missing:
         raise UsageError(f"Set the variable {min(variables.missing)}, which holds a token.")
-    if not all(tokens.values()) or len(set(tokens.values())) < len(tokens):
+    every = [token for own in tokens.values() for token in own]
+    if not all(every) or len(set(every)) < len(every):
         raise UsageError("Each agent's token must be its own, and not empty.")
     return tokens
 

@@ -3,9 +3,9 @@
 import asyncio
 import logging
 import re
-from collections import Counter
-from collections.abc import AsyncIterator, Mapping
+from collections.abc import AsyncIterator, Iterable, Mapping
 from contextlib import aclosing, asynccontextmanager, suppress
+from functools import partial
 
 import anyio
 from mcp.shared.inbound import InboundLadderRejection, classify_inbound_request
@@ -13,9 +13,11 @@ from mcp_types import INTERNAL_ERROR, LOG_LEVEL_META_KEY
 from mcp_types.version import LATEST_HANDSHAKE_VERSION
 
 from toolq_broker.mcp_clients.sessions import McpSession, McpSessions
+from toolq_broker.redis.pacing import for_each
 from toolq_core.apps import declared_apps
 from toolq_core.errors import BrokerUnavailable, Interrupted
 from toolq_core.names import LONGEST_NAME
+from toolq_gateway.allowances import Allowance
 from toolq_gateway.changes import LIST_CHANGES, Changes, ChangeStream
 from toolq_gateway.event_ids import OpenRequest, find_call
 from toolq_gateway.exchange import Exchange, Json, RpcError, Send, discard
@@ -38,7 +40,9 @@ class Endpoint:
         self.sessions = McpSessions(fleet.link)
         self.changes = Changes(fleet, self.sessions)
         self.leaving = asyncio.Event()  # set when resumable streams are to be left to other gateways
-        self.event_streams: Counter[tuple[str | None, str]] = Counter()  # by agent and kind
+        # Every stream of events holds a connection to Redis.
+        self.fleet_event_streams = Allowance(for_each_user=16, for_an_agent=256)
+        self.call_event_streams = Allowance(for_each_user=128, for_an_agent=512)
         self._methods = Methods(fleet, self.sessions, self.changes)
 
     def modern(self, message: Json, caller: Identity, send: Send, headers: Mapping[str, str] | None) -> Exchange:
@@ -62,6 +66,7 @@ class Endpoint:
         )
         if session:
             exchange.session, exchange.own_session = session.id, _tool_session_of(session.id)
+            exchange.on_users_session = partial(self.sessions.note_user, session.id)
             # A question goes out ahead of the response, so a client that takes only the response can't be asked one.
             exchange.capabilities = declared_apps(session.capabilities) if send is discard else session.capabilities
             exchange.log_level = session.log_level or exchange.log_level
@@ -114,8 +119,12 @@ class Endpoint:
                 await self.fleet.cancel(exchange.call_id)
 
     async def close_session(self, caller: Identity, session_id: str) -> None:
+        users = await self.sessions.users(session_id)
         await self.sessions.close(session_id)
-        await self.fleet.close_session(caller.agent, _tool_session_of(session_id), user=caller.user)
+        await self.close_tool_sessions(caller, _tool_session_of(session_id), users)
+
+    async def close_tool_sessions(self, caller: Identity, name: str, other_users: Iterable[str]) -> None:
+        await for_each([caller.user, *other_users], partial(self.fleet.close_session, caller.agent, name, ()))
 
     async def stream_changes(self, caller: Identity, session_id: str, send: Send) -> None:
         await self.changes.serve(ChangeStream(caller, LIST_CHANGES.values(), send, session=session_id))

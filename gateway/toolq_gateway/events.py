@@ -1,6 +1,5 @@
 """Streams the fleet's events as server-sent events. Each agent gets only those that it may see."""
 
-from collections import Counter
 from collections.abc import Awaitable, Callable
 from contextlib import aclosing, suppress
 
@@ -13,14 +12,12 @@ from toolq_core.api import EVENT_CURSOR_HEADER
 from toolq_core.errors import BrokerUnavailable, UsageError, root_cause
 from toolq_core.events import Event
 from toolq_core.policy import Policy
+from toolq_gateway.allowances import Allowance
 from toolq_gateway.changes import ChangeStream
 from toolq_gateway.endpoint import Endpoint
 from toolq_gateway.exchange import RpcError
 from toolq_gateway.identity import Identity
 from toolq_gateway.reply import Reply
-
-# For each agent, since every stream holds a connection to Redis.
-_MOST_STREAMS = {"the fleet's events": 16, "calls' events": 128}
 
 
 async def stream_events(endpoint: Endpoint, reply: Reply, identity: Identity, after: str) -> None:
@@ -39,7 +36,7 @@ async def stream_events(endpoint: Endpoint, reply: Reply, identity: Identity, af
                     await _write(reply, event)
 
     reply.headers.append((EVENT_CURSOR_HEADER.encode(), after.encode()))
-    await _stream(endpoint, reply, identity, "the fleet's events", forward)
+    await _stream(endpoint, reply, identity, endpoint.fleet_event_streams, forward)
 
 
 async def stream_call_events(endpoint: Endpoint, reply: Reply, identity: Identity, call_id: str) -> None:
@@ -49,11 +46,11 @@ async def stream_call_events(endpoint: Endpoint, reply: Reply, identity: Identit
                 await _write(reply, event)
         await reply.write(b"event: end\ndata: {}\n\n")
 
-    await _stream(endpoint, reply, identity, "calls' events", forward)
+    await _stream(endpoint, reply, identity, endpoint.call_event_streams, forward)
 
 
 async def _stream(
-    endpoint: Endpoint, reply: Reply, identity: Identity, kind: str, forward: Callable[[], Awaitable[None]]
+    endpoint: Endpoint, reply: Reply, identity: Identity, streams: Allowance, forward: Callable[[], Awaitable[None]]
 ) -> None:
     async def until_closing() -> None:
         async def listen() -> None:
@@ -67,17 +64,18 @@ async def _stream(
             tasks.cancel_scope.cancel()
 
     await endpoint.fleet.catalog.fresh(recheck=True)  # so that a client hears of an outage, and can give up
-    if endpoint.event_streams[identity.agent, kind] >= (most := _MOST_STREAMS[kind]):
-        raise RpcError(INVALID_REQUEST, f"An agent may have {most} streams of {kind} on one gateway.", status=429)
-    endpoint.event_streams += (own := Counter([(identity.agent, kind)]))
+    if not streams.has_room(identity.agent, identity.user):
+        most = (
+            f"{streams.for_each_user} such streams on one gateway, or as many for each user and {streams.for_an_agent}"
+        )
+        raise RpcError(INVALID_REQUEST, f"An agent may have {most} in all.", status=429)
     try:
-        reply.may_stream = True
-        await reply.write(b": listening\n\n")
-        await reply.during(until_closing())
+        with streams.holding(identity.agent, identity.user):
+            reply.may_stream = True
+            await reply.write(b": listening\n\n")
+            await reply.during(until_closing())
     except ExceptionGroup as errors:  # for example, the caller's token has expired
         raise root_cause(errors) from None
-    finally:
-        endpoint.event_streams -= own
     await reply.finish(200)
 
 

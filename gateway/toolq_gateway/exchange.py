@@ -57,6 +57,8 @@ class Exchange:
     progress: float | None = None  # the last value that the caller was sent
     total: float | None = None  # the last that the server gave
     own_session: str | None = None  # the default `tool_session`: the MCP session's, stdin's, or else the agent's
+    # Hears of each user that `_meta` names in a call to a stateful server, whose session is to end with the client's.
+    on_users_session: Callable[[str], object] = lambda user: None
 
     @classmethod
     def of(cls, message: Json, caller: Identity, send: Send, headers: Mapping[str, str] | None, revision: str) -> Self:

@@ -25,7 +25,7 @@ from toolq_gateway.batches import is_batch, start_batch
 from toolq_gateway.endpoint import Endpoint, agreed_revision
 from toolq_gateway.events import stream_events
 from toolq_gateway.exchange import TOOL_SESSION_HEADER, Exchange, Json, RpcError, as_rpc_error, discard
-from toolq_gateway.identity import Identity, user_in, with_user
+from toolq_gateway.identity import Identity, with_header_user
 from toolq_gateway.large_results import for_stream
 from toolq_gateway.messages import ENVELOPE_BYTES, names_its_revision, parse_message, request_id_in, too_large
 from toolq_gateway.reply import AsgiReceive, AsgiSend, Disconnected, Message, Reply, accepts_streams
@@ -78,18 +78,18 @@ class HttpApp:
         self._access.check_site(headers)
         if path.startswith(METADATA_PATH):
             return await reply.finish(200, self._access.metadata(headers, path.removeprefix(METADATA_PATH)))
+        server = (path[5:].removesuffix("/") or None) if path.startswith("/mcp/") else None
         try:
             if path == "/metrics":
                 self._access.check_scraper(headers)
                 return await reply.finish_with(metrics.CONTENT_TYPE, await metrics.exposition(self._fleet.link))
-            identity = await self._identify(headers)
+            identity = await self._identify(headers, server)
         except RpcError as error:
-            if error.status == 401:
-                reply.headers.append((b"www-authenticate", self._access.challenge(headers, path).encode()))
+            reply.headers += self._access.challenge(error, headers, path)
             raise
         if len(headers) < len(pairs) and (repeated := find_duplicated_routing_header(pairs)):
             raise RpcError(HEADER_MISMATCH, f"The {repeated} header appears more than once.", status=400)
-        identity = await with_user(self._fleet, identity, user_in(scope["headers"]), f"{method} {path}")
+        identity = await with_header_user(self._fleet, identity, scope["headers"], f"{method} {path}")
         if path == "/events" and method == "GET":
             query = parse_qs(scope["query_string"].decode("latin-1"))
             after = headers.get("last-event-id") or query.get("after", [""])[0]
@@ -99,14 +99,17 @@ class HttpApp:
             raise RpcError(
                 INVALID_REQUEST, "The fleet is at /mcp, each server at /mcp/SERVER, and JSON at /v1.", status=404
             )
-        caller = identity._replace(server=await self._server_named(path[5:].removesuffix("/"), identity.agent))
+        if server and (problem := await self._fleet.problem_with_server(server, identity.agent)):
+            raise RpcError(INVALID_REQUEST, problem, status=404)
+        caller = identity._replace(server=server) if server else identity
         reply.may_stream = accepts_streams(headers.get("accept", ""))
         if method == "POST":
             return await self._post(reply, headers, caller)
         if method == "GET" and headers.get("last-event-id", "").startswith(event_ids.PREFIX):
             return await self._resume(reply, headers, caller)
         if method == "DELETE" and TOOL_SESSION_HEADER in headers:
-            await self._fleet.close_session(caller.agent, headers[TOOL_SESSION_HEADER], user=caller.user)
+            only = [identity.server] if identity.server else []  # if the token is valid for no other
+            await self._fleet.close_session(caller.agent, headers[TOOL_SESSION_HEADER], only, caller.user)
             return await reply.finish(200)
         if method not in ("GET", "DELETE") or not (session := await self._session(headers, caller)):
             reply.headers.append((b"allow", b"POST"))
@@ -120,8 +123,8 @@ class HttpApp:
             await reply.during(self._endpoint.stream_changes(caller, session.id, reply.post))
         return await reply.finish(200)
 
-    async def _identify(self, headers: Mapping[str, str]) -> Identity:
-        identity = await self._access.identify(headers)
+    async def _identify(self, headers: Mapping[str, str], server: str | None = None) -> Identity:
+        identity = await self._access.identify(headers, server)
         if not self._fleet.manifest.policy.admits(agent := identity.agent):
             await self._fleet.catalog.fresh(recheck=True)
             if not self._fleet.manifest.policy.admits(agent):
@@ -131,7 +134,8 @@ class HttpApp:
 
     async def _recheck_token(self, headers: Headers, caller: Identity) -> None:
         """Runs before each write to an open-ended stream, so that the stream ends when its token stops being valid."""
-        if not (await self._identify(headers)).owns(caller.agent, caller.user, self._fleet.manifest.policy):
+        identity = await self._identify(headers, caller.server)
+        if not identity.owns(caller.agent, caller.user, self._fleet.manifest.policy):
             raise unidentified()
 
     async def _post(self, reply: Reply, headers: Headers, caller: Identity) -> None:
@@ -209,15 +213,16 @@ class HttpApp:
             if session:
                 await endpoint.handle_notice(message, caller, session)
             return await reply.finish(202)
-        if message["method"] == "subscriptions/listen":
-            _require_stream(reply)
-            reply.before_each_write = partial(self._recheck_token, headers, caller)
         if is_modern:
             exchange = endpoint.modern(message, caller, send, headers)
         else:
             exchange = endpoint.legacy(message, caller, send, headers, session)
             if stream := self._resumable(reply, headers, caller):
                 stream.add(exchange)
+        if exchange.method == "subscriptions/listen":
+            _require_stream(reply)
+            # The caller is looked up at each write, because it has yet to get the user that `_meta` names.
+            reply.before_each_write = lambda: self._recheck_token(headers, exchange.caller)
         try:
             status, response = await reply.during(endpoint.respond(exchange))
         except Disconnected:
@@ -238,11 +243,6 @@ class HttpApp:
         if session := await self._endpoint.sessions.read(headers[_SESSION_HEADER], caller):
             return session
         raise RpcError(INVALID_REQUEST, "This session has ended. Send `initialize` again.", status=404)
-
-    async def _server_named(self, name: str, agent: str | None) -> str | None:
-        if name and (problem := await self._fleet.problem_with_server(name, agent)):
-            raise RpcError(INVALID_REQUEST, problem, status=404)
-        return name or None
 
     async def _report_readiness(self, reply: Reply) -> None:
         link, problem = self._fleet.link, "Redis is unreachable"

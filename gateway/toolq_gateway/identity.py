@@ -34,17 +34,6 @@ class Identity(NamedTuple):
         return agent == self.agent and self.may_act_for(user, policy)
 
 
-def user_in(headers: Iterable[tuple[bytes, bytes]]) -> str | None:
-    """The user that a request's Toolq-User header names. A proxy may add its own, so there may be several."""
-    named = {unquote_to_bytes(value.strip()) for name, value in headers if name == _USER_HEADER}
-    if len(named) > 1:
-        raise InvalidArguments("The request has Toolq-User headers that disagree.")
-    try:
-        return named.pop().decode() if named else None
-    except UnicodeDecodeError:
-        raise InvalidArguments("The Toolq-User header must be percent-encoded UTF-8.") from None
-
-
 async def with_user(fleet: Fleet, identity: Identity, named: object, subject: str) -> Identity:
     """Returns the identity with the user that a request names, if it names one.
 
@@ -60,6 +49,20 @@ async def with_user(fleet: Fleet, identity: Identity, named: object, subject: st
             await audit_refusal(fleet.catalog, identity.agent, subject, None, refusal, identity.user or user)
             raise refusal
     return identity._replace(user=user)
+
+
+async def with_header_user(
+    fleet: Fleet, identity: Identity, headers: Iterable[tuple[bytes, bytes]], subject: str
+) -> Identity:
+    """As `with_user`, for the Toolq-User header. A proxy may add one to the caller's, and then both count."""
+    for name, value in headers:
+        if name == _USER_HEADER:
+            try:
+                named = unquote_to_bytes(value.strip()).decode()
+            except UnicodeDecodeError:
+                raise InvalidArguments("The Toolq-User header must be percent-encoded UTF-8.") from None
+            identity = await with_user(fleet, identity, named, subject)
+    return identity
 
 
 def _refusal(identity: Identity, user: str) -> Denied:

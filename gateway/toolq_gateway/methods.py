@@ -38,6 +38,7 @@ Handler = Callable[[Exchange], Awaitable[Json]]
 
 _INFO = {"name": "toolq", "version": version("toolq")}
 _CACHEABLE = {"server/discover", "tools/list", "resources/read", "skills/list", "skills/get", *LISTS}
+_UNCACHED = {"ttlMs": 0, "cacheScope": "private"}
 _LEGACY_NOT_FOUND = -32002
 _CLIENT_ERRORS = (MISSING_REQUIRED_CLIENT_CAPABILITY, URL_ELICITATION_REQUIRED)
 _HOW_TO_NAME_A_SESSION = (
@@ -111,7 +112,8 @@ class Methods:
         if not exchange.is_modern:
             return result
         if exchange.method in _CACHEABLE and "resultType" not in result:
-            return {"resultType": "complete", "ttlMs": 0, "cacheScope": "private", **result}
+            # A server doesn't know that it answered for a user. And `private` means one token, which users may share.
+            return {"resultType": "complete", **(result | _UNCACHED if exchange.caller.user else _UNCACHED | result)}
         return {"resultType": "complete", **result}
 
     def _explain(self, exchange: Exchange, error: ToolqError) -> Json:

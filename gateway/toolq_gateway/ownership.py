@@ -13,7 +13,7 @@ _REVOKED_MS = 600_000
 
 async def find_own(fleet: Fleet, identity: Identity, call_id: str) -> Record | None:
     record = await records.read_confirmed(fleet.link, call_id)
-    return record if record and _is_own(fleet, identity, record) else None
+    return record if record and is_own(fleet, identity, record) else None
 
 
 async def own_call(fleet: Fleet, identity: Identity, call_id: str) -> CallInfo:
@@ -25,10 +25,10 @@ async def own_call(fleet: Fleet, identity: Identity, call_id: str) -> CallInfo:
 async def cancel_own(fleet: Fleet, identity: Identity, call_id: str, by: str | None = None) -> State | None:
     """As `Backend.cancel`. An id with no record is passed on too, since the cancel may have overtaken its call."""
     record = await records.read_confirmed(fleet.link, call_id)
-    if record and not _is_own(fleet, identity, record):
+    if record and not is_own(fleet, identity, record):
         return None
     return await control.cancel(fleet.link, call_id, by=by, revoked_ms=_REVOKED_MS)
 
 
-def _is_own(fleet: Fleet, identity: Identity, record: Record) -> bool:
-    return identity.owns(record.agent, record.user, fleet.manifest.policy) and identity.server in (None, record.server)
+def is_own(fleet: Fleet, identity: Identity, call: Record | CallInfo) -> bool:
+    return identity.owns(call.agent, call.user, fleet.manifest.policy) and identity.server in (None, call.server)

@@ -6,13 +6,13 @@ from collections.abc import Awaitable, Callable
 import anyio
 from mcp_types import INVALID_PARAMS, INVALID_REQUEST
 
-from toolq_broker import tracing
 from toolq_broker.calls.submit import key_digest, session_digest
 from toolq_broker.mcp_clients.sessions import McpSessions
 from toolq_core.calls import CallContext, CallRequest
 from toolq_core.errors import BrokerUnavailable, SessionLost, Timeout
 from toolq_core.results import Result
 from toolq_core.wakeup import Wakeup
+from toolq_gateway.access import trace_context
 from toolq_gateway.exchange import ROUND_PARAMS, Exchange, Json, RpcError, discard, forwarded_capabilities, notification
 from toolq_gateway.fleet import Fleet
 from toolq_gateway.progress import ProgressReports
@@ -41,6 +41,9 @@ async def relay(
 
     With no `request`, it waits for the call of the stream that the exchange resumes.
     """
+    user = exchange.caller.user
+    if user and not exchange.opener.user and request and server in fleet.manifest.policy.stateful:
+        exchange.on_users_session(user)
     try:
         return await _Relay(exchange, fleet, sessions, tasks).run(request)
     except SessionLost as error:
@@ -130,7 +133,7 @@ class _Relay:
         return info.id
 
     def _context(self, request: CallRequest) -> CallContext:
-        exchange = self._exchange
+        exchange, headers = self._exchange, self._exchange.headers or {}
         round_params = {name: exchange.params[name] for name in ROUND_PARAMS if name in exchange.params}
         return CallContext(
             capabilities=forwarded_capabilities(exchange.capabilities),
@@ -139,7 +142,7 @@ class _Relay:
             # A task or a key names one call, so that call must stay open while it waits for answers.
             takes_rounds=exchange.is_modern and not self._may_become_task and not request.options.key,
             round_params=round_params,
-            meta=tracing.context_in(exchange.meta) or tracing.context_in(exchange.headers or {}),
+            meta=trace_context(exchange.meta, headers) or trace_context(headers, headers),
         )
 
     async def _wait_while_asking(self, result: Awaitable[Result]) -> Result:

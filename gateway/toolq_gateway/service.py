@@ -13,12 +13,14 @@ from functools import partial
 import anyio
 import uvicorn
 
+from toolq_broker.operate import tokens
 from toolq_broker.operate.refused_configs import keep_reporting
 from toolq_config.loading import Config
 from toolq_config.watching import ConfigWatcher
 from toolq_core.errors import UsageError
 from toolq_core.loops import keep_running
-from toolq_core.names import process_name
+from toolq_core.names import operator_name, process_name
+from toolq_core.wakeup import Wakeup
 from toolq_gateway.access import Access
 from toolq_gateway.api.waits import Waits
 from toolq_gateway.connections import HttpConnection
@@ -51,6 +53,15 @@ async def serve_http(
 
     async def apply(changed: Config) -> None:
         access.configure(changed)
+        reloaded.set()
+
+    async def audit_tokens(paths: str) -> None:
+        reported = None
+        while True:
+            if (current := access.tokens) != reported:
+                await tokens.report(fleet.link, current, config=paths, by=operator_name())
+                reported = current
+            await reloaded.wait()
 
     def stop() -> None:
         server.force_exit, server.should_exit = server.should_exit, True
@@ -60,6 +71,7 @@ async def serve_http(
         loop.call_later(0 if server.force_exit else _DRAIN_SECONDS - 1, endpoint.leaving.set)
 
     access.configure(config)
+    reloaded = Wakeup()
     async with open_endpoint(fleet) as endpoint, anyio.create_task_group() as tasks:
         try:
             listener = socket.create_server((host, port), family=socket.AF_INET6 if ":" in host else socket.AF_INET)
@@ -88,6 +100,8 @@ async def serve_http(
             tasks.start_soon(keep_running, "Reloading the config", watcher.run, apply)
             report = partial(keep_reporting, fleet.link, "gateway", process_name(), lambda: watcher.refusal)
             tasks.start_soon(keep_running, "Reporting on the config", report)
+            paths = "\0".join(str(path.absolute()) for path in config.paths)
+            tasks.start_soon(keep_running, "Auditing the agents' tokens", audit_tokens, paths)
         scheme, name = "https" if tls else "http", f"[{host}]" if ":" in host else host
         log.info("The gateway is at %s://%s:%d/mcp", scheme, name, port)
         gc.freeze()

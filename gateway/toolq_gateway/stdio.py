@@ -21,6 +21,7 @@ from toolq_gateway.messages import EDGE_BYTES, ENVELOPE_BYTES, names_its_revisio
 
 # A client that pipes in its requests and closes stdin still gets the answers to the quick ones.
 _SHUTDOWN_SECONDS = 2.0
+_MOST_USERS = 10_000  # the sessions of any more end when they are idle
 # Later requests depend on these two, so they finish before the next line is read.
 _SESSION_METHODS = ("initialize", "logging/setLevel")
 
@@ -33,6 +34,7 @@ class StdioServer:
         self._caller = caller
         self._session: McpSession | None = None
         self._own_session = f"stdio {new_id()}"
+        self._users: set[str] = set()  # those whom `_meta` has named, and who may have a session by that name
         self._open: dict[str | int, tuple[Exchange, anyio.CancelScope]] = {}
         self._unanswered_lines = 0
 
@@ -50,7 +52,7 @@ class StdioServer:
                     await anyio.sleep(0.02)
             self._tasks.cancel_scope.cancel()
         with suppress(BrokerUnavailable):
-            await self._endpoint.fleet.close_session(self._caller.agent, self._own_session, user=self._caller.user)
+            await self._endpoint.close_tool_sessions(self._caller, self._own_session, self._users)
             if self._session:
                 await self._endpoint.sessions.close(self._session.id)
 
@@ -84,9 +86,13 @@ class StdioServer:
             exchange = self._endpoint.modern(message, self._caller, _write, None)
         else:
             exchange = self._endpoint.legacy(message, self._caller, _write, None, self._session)
-        exchange.own_session = self._own_session
+        exchange.own_session, exchange.on_users_session = self._own_session, self._note_user
         self._open[exchange.id] = (exchange, scope := anyio.CancelScope())
         return self._respond(exchange, scope)
+
+    def _note_user(self, user: str) -> None:
+        if len(self._users) < _MOST_USERS:
+            self._users.add(user)
 
     async def _respond(self, exchange: Exchange, scope: anyio.CancelScope) -> Json | None:
         response = None

@@ -21,6 +21,7 @@ from toolq_broker.operate import audit
 from toolq_broker.operate.counters import read_counters
 from toolq_broker.partitions import placement
 from toolq_broker.storage.usage import read_damage
+from toolq_gateway.identity import Identity
 
 pytestmark = [*USES_CELERY, pytest.mark.on_cluster, pytest.mark.cluster_too]
 
@@ -193,7 +194,7 @@ def test_an_errback_is_not_called_since_it_may_have_run(fleet):
 
 
 def test_an_mcp_clients_session_goes_on(fleet):
-    session = fleet.on_link(lambda link: McpSessions(link).read(fleet.old.mcp_session, ("ann", None)))
+    session = fleet.on_link(lambda link: McpSessions(link).read(fleet.old.mcp_session, Identity("ann")))
     assert session.revision == "2025-11-25"
 
 

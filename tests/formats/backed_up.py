@@ -21,6 +21,7 @@ from toolq_broker.backup.kinds import KINDS, SUMMARY
 from toolq_broker.calls.submit import key_digest
 from toolq_broker.mcp_clients.sessions import McpSessions
 from toolq_broker.partitions import placement
+from toolq_gateway.identity import Identity
 
 SERVERS = {"p": puppet(pin=True), "q": puppet(concurrency=1), "s": puppet(sessions=True), "c": puppet()}
 ALL = {"allow": ["*"]}
@@ -49,7 +50,7 @@ def fill(fleet):
         fleet.wait_for(server)
     fleet.client.skills.publish(SKILL)
     until(fleet.client.skills.list)
-    fleet.mcp_session = fleet.on_link(lambda link: McpSessions(link).open(("ann", None), {}, "2025-11-25"))
+    fleet.mcp_session = fleet.on_link(lambda link: McpSessions(link).open(Identity("ann"), {}, "2025-11-25"))
     with producer(fleet) as app:
         _end_calls(fleet, app)
         _open_calls(fleet, app)

@@ -1,7 +1,7 @@
 """Finding stored calls by the fields of a `CallFilter`."""
 
 import heapq
-from collections.abc import AsyncIterator, Iterable
+from collections.abc import AsyncIterator, Callable, Iterable
 
 from toolq_broker.calls.record import Record
 from toolq_broker.calls.records import read_records
@@ -17,15 +17,17 @@ _ENTRIES_AT_ONCE = 100
 class _Newest:
     """Collects the calls that match, and keeps the newest."""
 
-    def __init__(self, wanted: CallFilter, limit: int | None) -> None:
+    def __init__(self, wanted: CallFilter, limit: int | None, may_show: Callable[[CallInfo], bool]) -> None:
         self.since_ms = (wanted.since or 0) * 1000  # rises once there are enough
         self._wanted = wanted
         self._limit = limit
+        self._may_show = may_show
         self._found: dict[str, CallInfo] = {}
 
     async def consider(self, link: Link, ids: Iterable[str]) -> None:
         for call_id, record in (await read_records(link, ids)).items():
-            if record.created >= self.since_ms and (info := matching(self._wanted, call_id, record)):
+            info = matching(self._wanted, call_id, record) if record.created >= self.since_ms else None
+            if info and self._may_show(info):
                 self._found[call_id] = info
         if self._limit and len(self._found) >= self._limit:
             newest = self.sorted()
@@ -48,9 +50,11 @@ def _has_key(record: Record, key: str) -> bool:
     return record.key_mark == key_mark(key)
 
 
-async def find(link: Link, wanted: CallFilter, limit: int | None) -> list[CallInfo]:
+async def find(
+    link: Link, wanted: CallFilter, limit: int | None, may_show: Callable[[CallInfo], bool] = lambda _: True
+) -> list[CallInfo]:
     """The matching calls, the newest first."""
-    newest = _Newest(wanted, limit)
+    newest = _Newest(wanted, limit, may_show)
     for each in [await placement.of_server(link, wanted.server)] if wanted.server else await placement.in_use(link):
         await _search(each, wanted, newest)
     return newest.sorted()

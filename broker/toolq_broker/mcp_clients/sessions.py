@@ -14,8 +14,9 @@ from toolq_broker.calls.record import read_record
 from toolq_broker.mcp_clients import changes
 from toolq_broker.redis.link import Link
 from toolq_core.errors import Interrupted
+from toolq_core.loops import silence
 
-_WATCHING = "watching "
+_WATCHING, _USER = "watching ", "user "
 _CANCELLED, _TIMED_OUT = b"cancelled", b"timed out"
 # How long a gateway caches a session. Changes are announced, so this matters only if an announcement is lost.
 _REMEMBERED_SECONDS = 1.0
@@ -60,7 +61,7 @@ class McpSessions:
     async def open(self, caller: Opener, capabilities: dict[str, Any], revision: str | None) -> str:
         settings = _Settings(caller.agent, caller.server, capabilities, revision, caller.user)
         session_id = secrets.token_hex(16)
-        await self._run(session_id, agent=caller.agent or "", terms=msgspec.json.encode(settings))
+        await self._run(session_id, agent=caller.agent or "", user=caller.user, terms=msgspec.json.encode(settings))
         return session_id
 
     async def read(self, session_id: str, caller: Opener) -> McpSession | None:
@@ -100,6 +101,14 @@ class McpSessions:
 
         field = _request_field(request_id)
         self._run(session_id, field=field, value=call_id).add_done_callback(cancel_if_overtaken)
+
+    def note_user(self, session_id: str, user: str) -> None:
+        """Records that one of the session's requests named this user. A session that is full records no more."""
+        self._run(session_id, field=_USER + user, value="1").add_done_callback(silence)
+
+    async def users(self, session_id: str) -> list[str]:
+        fields = await self._link.read_hash(self._link.keys.mcp_session + session_id)
+        return [name.removeprefix(_USER) for name in fields if name.startswith(_USER)]
 
     async def cancel_request(self, session_id: str, request_id: object, *, is_timeout: bool) -> None:
         """Cancels a request's call. If the call isn't recorded yet, `note_call` cancels it when it gets there.
@@ -146,7 +155,7 @@ class McpSessions:
         fields = await self._link.read_hash(self._link.keys.mcp_session + session_id)
         return {(fields[name], name.removeprefix(_WATCHING)) for name in fields if name.startswith(_WATCHING)}
 
-    def _run(self, session_id: str, **fields: str | bytes | int) -> asyncio.Future[Any]:
+    def _run(self, session_id: str, **fields: str | bytes | int | None) -> asyncio.Future[Any]:
         return self._link.run("mcp_clients/session", id=session_id, **fields)
 
     async def _announce(self, session_id: str) -> None:

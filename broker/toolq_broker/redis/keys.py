@@ -59,6 +59,9 @@ class Keys:
         self.policy = own + "policy"
         # Hash: a pinned server to the digest of its accepted tool list. Kept until it is listed without `pin`.
         self.pins = own + "pins"
+        # Hash: a salt, and for each agent, short salted marks of the tokens that gateways last took from it, and of
+        # their config's path. An agent's field goes with its last token.
+        self.token_marks = own + "token-marks"
         # Sorted set of `server NAME` and `agent NAME`, by when it resumed (kept a day), or infinity while it is paused.
         self.pauses = own + "pauses"
         # String: a time that rises with each change of the pauses, so that no copy replaces a newer one. Permanent.
@@ -138,11 +141,12 @@ class Keys:
         self.unmeasured = own + "unmeasured"
         self.disposable = own + "disposable"
 
-        # + id. Hash: the session of an MCP client of a 2025 revision: its agent, server, capabilities and revision
-        # (`terms`), log level, subscriptions and open requests. Disposable, and expires after an idle day.
+        # + id. Hash: the session of an MCP client of a 2025 revision: its agent, user, server, capabilities and
+        # revision (`terms`), log level, subscriptions and open requests. Disposable, and expires after an idle day.
         # + id + space + request. String: a cancellation that overtook its request. Expires in 10 s.
         self.mcp_session = own + "client-session:"
         # + agent. Sorted set of the agent's MCP client sessions, by expiry. Keeps at most 10,000.
+        # + agent + tab + user. The same, of those that it opened for one user. Keeps at most 200.
         self.mcp_sessions = own + "client-sessions:"
         # + digest of agent, name and server. Hash: the lease that hosts a session and its connection id (`opening`),
         # or why it was lost and on which server. Deleted when it is closed; a lost one is retained, for interruptedMs.

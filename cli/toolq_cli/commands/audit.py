@@ -72,4 +72,6 @@ def _describe(entry: dict[str, Any]) -> str:
     acted_on = entry.get("tool") or entry.get("server") or entry.get("worker")
     subject = filter(None, [entry.get("callId"), entry.get("agent"), acted_on])
     detail = json.dumps(entry["changes"], ensure_ascii=False) if "changes" in entry else entry.get("message")
+    if entry["type"] == "tokens_changed":
+        detail = "{added} added, {removed} removed, {remaining} now".format_map(entry)
     return " ".join([entry["type"], *subject, f"by {entry.get('by')}"]) + (f": {detail}" if detail else "")

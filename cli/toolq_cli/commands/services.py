@@ -138,7 +138,7 @@ def gateway(
         user = None if user is None else checked_name("user", user)
         anyio.run(service.serve_stdio, fleet, options.checked_agent(agent or None), user, server)
     else:
-        access = Access(host, allow_host or (), allow_origin or (), has_tls=tls is not None)
+        access = Access(host, port, allow_host or (), allow_origin or (), has_tls=tls is not None)
         anyio.run(service.serve_http, fleet, config, access, host, port, tls, backend_options={"use_uvloop": True})
 
 

@@ -22,7 +22,7 @@ from toolq_gateway.api.routes import JSON, ApiRequest, Route
 from toolq_gateway.api.waits import Waits, as_toolq_error
 from toolq_gateway.endpoint import Endpoint
 from toolq_gateway.exchange import RpcError
-from toolq_gateway.identity import Identity, user_in, with_user
+from toolq_gateway.identity import Identity, with_header_user
 from toolq_gateway.messages import ENVELOPE_BYTES
 from toolq_gateway.reply import Disconnected, Message, Reply
 
@@ -30,6 +30,8 @@ ROUTES = [*calls.routes, *batch.routes, *catalog.routes, *events.routes]
 
 _PATTERNS = [(re.compile(re.sub(r"{(\w+)}", r"(?P<\1>[^/]+)", route.path)), route) for route in ROUTES]
 _BATCH_BYTES = 8 * MIB  # beyond the limit on arguments
+# Even a client's own cache may hold the answers for many users.
+_CACHE_HEADERS = [(b"cache-control", b"private, no-cache"), (b"vary", b"Authorization, Toolq-Agent, Toolq-User")]
 _STATUS_OF_CODE = {
     "invalid_arguments": 400,
     "session_required": 400,
@@ -65,12 +67,11 @@ class Api:
 
     async def serve(self, scope: Message, reply: Reply, headers: Mapping[str, str]) -> None:
         reply.may_stream = False  # or a slow reply would turn into an event stream
-        reply.headers.append((b"cache-control", b"private, no-cache"))
+        reply.headers += _CACHE_HEADERS
         try:
             await self._serve(scope, reply, headers)
         except RpcError as refusal:
-            if refusal.status == 401:
-                reply.headers.append((b"www-authenticate", self._access.challenge(headers, "").encode()))
+            reply.headers += self._access.challenge(refusal, headers, "")
             error = _ERROR_OF_STATUS.get(refusal.status, InvalidArguments)(str(refusal).removeprefix("denied: "))
             await _refuse(reply, refusal.status, error)
         except ToolqError as error:
@@ -86,7 +87,7 @@ class Api:
             return await reply.finish(200, _description())
         identity = await self._identify_agent(headers)
         route, named = _find_route(scope["method"], scope["raw_path"].decode("latin-1"), reply)
-        identity = await with_user(self._fleet, identity, user_in(scope["headers"]), f"{route.method} {route.path}")
+        identity = await with_header_user(self._fleet, identity, scope["headers"], f"{route.method} {route.path}")
         # A browser lets any page send a form, but asks the gateway before it lets one send JSON.
         if route.method == "POST" and "origin" in headers and not headers.get("content-type", "").startswith(JSON):
             raise RpcError(INVALID_REQUEST, "The Content-Type must be application/json.", status=415)

@@ -48,7 +48,7 @@ async def run_batch(request: ApiRequest, query: WaitQuery, batch: Batch) -> None
     await for_each(batch.cancel, cancel)
     request.reply.stream_as(JSON_LINES)
     entries = len(batch.call) + len(batch.submit) + len(batch.wait)
-    with request.waits.room_for(request.agent, entries), closing(_BatchStream(request, batch)) as stream:
+    with request.waits.room_for(request.identity, entries), closing(_BatchStream(request, batch)) as stream:
         await request.reply.during(stream.run(query.wait))
     await request.reply.finish_stream(bytes(stream.unsent))
 

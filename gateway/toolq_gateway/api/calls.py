@@ -2,13 +2,13 @@
 
 from collections.abc import Mapping
 from contextlib import closing, suppress
+from functools import partial
 from operator import attrgetter
 from typing import Annotated
 
 import msgspec
 
-from toolq_broker import tracing
-from toolq_broker.calls import records
+from toolq_broker.calls import finding, records
 from toolq_core import api
 from toolq_core.api import CallStatus, Error, NewCall
 from toolq_core.calls import CallContext, CallFilter, CallOptions, CallRequest, State, unknown_call
@@ -16,9 +16,10 @@ from toolq_core.errors import BrokerUnavailable, InvalidArguments, ToolqError, U
 from toolq_core.names import checked_name
 from toolq_core.results import Result
 from toolq_core.wakeup import Wakeup
+from toolq_gateway.access import trace_context
 from toolq_gateway.api.routes import ApiRequest, Parameters, Routes, Wait, WaitQuery
 from toolq_gateway.exchange import TOOL_SESSION_HEADER
-from toolq_gateway.ownership import cancel_own, own_call
+from toolq_gateway.ownership import cancel_own, is_own, own_call
 
 routes = Routes()
 
@@ -52,14 +53,14 @@ class SessionQuery(Parameters):
     name: api.Name
 
 
-def as_call_request(call: NewCall, agent: str | None, trace: Mapping[str, object]) -> CallRequest:
+def as_call_request(call: NewCall, agent: str | None, headers: Mapping[str, str]) -> CallRequest:
     """The call's `user` hasn't been checked. `Waits.call` does that."""
     options = CallOptions._make(_options_of(call))
     request = CallRequest(agent, call.tool, bytes(call.arguments), options)
     if call.request_id:
         request.id = api.call_id_for(call.request_id, call.tool)
         request.resent_after_ms = call.resent_after_ms or 0  # a caller may send it again without saying so
-    if (meta := tracing.context_in(call.trace or trace)) or call.answers:
+    if (meta := trace_context(call.trace or headers, headers)) or call.answers:
         request.context = CallContext.answering(call.answers, meta)
     return request
 
@@ -124,11 +125,11 @@ async def make_call(request: ApiRequest, query: WaitQuery, call: NewCall) -> Cal
 
 @routes.add("GET /v1/calls", api.FoundCalls, query=FindQuery)
 async def find_calls(request: ApiRequest, query: FindQuery) -> api.FoundCalls:
-    """Finds the agent's stored calls."""
+    """Finds the agent's stored calls: the user's, or with no user, its own and those of all that it may act for."""
     wanted = CallFilter(query.state, query.server, request.agent or "", query.since, request.user)
     wanted = wanted._replace(tool=query.tool, key=query.key, code=query.code, tool_errors=query.tool_errors)
-    found, policy = await request.reply.during(request.fleet.find(wanted, query.limit)), request.fleet.manifest.policy
-    return api.FoundCalls([call for call in found if request.identity.owns(call.agent, call.user, policy)])
+    found = finding.find(request.fleet.link, wanted, query.limit, partial(is_own, request.fleet, request.identity))
+    return api.FoundCalls(await request.reply.during(found))
 
 
 @routes.add("GET /v1/calls/{id}", CallStatus, query=CallWaitQuery)

@@ -5,7 +5,6 @@ A wait outlasts its request by some seconds. A caller that asks again finds it i
 
 import asyncio
 import logging
-from collections import Counter
 from collections.abc import Coroutine, Iterator
 from contextlib import contextmanager
 from typing import Any, Protocol
@@ -18,6 +17,7 @@ from toolq_core.backend import Json
 from toolq_core.calls import CallInfo, CallRequest
 from toolq_core.errors import BrokerUnavailable, KeyConflict, ToolqError
 from toolq_core.results import Result
+from toolq_gateway.allowances import Allowance
 from toolq_gateway.fleet import Fleet
 from toolq_gateway.identity import Identity, with_user
 from toolq_gateway.ownership import cancel_own
@@ -62,8 +62,9 @@ class Waits:
         self._fleet = fleet
         self._followed: set[_FollowedCall] = set()
         self._joinable: dict[str, _FollowedCall] = {}
-        self._counts: Counter[str | None] = Counter()
-        self._entries: Counter[str | None] = Counter()
+        self._calls = Allowance(for_each_user=_MOST_FOR_AN_AGENT, for_an_agent=_MOST_FOR_AN_AGENT)
+        # A client may wait twice for a moment.
+        self._entries = Allowance(for_each_user=2 * _MOST_FOR_AN_AGENT, for_an_agent=2 * _MOST_FOR_AN_AGENT)
         self._scopes: set[anyio.CancelScope] = set()
         self._is_closing = False
 
@@ -78,15 +79,12 @@ class Waits:
                 self._scopes.remove(scope)
 
     @contextmanager
-    def room_for(self, agent: str | None, entries: int) -> Iterator[None]:
+    def room_for(self, identity: Identity, entries: int) -> Iterator[None]:
         """Counts a batch's entries while it is open. Many may be for one call, which is followed only once."""
-        if self._entries[agent] + entries > 2 * _MOST_FOR_AN_AGENT:  # a client may wait twice for a moment
+        if not self._entries.has_room(identity.agent, identity.user, entries):
             raise _too_many()
-        _tally(self._entries, agent, entries)
-        try:
+        with self._entries.holding(identity.agent, identity.user, entries):
             yield
-        finally:
-            _tally(self._entries, agent, -entries)
 
     def close(self) -> None:
         self._is_closing = True
@@ -110,8 +108,9 @@ class Waits:
 
     def call(self, identity: Identity, request: CallRequest, watcher: Watcher, entry: int, *, waits: bool) -> None:
         """Submits a call, and `waits` for its end. The submission goes on if the watcher leaves."""
-        if self._has_room(request.agent, watcher, entry):
-            followed = _FollowedCall(request.agent, identity.user, None, watcher, entry)
+        user = identity.user or request.options.user  # `_call` checks it before anyone can join
+        if self._has_room(request.agent, user, watcher, entry):
+            followed = _FollowedCall(request.agent, user, None, watcher, entry)
             self._start(followed, self._call(followed, identity, request, waits))
 
     def join(self, identity: Identity, call_id: str, watcher: Watcher, entry: int) -> bool:
@@ -126,21 +125,21 @@ class Waits:
         """Waits for a call that has been found to be the caller's own."""
         if followed := self._joinable.get(info.id):
             followed.add(watcher, entry)
-        elif self._has_room(info.agent, watcher, entry):
+        elif self._has_room(info.agent, info.user, watcher, entry):
             followed = self._joinable[info.id] = _FollowedCall(info.agent, info.user, info.id, watcher, entry)
             self._start(followed, self._wait(followed, info.id))
 
-    def _has_room(self, agent: str | None, watcher: Watcher, entry: int) -> bool:
-        if is_full := self._counts[agent] >= _MOST_FOR_AN_AGENT:
+    def _has_room(self, agent: str | None, user: str | None, watcher: Watcher, entry: int) -> bool:
+        if is_full := not self._calls.has_room(agent, user):
             watcher.on_end(entry, _too_many())
         return not is_full
 
     def _start(self, followed: _FollowedCall, work: Coroutine[Any, Any, None]) -> None:
         def forget(_: object) -> None:
             self._followed.remove(followed)
-            _tally(self._counts, followed.agent, -1)
+            self._calls.add(followed.agent, followed.user, -1)
 
-        _tally(self._counts, followed.agent, 1)
+        self._calls.add(followed.agent, followed.user, 1)
         self._followed.add(followed)
         followed.task = asyncio.create_task(work)
         followed.task.add_done_callback(forget)
@@ -155,7 +154,7 @@ class Waits:
         try:
             identity = await with_user(self._fleet, identity, request.options.user, request.name)
             if identity.user is not None:
-                followed.user, request.options = identity.user, request.options._replace(user=identity.user)
+                request.options = request.options._replace(user=identity.user)
             try:
                 if waits:
                     result = await self._fleet.call(request, lambda *update: self._on_update(followed, *update))
@@ -217,14 +216,7 @@ def as_toolq_error(error: Exception, call_id: str | None = None) -> ToolqError:
     return ToolqError("The gateway met an unexpected error.", call_id=call_id, may_have_run=True)
 
 
-def _tally(counts: Counter[str | None], agent: str | None, change: int) -> None:
-    """Keeps no entry for an agent that is at zero. Counter's own `+=` would go through every agent to do that."""
-    counts[agent] += change
-    if not counts[agent]:
-        del counts[agent]
-
-
 def _too_many() -> BrokerUnavailable:
     """Clients try again after this error, as they should."""
-    message = f"An agent may wait for {_MOST_FOR_AN_AGENT:,} calls at one gateway."
+    message = f"An agent may wait for {_MOST_FOR_AN_AGENT:,} calls at one gateway, and one user for half of them."
     return BrokerUnavailable(message, retry_after=_UNWATCHED_SECONDS)
