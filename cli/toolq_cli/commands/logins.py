@@ -49,13 +49,14 @@ async def login(
         redirect_uri = f"http://127.0.0.1:{callback.port}/{logins.ISSUER_HASH}/callback"
         url = await logins.start(vault, server, user, redirect_uri, terminal, is_from_terminal=True)
         address = await _sign_in(url, callback, may_open_browser=not no_browser)
+        earlier_errors = {replica.last_error for replica in (await read_reports(target.link, server))[1]}
         await logins.finish(vault, server, user, address, terminal, by=operator_name(by))
         outcome = f"toolq is logged in to {_label(server, user)}. You can close this page."
     finally:
         await callback.close(outcome)
     say(f"Logged in to {_label(server, user)}.")
     if user is None:
-        await _await_connection(target.link, server)
+        await _await_connection(target.link, server, earlier_errors)
 
 
 @app.command()
@@ -102,8 +103,8 @@ def _has_a_screen() -> bool:
     return sys.platform == "darwin" or any(map(os.environ.get, ("BROWSER", "DISPLAY", "WAYLAND_DISPLAY")))
 
 
-async def _await_connection(link: Link, server: str) -> None:
-    """Waits until the server's tools are published, so that the next command can call them."""
+async def _await_connection(link: Link, server: str, earlier_errors: set[str | None]) -> None:
+    """Waits until the server's tools are published, so that the next command can call them, or until it fails anew."""
     with suppress(TimeoutError):
         async with asyncio.timeout(_CONNECT_SECONDS):
             while True:
@@ -112,5 +113,8 @@ async def _await_connection(link: Link, server: str) -> None:
                     manifest = await read_manifest(link)
                     if server in manifest.listed or server in manifest.user_needs or not await has_registry(link):
                         return
+                elif errors := {replica.last_error for replica in replicas} - earlier_errors - {None}:
+                    say(f"{server} hasn't connected: {errors.pop()}")
+                    return
                 await asyncio.sleep(0.05)
     say(f"{server} hasn't connected yet. See `toolq status`.")

@@ -103,6 +103,8 @@ class Bearer(httpx2.Auth):
         if challenge.insufficient_scope:
             scopes = one_line(" ".join(challenge.scopes), 200)
             why = f"The present one lacks the scope {scopes}." if scopes else "The present one lacks a scope."
+            if scopes and set(challenge.scopes) <= set(stored.scopes):  # or the advice would lead round in a circle
+                why = f"The present one has the scope {scopes} that it asks for, so it may take another account."
             raise self._login.needed(why, await self._login.want_scopes(stored.id, challenge.scopes))
         tried.append(sent)
         is_hopeless = stored.lost and time.time() - stored.refreshed_at < _REFRESH_LOST_SECONDS
