@@ -8,9 +8,9 @@ from typing import Any
 from pydantic.alias_generators import to_camel
 
 from toolq_config import dialects
-from toolq_config.fleet_settings import AgentSettings, FleetSettings
+from toolq_config.fleet_settings import AgentSettings, FleetSettings, PerUserSettings
 from toolq_config.values import parse_rate
-from toolq_core.policy import AgentPolicy, Disclosure, Policy, could_match
+from toolq_core.policy import AgentPolicy, Disclosure, Policy, UserLimits, could_match
 
 _TOOL_PATTERNS = {"allow": "allow", "deny": "deny", "requireApproval": "require_approval"}
 _PATTERNS = _TOOL_PATTERNS | {"actsFor": "acts_for"}
@@ -84,7 +84,14 @@ def _resolve(nearest_first: list[AgentSettings]) -> AgentPolicy:
         stated["risks"] = tuple(stated["risks"])
     if stated.get("rate"):
         stated["rate"] = parse_rate(stated["rate"])
+    stated["per_user"] = _user_limits([layer.per_user for layer in nearest_first])
     return AgentPolicy(**stated)
+
+
+def _user_limits(nearest_first: list[PerUserSettings]) -> UserLimits | None:
+    stated = ChainMap(*(layer.model_dump(exclude_unset=True) for layer in nearest_first))
+    rate, max_pending = stated.get("rate"), stated.get("max_pending")
+    return UserLimits(parse_rate(rate) if rate else None, max_pending) if rate or max_pending else None
 
 
 def doubts(fleet: FleetSettings, servers: Collection[str]) -> Iterator[str]:

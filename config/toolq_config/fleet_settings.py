@@ -60,6 +60,15 @@ class LimitSettings(Block):
     skill_bytes: Annotated[Count, Field(le=256 * limits.MIB)] = _LIMITS.skill_bytes
 
 
+class PerUserSettings(Block):
+    """Limits for each of the agent's users. Calls that have no user are under the agent's own limits only."""
+
+    rate: RateText | None = None
+    """Such as 10/s, across the whole fleet. The user's further calls are refused."""
+    max_pending: Annotated[Count, Field(le=10**9)] | None = None
+    """The most unfinished calls that one user may have."""
+
+
 class AgentSettings(Block):
     extends: Text | None = None
     """The agent whose settings and skills it starts from. A token is never inherited."""
@@ -75,6 +84,8 @@ class AgentSettings(Block):
     """Such as 100/s, across the whole fleet. Further calls are refused."""
     max_pending: Annotated[Count, Field(le=10**9)] | None = None
     """The most unfinished calls that the agent may have."""
+    per_user: PerUserSettings = PerUserSettings()
+    """Each of its two settings is inherited on its own."""
     weight: Annotated[float, Field(ge=0.01, le=1000, allow_inf_nan=False), BeforeValidator(not_boolean)] = 1
     """Its share of a busy server, beside the other agents that have calls waiting."""
     token: Texts | None = None

@@ -87,7 +87,7 @@ class LoginRequired(ToolqError):
 
 
 class RateLimited(ToolqError):
-    """The agent is past its `rate` or `maxPending`, or the server kept answering HTTP 429.
+    """The agent or its user is past a `rate` or `maxPending`, or the server kept answering HTTP 429.
 
     The tool didn't run. Wait `retry_after` seconds, and send the call again.
     """

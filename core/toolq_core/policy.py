@@ -41,6 +41,13 @@ class _Patterns:
         return self._patterns[int(str(found.lastgroup)[1:])] if found else None
 
 
+class UserLimits(msgspec.Struct, frozen=True, rename="camel", omit_defaults=True):
+    """What each of an agent's users may do, within the agent's own limits."""
+
+    rate: Rate | None = None
+    max_pending: int | None = None
+
+
 class AgentPolicy(msgspec.Struct, frozen=True, dict=True, rename="camel", omit_defaults=True):
     """One agent's settings, including those that it inherits. Its token is left out, since this goes to Redis."""
 
@@ -51,6 +58,7 @@ class AgentPolicy(msgspec.Struct, frozen=True, dict=True, rename="camel", omit_d
     approval_timeout_ms: int = 3_600_000
     rate: Rate | None = None
     max_pending: int | None = None
+    per_user: UserLimits | None = None
     weight: float = 1
     discovery: str = "list"
     short_names: bool = False

@@ -53,5 +53,6 @@ def _as_event(entry: streams.Entry, place: str) -> Event:
             return msgspec.convert(fields | {"type": "damaged"}, Event)
         fields |= {"type": "tool_result", "tool": call.tool, "server": call.server, "agent": call.agent}
         fields |= {"state": call.state, "code": call.code, "runMs": call.durations[1], "isError": call.is_error or None}
+        fields |= {"user": call.user}
         fields = {name: value for name, value in fields.items() if value not in (None, "")}
     return msgspec.convert(fields, Event, strict=False)

@@ -225,7 +225,7 @@ class ResourceRouter:
     async def _each(self, agent: str | None, step: Callable[[str], Awaitable[T]], names: list[str]) -> list[T]:
         """Runs `step` on all the names at once, or one by one if the agent has a quota, to count as a single call."""
         own = self._catalog.manifest.policy.of(agent)
-        if own.rate or own.max_pending:
+        if own.rate or own.max_pending or own.per_user:
             return [await step(name) for name in names]
         return await asyncio.gather(*map(step, names))
 

@@ -159,7 +159,8 @@ async def _read_call(
         if not record.state or ("finished" if record.state.final else "deadline") not in fields:
             # Nobody knows whether it ran, so it waits for a person.
             unknown = {"state": State.RUNNING, "attempt": 1, "is_task": True}
-            return SavedCall(call_id, {"server": record.server, "tool": record.tool, "agent": record.agent} | unknown)
+            names = {"server": record.server, "tool": record.tool, "agent": record.agent, "user": record.user}
+            return SavedCall(call_id, names | unknown)
         values = {name: fields.pop(name).encode() for name in _IN_RECORD if name in fields}
         for name in record.apart:
             if " " not in name:  # its questions are asked again if it runs again

@@ -28,6 +28,8 @@ COPIED = {
     "pauses_version": Copied("home", is_prefix=False),
     "revoked": Copied("everywhere", is_prefix=False),
     "agent_rate": Copied("home"),
+    "user_rate": Copied("home"),
+    "user_rates": Copied("home", is_prefix=False),
     "server_rate": Copied("server"),
     "failures": Copied("server"),
     "linked_resources": Copied("home", is_disposable=True),

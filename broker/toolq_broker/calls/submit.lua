@@ -1,6 +1,6 @@
 -- Accepts or refuses a client's call.
 -- Given: id, call (the caller's fields of its record), arguments, context?, max_queued, fingerprint? (with a key or a
---   retry), is_prepaid? (don't charge the agent's rate), by? (who retries), resent_after_ms?, earlier_ms? (how much
+--   retry), is_prepaid? (don't charge the rates), by? (who retries), resent_after_ms?, earlier_ms? (how much
 --   earlier it was sent to another gateway). With code, the client has refused the call and only reports that.
 -- Changes: writes the record, queues the call or hands it over, and marks `retry_of` as retried. Audits a refusal.
 -- Replies: 'accepted'; {'existing', the earlier call with this id, key or retry_of}; {'unknown', id} if an earlier

@@ -79,7 +79,7 @@ async def submit(link: Link, call: Submission, notify: str | None) -> tuple[str,
         payloads["context"] = (msgspec.json.encode(request.context),)
     link = await placement.of_server(link, call.tool.server)
     placement.note_call(link, request.id)
-    charged = await quotas.charge(link, request.id, request.agent, call.agent_policy, is_prepaid=call.is_prepaid)
+    charged = await quotas.charge(link, request.id, record, call.agent_policy, is_prepaid=call.is_prepaid)
     try:
         reply = await large_values.run(
             link,
@@ -102,7 +102,7 @@ async def submit(link: Link, call: Submission, notify: str | None) -> tuple[str,
     if (verdict, call_id.decode()) == (b"existing", request.id):
         await _require_same_call(link, request.id, record)
         return request.id, False
-    await quotas.refund(link, request.id, request.agent, charged)
+    await quotas.refund(link, request.id, record, charged)
     if verdict == b"existing":
         return call_id.decode(), False
     if verdict == b"unknown":

@@ -89,4 +89,7 @@ def _rules_for_scripts(policy: Policy) -> dict[str, str]:
     for name, agent in (policy.agents or {}).items():
         rate = agent.rate or Rate(0, 0)
         rules[f"quota {name}"] = f"{agent.max_pending or 0} {rate.count} {rate.span_ms} {agent.weight}"
+        if own := agent.per_user:
+            rate = own.rate or Rate(0, 0)
+            rules[f"user-quota {name}"] = f"{own.max_pending or 0} {rate.count} {rate.span_ms}"
     return rules

@@ -98,8 +98,8 @@ class Bridge:
         queue_limits, limits, policy = self._rules_of(server)
 
         async def charge(read: TaskMessage) -> dict[str, Any]:
-            agent = read.call.agent
-            return await quotas.charge(link, read.id, agent, policy.of(agent)) if read.id and not read.error else {}
+            own = policy.of(read.call.agent)
+            return await quotas.charge(link, read.id, read.call, own) if read.id and not read.error else {}
 
         reads, adoptions = [read_message(each, server, queue_limits, limits) for each in messages], []
         charges = await asyncio.gather(*map(charge, reads)) if link.tag else [{}] * len(reads)

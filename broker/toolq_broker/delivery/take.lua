@@ -14,9 +14,6 @@ local DEFER_MS = 1000
 -- A worker whose lease expired in an outage must ask again: renewing it writes to no queue, so nothing would wake it.
 local RENEWAL_MS = 250
 
--- A worker asks for all its servers in one batch, so the whole run has a bound. Stale ids count too.
-local entries_left = 600
-
 -- Returns {connection id, 1 if no call has used it yet}, or false if this worker doesn't host the session.
 local function session_slot(call, request)
   local name = key.session .. call.session
@@ -27,6 +24,11 @@ local function session_slot(call, request)
     redis.call('HSET', name, 'lease', session.lease, 'opening', session.opening, 'since', call.created, 'owner', owner)
     mending('SADD', key.hosted .. request.lease, call.session)
     mending('SADD', key.agent_sessions .. owner, call.session)
+    if call.user then
+      redis.call('HSET', name, 'user', call.user)
+      mending('SADD', key.agent_sessions .. owner .. '\t', call.session)
+      mending('SADD', key.agent_sessions .. owner .. '\t' .. call.user, call.session)
+    end
   end
   return session.lease == request.lease and {session.opening, session.used and 0 or 1}
 end
@@ -85,9 +87,13 @@ local function deliver_all(ids, lanes, request, found)
     end
   end
   for lane, count in pairs(moved) do
-    local fields = counts_of(select(4, parse_lane(lane)), request.server)
-    open_counts[fields.backlog] = open_counts[fields.backlog] - count
-    open_counts[fields.running] = open_counts[fields.running] + count
+    local _, _, _, agent, user = parse_lane(lane)
+    local fields = counts_for(agent, request.server, user)
+    repeat
+      open_counts[fields.backlog] = open_counts[fields.backlog] - count
+      open_counts[fields.running] = open_counts[fields.running] + count
+      fields = fields.narrower
+    until not fields
   end
 end
 
@@ -106,16 +112,25 @@ local function others_capacity(request)
 end
 
 local function has_waited_little(queue)
-  local lane = first_lanes(queue, OPENING, OPENING, 1)[1]
+  local first = first_lanes(queue, OPENING, OPENING, 1)[1]
+  local lane = first and lanes_in(first, 1)[1]
   local id = lane and mending('LINDEX', key.lane .. lane, '0')
   local call = id and load(id)
   return call and now - call.created < DEFER_MS
 end
 
+-- Beyond a bundle's first few lanes, each counts as one call.
 local function count_waiting(queue, first_class, last_class)
   local found, sum = first_lanes(queue, first_class, last_class, SPARE_LANES), 0
   for at = 1, #found, 2 do
-    sum = sum + (is_agent_paused(select(4, parse_lane(found[at]))) and 0 or mending('LLEN', key.lane .. found[at]))
+    local _, _, _, agent, user = parse_lane(found[at])
+    if not is_agent_paused(agent) then
+      local lanes = user and lanes_in(found[at], SPARE_USERS) or {found[at]}
+      sum = sum + (user and redis.call('ZCARD', key.bundle .. found[at]) - #lanes or 0)
+      for _, lane in ipairs(lanes) do
+        sum = sum + mending('LLEN', key.lane .. lane)
+      end
+    end
   end
   return sum
 end

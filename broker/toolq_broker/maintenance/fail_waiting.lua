@@ -7,10 +7,11 @@
 local AT_ONCE = 150
 
 local function run(request)
-  local lane = first_lanes(queue_key(request.server), 0, OPENING, 1)[1]
-  if not lane then
+  local first = first_lanes(queue_key(request.server), 0, OPENING, 1)[1]
+  if not first then
     return 0
   end
+  local lane = lanes_in(first, 1)[1] or first
   local ids = mending('LPOP', key.lane .. lane, AT_ONCE) or {}
   fetch(ids)
   for _, id in ipairs(ids) do

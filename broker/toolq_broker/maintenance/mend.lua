@@ -6,7 +6,7 @@
 -- needs: calls/lib/settle
 
 local AT_ONCE, IDS_AT_ONCE = 100, 2000
-local NAMES = {'server', 'tool', 'agent', 'waiters', 'key', 'digest', 'session', 'worker'}
+local NAMES = {'server', 'tool', 'agent', 'user', 'waiters', 'key', 'digest', 'session', 'worker'}
 local PAYLOAD_NAMES = {'arguments', 'context', 'continuation', 'approved'}
 
 -- The fields of a damaged record that are still what they should be. Payloads that it no longer names are deleted.

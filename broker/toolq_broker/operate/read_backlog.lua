@@ -17,10 +17,12 @@ local function run(request)
       lanes[#lanes + 1] = lane
     end
   end
-  for _, lane in ipairs(lanes) do
-    local id = mending('LINDEX', key.lane .. lane, '0')
-    local call = id and load(id)
-    oldest, lanes_left = call and call.lane and math.min(oldest, call.created) or oldest, lanes_left - 1
+  for _, member in ipairs(lanes) do
+    for _, lane in ipairs(lanes_in(member, math.max(1, math.min(100, lanes_left)))) do
+      local id = mending('LINDEX', key.lane .. lane, '0')
+      local call = id and load(id)
+      oldest, lanes_left = call and call.lane and math.min(oldest, call.created) or oldest, lanes_left - 1
+    end
   end
   for _, inlet in ipairs({inlets(server)}) do
     waiting = waiting + (tonumber(redis.pcall('LLEN', inlet)) or 0)

@@ -1,59 +1,76 @@
-"""An agent's `rate` and `maxPending`, which span the partitions. Only an agent that has one pays for these requests."""
+"""Each `rate` and `maxPending` of an agent and its users spans the partitions. Only calls under one pay for this."""
 
 import asyncio
 import heapq
 from contextlib import suppress
 from typing import Any
 
+from toolq_broker.calls.record import Record
 from toolq_broker.redis.keys import Key
 from toolq_broker.redis.link import Link
 from toolq_core.errors import BrokerUnavailable
 from toolq_core.loops import silence
-from toolq_core.policy import AgentPolicy, Policy
+from toolq_core.policy import AgentPolicy, Policy, UserLimits
 
 # A partition that takes longer is probably down. The home's copy of its counts then stands in for it.
 _COUNTING_SECONDS = 1.0
-_COPIED_AGENTS = 1000
-_CALLS = "calls\t"  # + agent: a field of `open_counts`
+_MOST_COPIED = 1000  # of agents, and of users
+_CALLS = "calls\t"  # + agent (+ tab + user): a field of `open_counts`
+_NO_LIMITS = UserLimits()
 
 
 async def charge(
-    link: Link, call_id: str, agent: str | None, limits: AgentPolicy | None, *, is_prepaid: bool = False
+    link: Link, call_id: str, call: Record, limits: AgentPolicy | None, *, is_prepaid: bool = False
 ) -> dict[str, Any]:
     """Returns what the script that admits the call to this partition must know of the other partitions."""
     fields: dict[str, Any] = {"is_prepaid": True} if is_prepaid else {}
     if link.partition is None or not limits:
         return fields
-    if limits.max_pending and (others := set(link.directory.servers.values()) - {link.partition}):
-        fields["pending_elsewhere"] = await _count_pending(list(map(link.to_partition, others)), agent)
-    if limits.rate and not is_prepaid:
-        wait_ms = await link.home.run("partitions/charge", id=call_id, agent=agent)
-        fields |= {"rate_wait_ms": wait_ms} if wait_ms else {"is_prepaid": True, "is_charged": True}
+    field, users = _CALLS + (call.agent or ""), limits.per_user if call.user and limits.per_user else _NO_LIMITS
+    if limits.max_pending:
+        fields["pending_elsewhere"] = await _count_elsewhere(link, field)
+    if users.max_pending:
+        fields["user_pending_elsewhere"] = await _count_elsewhere(link, f"{field}\t{call.user}")
+    if (limits.rate or users.rate) and not is_prepaid:
+        match await link.home.run("partitions/charge", id=call_id, agent=call.agent, user=call.user):
+            case [wait_ms, message]:
+                fields["user_rate_refusal"] = (message.decode(), wait_ms)
+            case [wait_ms]:
+                fields["rate_wait_ms"] = wait_ms
+            case _:
+                fields |= {"is_prepaid": True, "is_charged": True}
     return fields
 
 
-async def refund(link: Link, call_id: str, agent: str | None, charged: dict[str, Any]) -> None:
+async def refund(link: Link, call_id: str, call: Record, charged: dict[str, Any]) -> None:
     """For a call that was refused, or turned out to repeat another."""
     if "is_charged" in charged:
         with suppress(BrokerUnavailable):
-            await link.home.run("partitions/charge", id=call_id, agent=agent, refund=True)
+            await link.home.run("partitions/charge", id=call_id, agent=call.agent, user=call.user, refund=True)
 
 
 async def copy_pending(link: Link, policy: Policy) -> None:
-    """Copies a partition's counts of the limited agents' open calls to the home, for when the partition is down."""
-    if not any(agent.max_pending for agent in (policy.agents or {}).values()):
+    """Copies a partition's counts of the limited callers' open calls to the home, for when the partition is down."""
+    if not any(own.max_pending or (own.per_user or _NO_LIMITS).max_pending for own in (policy.agents or {}).values()):
         return
-    counts = [
-        (int(count), field)
-        for field, count in (await link.read_hash(link.keys.open_counts)).items()
-        if field.startswith(_CALLS) and (limits := policy.of(field.removeprefix(_CALLS) or None)) and limits.max_pending
-    ]
-    words = [word for count, field in heapq.nlargest(_COPIED_AGENTS, counts) for word in (field, str(count))]
+    agents, users = list[tuple[int, str]](), list[tuple[int, str]]()
+    for field, count in (await link.read_hash(link.keys.open_counts)).items():
+        if field.startswith(_CALLS):
+            agent, tab, user = field.removeprefix(_CALLS).partition("\t")
+            limits = policy.of(agent or None)
+            if not tab and limits.max_pending:
+                agents.append((int(count), field))
+            elif user and (limits.per_user or _NO_LIMITS).max_pending:
+                users.append((int(count), field))
+    counts = heapq.nlargest(_MOST_COPIED, agents) + heapq.nlargest(_MOST_COPIED, users)
+    words = [word for count, field in counts for word in (field, str(count))]
     await link.home.run("partitions/copy_pending", partition=link.partition, counts=words)
 
 
-async def _count_pending(links: list[Link], agent: str | None) -> int:
-    home, field = links[0].home, _CALLS + (agent or "")
+async def _count_elsewhere(own: Link, field: str) -> int:
+    home, links = own.home, list(map(own.to_partition, set(own.directory.servers.values()) - {own.partition}))
+    if not links:
+        return 0
     total, silent = await _add_up([(link, link.keys.open_counts) for link in links], field)
     if silent:
         total += (await _add_up([(home, home.keys.pending_copy + str(link.partition)) for link in silent], field))[0]

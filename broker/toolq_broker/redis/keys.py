@@ -70,8 +70,8 @@ class Keys:
         # and the hash has at most 10,000 servers. ` stray` follows the partition of one that only a message has named.
         self.partitions = own + "partitions"
         self.placements = own + "placements"
-        # + partition. Hash, in the home: the registry's copy of the numbers of open calls of up to 1,000 agents that
-        # have a maxPending. Deleted when there are none.
+        # + partition. Hash, in the home: the registry's copy of the numbers of open calls of up to 1,000 agents, and
+        # as many users, that have a maxPending. Deleted when there are none.
         self.pending_copy = own + "pending-copy:"
         # String: recent samples of the master's replication offset. Expires a day after the last replica has gone.
         self.offsets = own + "offsets"
@@ -80,16 +80,22 @@ class Keys:
         # + span + `:` + agent or server. Sorted sets of the calls that count against a rate. Bounded by its count.
         self.agent_rate = own + "agent-rate:"
         self.server_rate = own + "server-rate:"
+        # + span + `:` + agent + tab + user. The same for a user's rate. Expires when its last call stops counting.
+        self.user_rate = own + "user-rate:"
+        # Sorted set of those keys, by expiry. Bounded by a share of the budget, and expires with the last.
+        self.user_rates = own + "user-rates"
 
         # + server (+ priority). List of Celery's messages that have no record yet. Emptied by workers and the registry.
         self.inlet = start + QUEUE_PREFIX
         # Hash: a slot, to the mark of the last message that left an inlet of that slot. Permanent; 256 fields.
         # If Celery has a Redis of its own, each inlet has a field instead.
         self.inlet_marks = own + "inlet-marks"
-        # + server, lease or nothing, class and agent, with tabs between. List of the ids of waiting calls. Bounded by
-        # maxQueued, and emptied by the queue timeout.
+        # + server, lease or nothing, class, agent and any user, with tabs between. List of the ids of waiting calls.
+        # Bounded by maxQueued, and emptied by the queue timeout.
         self.lane = own + "lane:"
-        # + server (+ tab + lease). Sorted set of the lanes that have calls, by class and turn. Emptied with them.
+        # + the same, up to the user. Sorted set of the lanes of an agent that has users, by turn. Emptied with them.
+        self.bundle = own + "bundle:"
+        # + server (+ tab + lease). Sorted set of the lanes and bundles that have calls, by turn. Emptied with them.
         self.queue = own + "queue:"
         # Sorted set, by name, of the lanes of paused agents, which are in no queue. Emptied with them.
         self.parked = own + "parked-lanes"
@@ -108,7 +114,7 @@ class Keys:
         self.staged = own + "staged:"
         # Sorted set of every call that is open or in the outbox, by when the sweep must next look at it.
         self.open = own + "open"
-        # Hash: the numbers and bytes of those calls, in all and by agent and server. Deleted when there are none.
+        # Hash: the numbers and bytes of those calls, in all and by agent, user and server. Deleted at none.
         self.open_counts = own + "open-counts"
         # Sorted sets, by age, of the calls that wait for approval, and of the interrupted ones that nobody has
         # retried or dismissed. An entry goes with its state or its record.
@@ -118,8 +124,8 @@ class Keys:
         self.outbox = own + "sequels"
         # + server. List of its last 100 failed or interrupted calls. Expires resultsMs after the last.
         self.failures = own + "failures:"
-        # Hash: the digest of an agent and an idempotency key, to a fingerprint, an id and a mark of the server. Each
-        # field is retained.
+        # Hash: the digest of an agent, a user and an idempotency key, to a fingerprint, an id and a mark of the server.
+        # Each field is retained.
         self.keys = own + "idempotency"
         # Sorted set of the cancellations of calls that have no record yet, by expiry: in a day, or keysMs if less.
         self.revoked = own + "revocations"
@@ -148,12 +154,14 @@ class Keys:
         # + agent. Sorted set of the agent's MCP client sessions, by expiry. Keeps at most 10,000.
         # + agent + tab + user. The same, of those that it opened for one user. Keeps at most 200.
         self.mcp_sessions = own + "client-sessions:"
-        # + digest of agent, name and server. Hash: the lease that hosts a session and its connection id (`opening`),
-        # or why it was lost and on which server. Deleted when it is closed; a lost one is retained, for interruptedMs.
+        # + digest of agent, user, name and server. Hash: the lease that hosts a session and its connection id
+        # (`opening`), or why it was lost and on which server. Deleted when it is closed; a lost one is retained, for
+        # interruptedMs.
         self.session = own + "session:"
         # + the same digest. List of the session's open calls, in order. At most 1,000.
         self.session_calls = own + "session-calls:"
-        # + server + tab + agent. Set of the agent's sessions that workers host. Emptied with them.
+        # + server + tab + agent (+ tab + user, or nothing for all users). Set of its sessions that workers host.
+        # Emptied with them.
         self.agent_sessions = own + "agent-sessions:"
         # + server. Sorted set of the URIs that clients subscribe to, by expiry. Expires in a minute unless renewed.
         self.watched = own + "watched:"

@@ -1,8 +1,9 @@
 -- Checks a new call against its idempotency key and the limits, and prepares its record. For submit and adopt alike.
 -- A request has the `call` as its caller made it, its `arguments`, `context` and `continuation`, and `max_queued`.
--- On a Cluster it may have `pending_elsewhere` and `rate_wait_ms`, from partitions/quotas.py.
+-- On a Cluster it may have `pending_elsewhere` and `rate_wait_ms`, and for a user `user_pending_elsewhere` and
+-- `user_rate_refusal`, from partitions/quotas.py.
 -- needs: calls/lib/idempotency calls/lib/parking calls/lib/payloads calls/lib/queueing calls/lib/rate
--- needs: redis/lib/replication storage/lib/budget
+-- needs: calls/lib/user_limits redis/lib/replication storage/lib/budget
 
 local MOST_WAITING_IN_A_SESSION = 1000
 local TYPICAL_BYTES = 600  -- of an open call, but for its payloads
@@ -53,6 +54,18 @@ local function excess(call, quota, request)
   end
 end
 
+local function user_excess(call, quota, request)
+  local field = counts_by_common[call.common].of_user.calls
+  if quota.pending > 0 and open_counts[field] + (request.user_pending_elsewhere or 0) >= quota.pending then
+    return "The user '" .. call.user .. "' has " .. quota.pending
+      .. " open calls, which is the agent's perUser.maxPending.", 1000
+  elseif request.user_rate_refusal then
+    return unpack(request.user_rate_refusal)
+  elseif not request.is_prepaid then
+    return user_rate_excess(quota, call.agent, call.user)
+  end
+end
+
 -- A paused agent's calls are in the backlog, but mustn't keep other agents out of the queue.
 local parked_calls = {}
 local function is_queue_full(call, most)
@@ -60,11 +73,7 @@ local function is_queue_full(call, most)
   if waiting < most or is_agent_paused(call.agent) then
     return waiting >= most
   elseif not parked_calls[server] then
-    local sum = 0
-    for _, lane in ipairs(parked_lanes(server)) do
-      sum = sum + redis.call('LLEN', key.lane .. lane)
-    end
-    parked_calls[server] = sum
+    parked_calls[server] = count_parked(server)
   end
   return waiting - parked_calls[server] >= most
 end
@@ -84,6 +93,17 @@ local function replica_shortage()
   return shortage
 end
 
+-- As an agent does with the budget, a user leaves others a part of the queue and of its agent's share.
+local function user_overload(call, request, bytes)
+  local waiting = open_counts[counts_by_common[call.common].of_user.backlog]
+  if is_queue_full(call, request.max_queued - math.ceil(waiting / HELD_PER_FREE)) then
+    return "The user's calls fill their share of the queue of server '" .. call.server .. "' (maxQueued is "
+      .. request.max_queued .. '). Wait for some of them.'
+  elseif not has_room_for_user(call, bytes) then
+    return "The user's open calls fill their share of retention.maxBytes. Wait for some of them."
+  end
+end
+
 local function overload(call, request)
   local bytes = TYPICAL_BYTES + length_of(request.arguments) + length_of(request.context)
     + length_of(request.continuation)
@@ -97,16 +117,20 @@ local function overload(call, request)
   elseif call.key and not has_room_for_a_key(call.agent) then
     return 'Idempotency keys fill their share of retention.maxBytes. Raise it, or lower retention.keysMs.'
   end
+  return call.user and user_overload(call, request, bytes)
 end
 
--- Counts a new call against its agent's rate. If a limit refuses it, returns a code, a message and the seconds to wait.
+-- Counts a new call against the rates. If a limit refuses it, returns a code, a message and the seconds to wait.
 local function charge(call, request)
   local message = call.session and session_loss(call)
   if message then
     return 'session_lost', message
   end
-  local quota = quota_of(call.agent)
+  local quota, user_quota = quota_of(call.agent), call.user and user_quota_of(call.agent)
   local limit, wait_ms = excess(call, quota, request)
+  if user_quota and not limit then
+    limit, wait_ms = user_excess(call, user_quota, request)
+  end
   if limit then
     return 'rate_limited', limit .. ' Try again in ' .. wait_ms / 1000 .. ' s.', wait_ms / 1000
   end
@@ -117,6 +141,9 @@ local function charge(call, request)
   if quota.count > 0 and not request.is_prepaid then
     quota.remaining = quota.remaining - 1
     enter_window(now + quota.span_ms, quota.window, call.id)
+  end
+  if user_quota and not request.is_prepaid then
+    charge_user(user_quota, call.agent, call.user, call.id)
   end
 end
 

@@ -88,6 +88,7 @@ end
 local commons = setmetatable({}, {__index = function(known, text)
   local fields = cjson.decode(text)
   assert(type(fields.server) == 'string' and type(fields.tool) == 'string' and type(fields.agent or '') == 'string')
+  assert(not fields.user or type(fields.user) == 'string')
   known[text] = {__index = fields, __newindex = set_other}
   return known[text]
 end})
@@ -139,7 +140,8 @@ end
 
 -- Makes a new call of its caller's fields. Without `common` among them, they must have the server and the tool.
 local function make_call(id, fields)
-  local common = fields.common or cjson.encode({server = fields.server, tool = fields.tool, agent = fields.agent})
+  local common = fields.common
+    or cjson.encode({server = fields.server, tool = fields.tool, agent = fields.agent, user = fields.user})
   local call = setmetatable({
     id = id, lane = false, lease = false, deliveries = false, deadline = false, state = 'queued', attempt = 0,
     started = false, summary = false, common = common, created = now, waiters = false, key = false, digest = false,

@@ -1,4 +1,4 @@
--- The counts of open calls: in all, and for each agent and server. Only calls/lib/record changes them, by the
+-- The counts of open calls: in all, and for each agent, user and server. Only calls/lib/record changes them, by the
 -- difference between a record as it was read and as it is saved, so they can't drift from the records.
 -- After damage, the sweep empties them and starts a new epoch. A call counts once its record has that epoch.
 
@@ -32,6 +32,25 @@ local function counts_of(agent, server)
     calls = 'calls\t' .. agent, bytes = 'bytes\t' .. agent, backlog = 'backlog\t' .. server,
     running = 'running\t' .. server .. '\t' .. agent,
   }
+end
+
+-- The same for one user of the agent or, if `user` is empty, for all its users together.
+local function counts_of_user(agent, server, user)
+  local caller = (agent or '') .. '\t' .. user
+  return {
+    calls = 'calls\t' .. caller, bytes = 'bytes\t' .. caller, backlog = 'backlog\t' .. server .. '\t' .. caller,
+    running = 'running\t' .. server .. '\t' .. caller,
+  }
+end
+
+-- All the counts that a call is in, as a chain: `narrower` leads from its agent's to its agent's users' to its user's.
+local function counts_for(agent, server, user)
+  local fields = counts_of(agent, server)
+  if user then
+    fields.narrower, fields.of_user = counts_of_user(agent, server, ''), counts_of_user(agent, server, user)
+    fields.narrower.narrower = fields.of_user
+  end
+  return fields
 end
 
 local function backlog(server)

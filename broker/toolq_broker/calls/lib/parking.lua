@@ -1,5 +1,6 @@
 -- A paused agent's lanes are parked: taken out of their queues, so that they hold up nobody, with their calls in order.
--- needs: calls/lib/lanes storage/lib/usage
+-- A bundle is parked whole.
+-- needs: calls/lib/lanes calls/lib/open_counts storage/lib/usage
 
 local PARKED_AT_ONCE = 200
 
@@ -11,6 +12,22 @@ end
 local function parked_lanes(server)
   local first, last = '[' .. server .. '\t', '(' .. server .. '\n'
   return mending('ZRANGE', key.parked, first, last, 'BYLEX', 'LIMIT', 0, PARKED_AT_ONCE)
+end
+
+-- A bundle may have any number of lanes, so its users' calls are read from the counts.
+local function count_parked(server)
+  local sum, userless_lanes, agents = 0, {}, {}
+  for _, lane in ipairs(parked_lanes(server)) do
+    local _, _, _, agent, user = parse_lane(lane)
+    local userless = user and lane:sub(1, -2) or lane
+    if not userless_lanes[userless] then
+      sum, userless_lanes[userless] = sum + redis.call('LLEN', key.lane .. userless), true
+    end
+    if user and not agents[agent] then
+      sum, agents[agent] = sum + open_counts[counts_of_user(agent, server, '').backlog], true
+    end
+  end
+  return sum
 end
 
 -- After a resume, or a change of policy that may have taken an agent out from under `default`.

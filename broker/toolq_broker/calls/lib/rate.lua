@@ -16,12 +16,12 @@ local function window_capacity(name, count, span_ms)
 end
 
 local window_lives = {}
-local function enter_window(counts_until, name, id)
+local function enter_window(counts_until, name, id, spare_ms)
   redis.call('ZADD', name, digits[counts_until], id)
   if counts_until > (window_lives[name] or 0) then
     window_lives[name] = counts_until
     -- The spare time covers an earlier call whose place is reserved for longer.
-    redis.call('PEXPIREAT', name, digits[counts_until + 600000])
+    redis.call('PEXPIREAT', name, digits[counts_until + (spare_ms or 600000)])
     remeasure(name)
   end
 end

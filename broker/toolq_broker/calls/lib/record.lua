@@ -22,6 +22,8 @@ end
 
 -- What an open call takes, with its place in a lane and in the index, but for its common fields and its payloads.
 local OPEN_CALL_BYTES = 480
+-- A user's call may have a lane and counts to itself, each of which has the user's name.
+local USER_BYTES, USER_NAME_COPIES = 600, 7
 
 local function other_bytes(call)
   return #(call.context or '') + #(call.approved or '') + #(call.continuation or '')
@@ -51,7 +53,7 @@ local NOTHING = {bytes = 0}
 -- The fields of the counts that a call is in.
 local counts_by_common = setmetatable({}, {__index = function(known, common)
   local fields = commons[common].__index
-  known[common] = counts_of(fields.agent, fields.server)
+  known[common] = counts_for(fields.agent, fields.server, fields.user)
   return known[common]
 end})
 
@@ -64,6 +66,9 @@ local function footprint(call)
     return NOTHING
   end
   local bytes = OPEN_CALL_BYTES + #call.common + #(call.arguments or '') + (call.has_others and other_bytes(call) or 0)
+  if call.user then
+    bytes = bytes + USER_BYTES + USER_NAME_COPIES * #call.user
+  end
   if not is_open then
     return {state = state, bytes = bytes + call.outcome_bytes}
   end
@@ -102,21 +107,27 @@ end
 
 local function update_counts(call, old, new)
   local counts, fields, growth = open_counts, counts_by_common[call.common], new.bytes - old.bytes
-  local was, is = fields[old.counted_as], fields[new.counted_as]
-  if was ~= is then
-    if was then
-      counts[was] = counts[was] - 1
-    end
-    if is then
-      counts[is] = counts[is] + 1
-    end
-  end
-  if growth ~= 0 then
-    counts.bytes, counts[fields.bytes] = counts.bytes + growth, counts[fields.bytes] + growth
-  end
   local is_open = OPEN[new.state]
-  if OPEN[old.state] ~= is_open then
-    counts[fields.calls] = counts[fields.calls] + (is_open and 1 or -1)
+  repeat
+    local was, is = fields[old.counted_as], fields[new.counted_as]
+    if was ~= is then
+      if was then
+        counts[was] = counts[was] - 1
+      end
+      if is then
+        counts[is] = counts[is] + 1
+      end
+    end
+    if growth ~= 0 then
+      counts[fields.bytes] = counts[fields.bytes] + growth
+    end
+    if OPEN[old.state] ~= is_open then
+      counts[fields.calls] = counts[fields.calls] + (is_open and 1 or -1)
+    end
+    fields = fields.narrower
+  until not fields
+  if growth ~= 0 then
+    counts.bytes = counts.bytes + growth
   end
   if (old == NOTHING) ~= (new == NOTHING) then
     local change = old == NOTHING and 1 or -1

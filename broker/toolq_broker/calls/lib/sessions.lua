@@ -6,11 +6,16 @@ local CLOSING = ''
 
 -- Takes a session from the worker that hosts it.
 local function unhost(id)
-  local session = read_hash(key.session .. id, {'lease', 'opening', 'used', 'owner'})
+  local session = read_hash(key.session .. id, {'lease', 'opening', 'used', 'owner', 'user'})
   if session.lease then
     redis.call('SREM', key.hosted .. session.lease, id)
-    redis.call('SREM', key.agent_sessions .. (session.owner or ''), id)
-    redis.call('HDEL', key.session .. id, 'lease', 'opening', 'since', 'owner')
+    local owners = key.agent_sessions .. (session.owner or '')
+    redis.call('SREM', owners, id)
+    if session.user then
+      redis.call('SREM', owners .. '\t', id)
+      redis.call('SREM', owners .. '\t' .. session.user, id)
+    end
+    redis.call('HDEL', key.session .. id, 'lease', 'opening', 'since', 'owner', 'user')
   end
   return session
 end

@@ -20,8 +20,16 @@ local function open_share()
 end
 
 -- An agent may hold a few times what it leaves free. So a lone agent gets most of a share, and never all of it.
+local HELD_PER_FREE = 4
 local function has_room_for(call, bytes)
-  return open_counts[counts_by_common[call.common].bytes] + bytes <= 4 * (open_share() - open_counts.bytes - bytes)
+  local held = open_counts[counts_by_common[call.common].bytes]
+  return held + bytes <= HELD_PER_FREE * (open_share() - open_counts.bytes - bytes)
+end
+
+-- A user is to its agent's room as an agent is to the share. One that holds nothing gets whatever its agent would.
+local function has_room_for_user(call, bytes)
+  local held = open_counts[counts_by_common[call.common].of_user.bytes]
+  return has_room_for(call, bytes + held / HELD_PER_FREE)
 end
 
 local key_holdings = {}

@@ -37,7 +37,7 @@ local function audit_action(action, call_id)
 end
 
 local function about(call, event)
-  event.tool, event.server, event.agent = call.tool, call.server, call.agent
+  event.tool, event.server, event.agent, event.user = call.tool, call.server, call.agent, call.user
   return event
 end
 
