@@ -70,7 +70,7 @@ def calling(call: Submission) -> AbstractContextManager["Span | None"]:
 @contextmanager
 def _calling(request: CallRequest, tool: Tool) -> Iterator["Span"]:
     context = request.context or DEFAULT_CONTEXT
-    attributes = _attributes(request.id, request.method, tool.server, tool.name, request.agent)
+    attributes = _attributes(request.id, request.method, tool.server, tool.name, request.agent, request.options.user)
     with _span(f"call {tool.name}", "PRODUCER", context.meta, attributes) as (span, onward):
         request.context = replace(context, meta=onward)
         yield span
@@ -80,7 +80,7 @@ def _calling(request: CallRequest, tool: Tool) -> Iterator["Span"]:
 def running(call: Delivery) -> Iterator["Span"]:
     """Records the call's wait in the queue, and opens the worker's span. The server gets that span's context."""
     given, record = call.context.meta, call.record
-    attributes = _attributes(call.id, record.method, record.server, record.tool, record.agent)
+    attributes = _attributes(call.id, record.method, record.server, record.tool, record.agent, record.user)
     queued_at_ns = min(record.created * 10**6, time.time_ns())
     with _span(f"wait toolq.{record.server}", "INTERNAL", given, attributes, queued_at_ns):
         pass
@@ -116,6 +116,8 @@ def _span(
             raise
 
 
-def _attributes(call_id: str, method: str, server: str, tool: str, agent: str | None) -> dict[str, str]:
+def _attributes(
+    call_id: str, method: str, server: str, tool: str, agent: str | None, user: str | None
+) -> dict[str, str]:
     known = {"toolq.call.id": call_id, "mcp.method.name": method, "toolq.server": server, "gen_ai.tool.name": tool}
-    return known | ({"toolq.agent": agent} if agent else {})
+    return known | ({"toolq.agent": agent} if agent else {}) | ({"user.id": user} if user else {})

@@ -67,11 +67,11 @@ class AgentTarget(Target):
             raise UsageError("--url takes a gateway's http:// or https:// URL, in place of --redis and its options.")
         return gateway_url(self.url, is_redis_meant=is_redis_meant)
 
-    def client(self, agent: str | None = None) -> AsyncClient:
-        """A command has one agent, and so one client."""
+    def client(self, agent: str | None = None, user: str | None = None) -> AsyncClient:
+        """A command has one agent and one user, and so one client."""
         if "_client" not in vars(self):
             url, namespace, data_dir = self.gateway or self.redis, self.namespace, self.data_dir
-            self._client = AsyncClient(url, agent=agent, namespace=namespace, data_dir=data_dir)
+            self._client = AsyncClient(url, agent=agent, user=user, namespace=namespace, data_dir=data_dir)
         return self._client
 
     async def aclose(self) -> None:

@@ -34,6 +34,7 @@ def event_line(event: Event) -> Text:
         (event.message, ""),
         (None if event.run_ms is None else f"{event.run_ms} ms", ""),
         (event.agent and f"agent {event.agent}", "blue"),
+        (event.user and f"user {event.user}", "blue"),
         (event.by and f"by {event.by}", "magenta"),
         (event.call_id or event.worker, "dim"),
     )

@@ -1,7 +1,7 @@
 import type { Answers, Applied, BatchLine, CallInfo, CallStatus, Json, State } from "./api.js";
 import type { Batches } from "./batches.js";
 import { ToolqError } from "./errors.js";
-import type { Gateway } from "./gateway.js";
+import { type Gateway, naming } from "./gateway.js";
 import { asJson } from "./input.js";
 import { Result } from "./result.js";
 
@@ -21,15 +21,22 @@ export class Call {
   readonly id: string;
   readonly #gateway: Gateway;
   readonly #batches: Batches;
+  readonly #user: string | undefined;
+  /** A batch has many users' calls, so another request has to show first that this one is the user's. */
+  #mayWait: boolean;
 
-  constructor(id: string, gateway: Gateway, batches: Batches) {
+  constructor(id: string, gateway: Gateway, batches: Batches, user: string | undefined, mayWait: boolean) {
     this.id = id;
     this.#gateway = gateway;
     this.#batches = batches;
+    this.#user = user;
+    this.#mayWait = mayWait;
   }
 
   /** Waits for the call to end. It throws a `ToolqError` if there is no result. Aborting leaves the call alone. */
   async result({ signal }: Abortable = {}): Promise<Result> {
+    if (!this.#mayWait) await this.info({ signal });
+    this.#mayWait = true;
     return resultIn(await this.#batches.run("result", this.id, signal));
   }
 
@@ -74,13 +81,15 @@ export class Call {
 
   /** Makes a call that ended without a result again, as a new call. Asking again gives the same one. */
   async retry(options?: Abortable): Promise<Call> {
-    return new Call((await this.#ask("POST", "retry", options)).id as string, this.#gateway, this.#batches);
+    const { id } = await this.#ask("POST", "retry", options);
+    return new Call(id as string, this.#gateway, this.#batches, this.#user, true);
   }
 
   async #ask<T = CallStatus>(method: "GET" | "POST", part: string, options?: Abortable, body?: string): Promise<T> {
     const path = `/v1/calls/${encodeURIComponent(this.id)}/${part}`;
     try {
-      return (await this.#gateway.ask<T>({ method, path, body, signal: options?.signal })).body;
+      const headers = naming(this.#user);
+      return (await this.#gateway.ask<T>({ method, path, body, headers, signal: options?.signal })).body;
     } catch (error) {
       if (!(error instanceof ToolqError) || error.callId) throw error;
       // A request about a call that failed says nothing of whether the call has run.

@@ -2,13 +2,15 @@ import type { Applied, ListedTools, NewCall } from "./api.js";
 import { Batches } from "./batches.js";
 import { type Abortable, Call, resultIn } from "./call.js";
 import { refusal, ToolqError } from "./errors.js";
-import { Gateway, type Token } from "./gateway.js";
-import { checkedName } from "./input.js";
+import { Gateway, naming, type Token } from "./gateway.js";
+import { checkedName, checkedUser } from "./input.js";
 import type { Result } from "./result.js";
 
 export interface ClientOptions {
   /** By default it is TOOLQ_TOKEN. */
   token?: Token | undefined;
+  /** The person to act for, with their own credentials, keys and sessions. The token must allow that name. */
+  user?: string | undefined;
   /** For how many seconds to wait for the gateway or Redis to come back, 30 by default. */
   outageTimeout?: number | undefined;
   /** Takes the place of the global `fetch`, for example to go through a proxy. */
@@ -19,7 +21,7 @@ export interface ClientOptions {
 export type Arguments = object | string;
 
 export interface CallOptions {
-  /** An idempotency key. This agent's calls with the same key are one call. */
+  /** An idempotency key. This agent's calls with the same key, for the same user, are one call. */
   key?: NewCall["key"];
   /** For how many seconds the tool may run. By default, its server's config says. */
   timeout?: NewCall["timeout"];
@@ -29,6 +31,8 @@ export interface CallOptions {
   priority?: NewCall["priority"];
   /** The name of the session to run in, for a server that keeps state. */
   session?: NewCall["session"];
+  /** The person to make the call for. By default, the client's user. */
+  user?: string | undefined;
   /** Ends the wait, which then throws the signal's reason. It also cancels the call, unless that has a key. */
   signal?: AbortSignal | undefined;
 }
@@ -55,15 +59,31 @@ function environment(name: string): string | undefined {
  * const result = await fleet.call("mcp__shop__refund", { order: 17 }, { key: "refund-17" });
  */
 export class Client {
-  readonly #gateway: Gateway;
-  readonly #batches: Batches;
-  readonly #catalogs = new Map<string, { body: ListedTools; etag: string | null }>();
+  /** The person that it acts for. */
+  readonly user: string | undefined;
+  readonly #given: [string | undefined, ClientOptions];
+  #gateway: Gateway;
+  #batches: Batches;
+  #catalogs = new Map<string, { body: ListedTools; etag: string | null }>();
 
   /** @param url The address of the fleet's gateway. By default it is TOOLQ_URL. */
-  constructor(url?: string | URL, { token, outageTimeout = 30, fetch }: ClientOptions = {}) {
+  constructor(url?: string | URL, { token, user, outageTimeout = 30, fetch }: ClientOptions = {}) {
     const address = url?.toString() ?? environment("TOOLQ_URL");
-    this.#gateway = new Gateway(address, token ?? environment("TOOLQ_TOKEN"), outageTimeout, fetch);
+    token ??= environment("TOOLQ_TOKEN");
+    this.user = user === undefined ? undefined : checkedUser(user);
+    this.#given = [address, { token }];
+    this.#gateway = new Gateway(address, token, outageTimeout, fetch);
     this.#batches = new Batches(this.#gateway);
+  }
+
+  /** A client that acts for a user, over this one's connections. To its `get`, any other call is unknown. */
+  forUser(user: string): Client {
+    const [address, options] = this.#given;
+    const client = new Client(address, { ...options, user: checkedUser(user) });
+    client.#gateway = this.#gateway;
+    client.#batches = this.#batches;
+    client.#catalogs = this.#catalogs;
+    return client;
   }
 
   /** The tools that this agent may use. If nothing has changed, the same object comes back. */
@@ -79,24 +99,30 @@ export class Client {
 
   /** Submits a call, and waits for its result. It throws a `ToolqError` if the call is refused or ends without one. */
   async call(tool: string, args: Arguments = {}, { signal, ...options }: CallOptions = {}): Promise<Result> {
-    return resultIn(await this.#batches.run("result", { ...options, tool, arguments: args }, signal));
+    const user = this.#userOf(options);
+    return resultIn(await this.#batches.run("result", { ...options, user, tool, arguments: args }, signal));
   }
 
   /** Submits a call. Once this returns, the call is accepted. If its key was used before, it is the earlier call. */
   async submit(tool: string, args: Arguments = {}, { signal, ...options }: SubmitOptions = {}): Promise<Call> {
-    const line = await this.#batches.run("accepted", { ...options, tool, arguments: args }, signal);
+    const user = this.#userOf(options);
+    const line = await this.#batches.run("accepted", { ...options, user, tool, arguments: args }, signal);
     if (line.error) throw new ToolqError(line.error);
-    return this.get(line.id as string);
+    return new Call(line.id as string, this.#gateway, this.#batches, user, true);
   }
 
   /** A handle on a call that any process of this agent submitted. Whether it exists shows when the handle is used. */
   get(id: string): Call {
-    return new Call(checkedName("call's id", id), this.#gateway, this.#batches);
+    return new Call(checkedName("call's id", id), this.#gateway, this.#batches, this.user, !this.user);
   }
 
   /** A session, for servers that keep state. Give a name to go on with one, also from another process. */
   session(name: string = crypto.randomUUID()): Session {
     return new Session(checkedName("session", name), this, this.#gateway);
+  }
+
+  #userOf({ user }: CallOptions): string | undefined {
+    return user === undefined ? this.user : checkedUser(user);
   }
 }
 
@@ -105,30 +131,37 @@ export class Session {
   readonly name: string;
   readonly #client: Client;
   readonly #gateway: Gateway;
+  /** A call that names another user is in that user's session of this name. */
+  readonly #users: Set<string | undefined>;
   #isClosed = false;
 
   constructor(name: string, client: Client, gateway: Gateway) {
     this.name = name;
     this.#client = client;
+    this.#users = new Set([client.user]);
     this.#gateway = gateway;
   }
 
   async call(tool: string, args?: Arguments, options?: Omit<CallOptions, "session">): Promise<Result> {
-    return this.#client.call(tool, args, { ...options, session: this.#nameIfOpen() });
+    return this.#client.call(tool, args, { ...options, session: this.#nameIfOpen(options?.user) });
   }
 
   async submit(tool: string, args?: Arguments, options?: Omit<SubmitOptions, "session">): Promise<Call> {
-    return this.#client.submit(tool, args, { ...options, session: this.#nameIfOpen() });
+    return this.#client.submit(tool, args, { ...options, session: this.#nameIfOpen(options?.user) });
   }
 
   /** Ends the session's connections, once its accepted calls have run. It gives false if there were none. */
   async close({ signal }: Abortable = {}): Promise<boolean> {
     this.#isClosed = true;
     const path = `/v1/sessions/${encodeURIComponent(this.name)}`;
-    return (await this.#gateway.ask<Applied>({ method: "DELETE", path, signal })).body.applied;
+    const closing = [...this.#users].map((user) =>
+      this.#gateway.ask<Applied>({ method: "DELETE", path, headers: naming(user), signal }),
+    );
+    return (await Promise.all(closing)).some(({ body }) => body.applied);
   }
 
-  #nameIfOpen(): string {
+  #nameIfOpen(user: string | undefined): string {
+    if (user !== undefined) this.#users.add(checkedUser(user));
     if (!this.#isClosed) return this.name;
     throw refusal("session_lost", "This session was closed, and its state is gone. Start a new one.");
   }

@@ -34,6 +34,11 @@ export function unavailable(message: string, mayHaveRun: boolean, options?: Erro
   return new ToolqError({ code: "broker_unavailable", message, mayHaveRun }, options);
 }
 
+/** The headers of a request that is for this user. */
+export function naming(user: string | undefined): Record<string, string> {
+  return user === undefined ? {} : { "toolq-user": encodeURIComponent(user) };
+}
+
 export class Gateway {
   readonly #base: string;
   readonly #token: Token | undefined;

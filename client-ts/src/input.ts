@@ -15,6 +15,12 @@ export function checkedName(what: string, name: unknown): string {
   throw refusal("invalid_arguments", `The ${what} must be ${rule}.`);
 }
 
+/** A null is refused, since one from a database would silently make the call for nobody, or for the client's user. */
+export function checkedUser(user: unknown): string {
+  if (isName(user)) return user;
+  throw refusal("invalid_arguments", `The user must be printable text of 1 to ${LONGEST_NAME} characters.`);
+}
+
 /** `JSON.stringify` alone would silently turn NaN into null, and a Map into an empty object. */
 export function asJson(given: unknown): string {
   try {

@@ -199,3 +199,9 @@ test("the model is told once that its session is lost, and then starts afresh", 
   assert.match(told[1].value, /^Error \(session_lost\).*\nThe tool didn't run. The next call starts afresh/);
   assert.deepEqual(told[2], { type: "text", value: "{}" });
 });
+
+test("two users' conversations with one id share no call", async () => {
+  const [tag, pay] = payment();
+  for (const user of ["ann", "bob", "ann"]) await run([[pay]], { conversation: tag, user });
+  assert.equal(runs(tag), 2);
+});

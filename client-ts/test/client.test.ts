@@ -217,3 +217,34 @@ test("thousands of waiting calls take a few connections", async (t) => {
   // `fetch` may open a connection while one that has just become free is being put back.
   assert.ok(mostConnections <= 10, `${mostConnections} connections`);
 });
+
+test("a key is each user's own, and a call's user overrides the client's", async () => {
+  const [tag, ann] = [newTag(), new Client(undefined, { user: "ann" })];
+  const calls = [
+    await ann.submit("mcp__p__echo", { tag }, { key: tag }),
+    await ann.submit("mcp__p__echo", { tag }, { key: tag, user: "zoë" }),
+    await fleet.submit("mcp__p__echo", { tag }, { key: tag }),
+    await fleet.forUser("ann").submit("mcp__p__echo", { tag }, { key: tag }),
+  ];
+  await Promise.all(calls.map((call) => call.result()));
+  const users = await Promise.all(calls.map(async (call) => (await call.info()).user ?? null));
+  assert.deepEqual(users, ["ann", "zoë", null, "ann"]);
+  assert.equal(runs(tag), 3);
+});
+
+test("to a client that has a user, another's call is unknown", async () => {
+  const { id } = await fleet.submit("mcp__p__echo", {}, { user: "ann" });
+  assert.equal((await errorOf(fleet.forUser("bob").get(id).result())).code, "unknown_call");
+  assert.equal((await fleet.forUser("ann").get(id).result()).text, "{}");
+});
+
+test("closing a session ends that of its user", async () => {
+  const session = fleet.forUser("zoë").session();
+  await session.call("mcp__stateful__echo");
+  assert.deepEqual([await fleet.session(session.name).close(), await session.close()], [false, true]);
+});
+
+test("a user that is null is refused", async () => {
+  const user = null as unknown as string;
+  assert.equal((await errorOf(fleet.call("mcp__p__echo", {}, { user }))).code, "invalid_arguments");
+});

@@ -1,5 +1,6 @@
 """The client, and its sessions."""
 
+import copy
 from collections.abc import AsyncGenerator, Collection, Mapping
 from typing import Any, ClassVar, Protocol, Self
 
@@ -45,6 +46,8 @@ class AsyncClient:
             which is called for the first request and whenever the gateway refuses the last token that it gave.
         agent: The name to act under. It selects permissions and skills, and scopes keys and sessions. A gateway takes
             it from the token, and refuses any other.
+        user: The person to act for. Calls then use that user's credentials, keys and sessions, and `get`, `calls`
+            and `events` show only that user's calls. A gateway refuses a user that the token may not name.
         namespace: Which fleet, if several share the Redis. By default it is TOOLQ_NAMESPACE.
         data_dir: The data folder of the local stack. By default it is TOOLQ_DATA_DIR, or else the user's own.
         outage_timeout: For how many seconds to wait for Redis or the gateway to come back. A client that has never
@@ -53,11 +56,12 @@ class AsyncClient:
 
     Attributes:
         agent: The name that it acts under.
+        user: The person that it acts for.
         skills: The agent's skills.
 
     Raises:
         BrokerUnavailable: No Redis is named, and no local stack is running.
-        InvalidArguments: The agent's name is empty, too long or unprintable.
+        InvalidArguments: The agent's or the user's name is empty, too long or unprintable.
         ValueError: The URL, the token or the namespace is malformed.
     """
 
@@ -67,12 +71,15 @@ class AsyncClient:
         *,
         token: Token = None,
         agent: str | None = None,
+        user: str | None = None,
         namespace: str | None = None,
         data_dir: str | None = None,
         outage_timeout: float = 30,
         redis_url: str | None = None,
     ) -> None:
         self.agent = None if agent is None else checked_name("agent", agent)
+        self.user = None if user is None else checked_name("user", user)
+        self._owns_backend = True
         self._backend = open_backend(url or redis_url, token, self.agent, namespace, data_dir, outage_timeout)
         self.skills = AsyncSkills(self._backend, self.agent)
 
@@ -84,7 +91,24 @@ class AsyncClient:
 
     async def aclose(self) -> None:
         """Closes the connections. Accepted calls go on, and whatever still waits for one gets `BrokerUnavailable`."""
-        await self._backend.aclose()
+        if self._owns_backend:
+            await self._backend.aclose()
+
+    def for_user(self, user: str) -> Self:
+        """Returns a client that acts for a user, over this one's connections. It costs nothing, and needs no closing.
+
+        Example:
+            ann = fleet.for_user("ann")
+
+        Args:
+            user: The person to act for.
+
+        Raises:
+            InvalidArguments: The name is empty, too long or unprintable.
+        """
+        client = copy.copy(self)
+        client.user, client._owns_backend = checked_name("user", user), False
+        return client
 
     async def tools(self) -> Catalog:
         """Returns the tools that this agent may use. If nothing has changed, the same object comes back."""
@@ -122,12 +146,12 @@ class AsyncClient:
         Args:
             name: The tool's public name, as the catalog has it.
             arguments: A mapping, a pydantic model, a dataclass or the like, or a JSON object as text or bytes.
-            key: An idempotency key. This agent's calls with the same key are one call.
+            key: An idempotency key. This agent's calls with the same key, for the same user, are one call.
             timeout: For how many seconds the tool may run. By default, its server's config says.
             queue_timeout: For how many seconds the call may wait for a worker. By default, its server's config says.
             priority: From 0, which runs first, to 9.
             session: The name of the session to run in, for a server that keeps state.
-            user: The person to make the call for, with their own credentials, keys and sessions.
+            user: The person to make the call for, with their own credentials and keys. By default, the client's user.
 
         Returns:
             The tool's result. A tool's own failure is a result too, with `is_error` set.
@@ -136,6 +160,7 @@ class AsyncClient:
             ToolqError: The call was refused, or ended without a result. The subclass says why. If the error's
                 `may_have_run` is false, it is safe to make the call again.
         """
+        user = self.user if user is None else user
         request = CallRequest(self.agent, name, arguments, CallOptions.among(locals()))
         return await self._backend.call(request, owns=key is None)
 
@@ -157,12 +182,12 @@ class AsyncClient:
         Args:
             name: The tool's public name, as the catalog has it.
             arguments: A mapping, a pydantic model, a dataclass or the like, or a JSON object as text or bytes.
-            key: An idempotency key. This agent's calls with the same key are one call.
+            key: An idempotency key. This agent's calls with the same key, for the same user, are one call.
             timeout: For how many seconds the tool may run. By default, its server's config says.
             queue_timeout: For how many seconds the call may wait for a worker. By default, its server's config says.
             priority: From 0, which runs first, to 9.
             session: The name of the session to run in, for a server that keeps state.
-            user: The person to make the call for, with their own credentials, keys and sessions.
+            user: The person to make the call for, with their own credentials and keys. By default, the client's user.
             answers: The kinds of question that you will answer for the server: `elicitation`, `sampling` and `roots`.
 
         Returns:
@@ -173,13 +198,16 @@ class AsyncClient:
                 `KeyConflict`. After `BrokerUnavailable` with `may_have_run`, it may have been accepted: ask for the
                 error's `call_id` before you send it again.
         """
+        user = self.user if user is None else user
         request = CallRequest(self.agent, name, arguments, CallOptions.among(locals()))
         if answers:
             request.context = CallContext.answering(answers, {})
-        return AsyncCall(self._backend, self.agent, *await self._backend.submit(request))
+        return AsyncCall(self._backend, self.agent, *await self._backend.submit(request), user=user)
 
     def get(self, call_id: str) -> AsyncCall:
         """Returns a handle on a call that any process submitted. Whether it exists shows when the handle is used.
+
+        To a client that has a user, any call that isn't for that user is unknown.
 
         Args:
             call_id: The call's id, or the task id of a Celery message.
@@ -187,7 +215,8 @@ class AsyncClient:
         Raises:
             InvalidArguments: The id is empty, too long or unprintable.
         """
-        return AsyncCall(self._backend, self.agent, checked_name("call's id", call_id))
+        call_id = checked_name("call's id", call_id)
+        return AsyncCall(self._backend, self.agent, call_id, user=self.user, may_be_anothers=self.user is not None)
 
     async def resources(self, server: str | None = None) -> list[dict[str, Any]]:
         """Lists the MCP resources that this agent may read.
@@ -199,7 +228,7 @@ class AsyncClient:
         Raises:
             ToolqError: The named server didn't answer, or the agent is past its rate.
         """
-        return await self._backend.list_items(self.agent, "resources/list", server)
+        return await self._backend.list_items(self.agent, "resources/list", server, self.user)
 
     async def resource_templates(self, server: str | None = None) -> list[dict[str, Any]]:
         """Lists the MCP resource templates that this agent may read.
@@ -210,7 +239,7 @@ class AsyncClient:
         Raises:
             ToolqError: The named server didn't answer, or the agent is past its rate.
         """
-        return await self._backend.list_items(self.agent, "resources/templates/list", server)
+        return await self._backend.list_items(self.agent, "resources/templates/list", server, self.user)
 
     async def prompts(self, server: str | None = None) -> list[dict[str, Any]]:
         """Lists the MCP prompts that this agent may use.
@@ -222,7 +251,7 @@ class AsyncClient:
         Raises:
             ToolqError: The named server didn't answer, or the agent is past its rate.
         """
-        return await self._backend.list_items(self.agent, "prompts/list", server)
+        return await self._backend.list_items(self.agent, "prompts/list", server, self.user)
 
     async def read_resource(self, uri: str, *, server: str | None = None) -> dict[str, Any]:
         """Reads a resource, and returns the MCP result, which has its `contents`.
@@ -237,7 +266,7 @@ class AsyncClient:
             Denied: The agent may not read the server's resources.
             ToolqError: The request ended without a result, as a call can.
         """
-        return await self._backend.read_item(self.agent, "resources/read", {"uri": uri}, server)
+        return await self._backend.read_item(self.agent, "resources/read", {"uri": uri}, server, self.user)
 
     async def get_prompt(
         self, name: str, arguments: Mapping[str, str] | None = None, *, server: str | None = None
@@ -255,7 +284,7 @@ class AsyncClient:
             ToolqError: The request ended without a result, as a call can.
         """
         params = {"name": name, "arguments": dict(arguments or {})}
-        return await self._backend.read_item(self.agent, "prompts/get", params, server)
+        return await self._backend.read_item(self.agent, "prompts/get", params, server, self.user)
 
     async def complete(
         self, ref: Mapping[str, str], argument: str, value: str, *, server: str | None = None
@@ -273,7 +302,7 @@ class AsyncClient:
             ToolqError: The request ended without a result, as a call can.
         """
         params = {"ref": dict(ref), "argument": {"name": argument, "value": value}}
-        return await self._backend.read_item(self.agent, "completion/complete", params, server)
+        return await self._backend.read_item(self.agent, "completion/complete", params, server, self.user)
 
     async def calls(
         self,
@@ -281,6 +310,7 @@ class AsyncClient:
         state: State | str | None = None,
         server: str | None = None,
         agent: str | None = None,
+        user: str | None = None,
         since: float | None = None,
         tool: str | None = None,
         key: str | None = None,
@@ -296,6 +326,7 @@ class AsyncClient:
             state: Only calls in this state.
             server: Only calls to this server.
             agent: Only calls of this agent.
+            user: Only calls for this user. By default it is the client's user, if it has one.
             since: Only calls made since this time, in seconds since the epoch.
             tool: Only calls to the tools whose public names match this pattern, such as `mcp__git__*`.
             key: Only calls that were made with this idempotency key, and their retries.
@@ -306,12 +337,15 @@ class AsyncClient:
         Raises:
             ValueError: There is no such state.
         """
-        wanted = CallFilter(None if state is None else State(state), server, agent, since)
+        user = self.user if user is None else checked_name("user", user)
+        wanted = CallFilter(None if state is None else State(state), server, agent, since, user)
         wanted = wanted._replace(tool=tool, key=key, code=code, tool_errors=tool_errors)
         return await self._backend.find(wanted, limit)
 
     def events(self, after: str | None = None) -> AsyncGenerator[Event, None]:
         """Yields the fleet's events as they happen, without end. A gateway leaves out those of other agents.
+
+        A client that has a user gets none about the calls or the logins of anyone else.
 
         Args:
             after: The id of the event to resume after, or `"0"` for the oldest that is kept. By default it starts now.
@@ -319,22 +353,23 @@ class AsyncClient:
         Raises:
             ValueError: `after` isn't an event's id.
         """
-        return self._backend.events(after)
+        return self._backend.events(after, self.user)
 
 
 class AsyncSession:
     """Calls that share one private connection to each stateful server. Get one from the client's `session`.
 
     Its calls to one such server run in the order in which they were accepted. Its calls to other servers are ordinary
-    ones. It belongs to the client's agent.
+    ones. It belongs to the client's agent and user.
 
     Attributes:
-        name: The name by which any process of that agent can use it.
+        name: The name by which any process of that agent and user can use it.
     """
 
     def __init__(self, client: AsyncClient, name: str | None) -> None:
         self.name = new_id() if name is None else checked_name("session", name)
         self._client = client
+        self._users = {client.user}  # a call that names another user is in that user's session of this name
         self._is_closed = False
 
     async def __aenter__(self) -> Self:
@@ -355,7 +390,7 @@ class AsyncSession:
             SessionLost: The session was closed, or its server's state is gone.
             ToolqError: The call was refused, or ended without a result.
         """
-        return await self._client.call(name, arguments, session=self._name_if_open(), **options)
+        return await self._client.call(name, arguments, session=self._name_if_open(options), **options)
 
     async def submit(self, name: str, arguments: Arguments = None, **options: Any) -> AsyncCall:
         """Submits a call in this session, and returns a handle on it once it is accepted.
@@ -369,14 +404,18 @@ class AsyncSession:
             SessionLost: The session was closed, or its server's state is gone.
             ToolqError: The call was refused.
         """
-        return await self._client.submit(name, arguments, session=self._name_if_open(), **options)
+        return await self._client.submit(name, arguments, session=self._name_if_open(options), **options)
 
     async def aclose(self) -> bool:
         """Ends the session's connections, once its accepted calls have run. Returns False if it had none."""
         self._is_closed = True
-        return await self._client._backend.close_session(self._client.agent, self.name)
+        backend, agent = self._client._backend, self._client.agent
+        closed = [await backend.close_session(agent, self.name, user=user) for user in list(self._users)]
+        return any(closed)
 
-    def _name_if_open(self) -> str:
+    def _name_if_open(self, options: Mapping[str, Any]) -> str:
         if self._is_closed:
             raise SessionLost("This session was closed, and its state is gone. Start a new one.")
+        if (user := options.get("user")) is not None:
+            self._users.add(checked_name("user", user))
         return self.name

@@ -1,6 +1,7 @@
 """A handle on one call."""
 
 from collections.abc import AsyncGenerator, Mapping
+from contextlib import aclosing, suppress
 from typing import Any
 
 import anyio
@@ -8,7 +9,7 @@ import msgspec
 
 from toolq_core.backend import Backend
 from toolq_core.calls import CallInfo, State, ToolSummary, unknown_call
-from toolq_core.errors import ToolqError
+from toolq_core.errors import ToolqError, UnknownCall
 from toolq_core.events import Event
 from toolq_core.names import operator_name
 from toolq_core.results import Result
@@ -23,11 +24,22 @@ class AsyncCall:
         id: The call's id, by which any process can `get` it.
     """
 
-    def __init__(self, backend: Backend, agent: str | None, call_id: str, tool: ToolSummary | None = None) -> None:
+    def __init__(
+        self,
+        backend: Backend,
+        agent: str | None,
+        call_id: str,
+        tool: ToolSummary | None = None,
+        *,
+        user: str | None = None,
+        may_be_anothers: bool = False,
+    ) -> None:
         self.id = call_id
         self._backend = backend
         self._agent = agent
         self._tool = tool
+        self._user = user
+        self._may_be_anothers = may_be_anothers  # until the record has shown that the call is for `user`
 
     def __repr__(self) -> str:
         return f"<Call {self.id}>"
@@ -38,7 +50,11 @@ class AsyncCall:
         Raises:
             UnknownCall: The id is wrong, or the call is past retention.
         """
-        return await self._backend.info(self.id)
+        info = await self._backend.info(self.id)
+        if self._may_be_anothers and info.user != self._user:
+            raise unknown_call(self.id)
+        self._may_be_anothers = False
+        return info
 
     async def state(self) -> State:
         """Returns the call's state as it is now.
@@ -54,6 +70,7 @@ class AsyncCall:
         Raises:
             ToolqError: The call ended without a result, or is unknown. The subclass says why.
         """
+        await self._require_own()
         return await self._backend.wait(self.id, None, self._tool)
 
     async def questions(self) -> dict[str, dict[str, Any]]:
@@ -71,6 +88,7 @@ class AsyncCall:
             if update["type"] == "question":
                 waiting.cancel()
 
+        await self._require_own()
         while not (questions := await self._backend.questions(self.id)):
             with anyio.CancelScope() as waiting:
                 try:
@@ -81,20 +99,20 @@ class AsyncCall:
         return questions
 
     async def answer(self, name: str, result: Mapping[str, Any]) -> bool:
-        """Answers one of the server's questions. Only the agent that made the call may.
+        """Answers one of the server's questions. Only the agent that made the call may, for the same user.
 
         Args:
             name: The question's name, as `questions` gave it.
             result: The MCP result, such as `{"action": "decline"}`.
 
         Returns:
-            False if the question isn't open to this agent.
+            False if the question isn't open to this agent and user.
         """
-        return await self._backend.answer(self.id, {name: {"result": result}}, self._agent)
+        return await self._backend.answer(self.id, {name: {"result": result}}, self._agent, user=self._user)
 
     async def late_result(self) -> Result | None:
         """Returns what the server answered to an interrupted call, if its worker came back with that, or else None."""
-        return await self._backend.late_result(self.id)
+        return await self._backend.late_result(self.id) if await self._is_own() else None
 
     async def cancel(self, *, by: str | None = None) -> bool:
         """Cancels the call. If it is running, its server is told, but may have acted already.
@@ -106,8 +124,10 @@ class AsyncCall:
             Whether the call is now cancelled. One that had ended in another way stays as it is.
 
         Raises:
-            UnknownCall: The call has no record. A Celery message with this id that is still on a queue won't run.
+            UnknownCall: The call has no record. A Celery message with this id that is still on a queue won't run,
+                unless the client has a user.
         """
+        await self._require_own()
         if state := await self._backend.cancel(self.id, None if by is None else operator_name(by)):
             return state is State.CANCELLED
         raise unknown_call(self.id, " If a Celery message with this id is still on a queue, it won't run.")
@@ -117,7 +137,7 @@ class AsyncCall:
 
         It returns None for a completed call, whose arguments aren't kept, and for an unknown one.
         """
-        stored = await self._backend.arguments(self.id)
+        stored = await self._backend.arguments(self.id) if await self._is_own() else None
         arguments = msgspec.json.decode(stored) if stored else None
         return arguments if isinstance(arguments, dict) else None  # a Celery message may have had something else
 
@@ -164,7 +184,9 @@ class AsyncCall:
             InvalidArguments: The call is open or has completed, or its arguments were never stored.
             ToolqError: The call is unknown, or the new one was refused.
         """
-        return AsyncCall(self._backend, self._agent, await self._backend.retry(self.id, operator_name(by)))
+        await self._require_own()
+        again = await self._backend.retry(self.id, operator_name(by))
+        return AsyncCall(self._backend, self._agent, again, user=self._user)
 
     def events(self) -> AsyncGenerator[Event, None]:
         """Yields this call's events, from its start to its `tool_result`, as far as they are still kept.
@@ -172,9 +194,25 @@ class AsyncCall:
         Raises:
             UnknownCall: The id is wrong, or the call is past retention.
         """
-        return self._backend.call_events(self.id)
+        return self._own_events() if self._may_be_anothers else self._backend.call_events(self.id)
+
+    async def _own_events(self) -> AsyncGenerator[Event, None]:
+        await self._require_own()
+        async with aclosing(self._backend.call_events(self.id)) as events:
+            async for event in events:
+                yield event
+
+    async def _require_own(self) -> None:
+        if self._may_be_anothers:
+            await self.info()
+
+    async def _is_own(self) -> bool:
+        with suppress(UnknownCall):
+            await self._require_own()
+        return not self._may_be_anothers
 
     async def _decide(self, approve: bool, by: str | None, reason: str | None) -> bool:
+        await self._require_own()
         decided = await self._backend.decide(self.id, approve=approve, by=operator_name(by), reason=reason)
         if decided is None:
             raise unknown_call(self.id)

@@ -4,6 +4,7 @@ The docstrings are repeated here, because editors read only the source. A test k
 """
 
 import builtins
+import copy
 from collections.abc import Collection, Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any, Self
@@ -38,6 +39,8 @@ class Client:
             which is called for the first request and whenever the gateway refuses the last token that it gave.
         agent: The name to act under. It selects permissions and skills, and scopes keys and sessions. A gateway takes
             it from the token, and refuses any other.
+        user: The person to act for. Calls then use that user's credentials, keys and sessions, and `get`, `calls`
+            and `events` show only that user's calls. A gateway refuses a user that the token may not name.
         namespace: Which fleet, if several share the Redis. By default it is TOOLQ_NAMESPACE.
         data_dir: The data folder of the local stack. By default it is TOOLQ_DATA_DIR, or else the user's own.
         outage_timeout: For how many seconds to wait for Redis or the gateway to come back. A client that has never
@@ -46,11 +49,12 @@ class Client:
 
     Attributes:
         agent: The name that it acts under.
+        user: The person that it acts for.
         skills: The agent's skills.
 
     Raises:
         BrokerUnavailable: No Redis is named, and no local stack is running.
-        InvalidArguments: The agent's name is empty, too long or unprintable.
+        InvalidArguments: The agent's or the user's name is empty, too long or unprintable.
         ValueError: The URL, the token or the namespace is malformed.
     """
 
@@ -60,6 +64,7 @@ class Client:
         *,
         token: Token = None,
         agent: str | None = None,
+        user: str | None = None,
         namespace: str | None = None,
         data_dir: str | None = None,
         outage_timeout: float = 30,
@@ -69,12 +74,15 @@ class Client:
             url or redis_url,
             token=token,
             agent=agent,
+            user=user,
             namespace=namespace,
             data_dir=data_dir,
             outage_timeout=outage_timeout,
         )
         self._portal = Portal()
+        self._owns_portal = True
         self.agent = agent
+        self.user = user
         self.skills = Skills(self._client.skills, self._portal)
 
     def __enter__(self) -> Self:
@@ -85,8 +93,24 @@ class Client:
 
     def close(self) -> None:
         """Closes the connections. Accepted calls go on, and whatever still waits for one gets `BrokerUnavailable`."""
-        if not self._portal.closed:
+        if self._owns_portal and not self._portal.closed:
             self._portal.close(self._client.aclose())
+
+    def for_user(self, user: str) -> Self:
+        """Returns a client that acts for a user, over this one's connections. It costs nothing, and needs no closing.
+
+        Example:
+            ann = fleet.for_user("ann")
+
+        Args:
+            user: The person to act for.
+
+        Raises:
+            InvalidArguments: The name is empty, too long or unprintable.
+        """
+        client = copy.copy(self)
+        vars(client).update(_client=self._client.for_user(user), user=user, _owns_portal=False)
+        return client
 
     def tools(self) -> Catalog:
         """Returns the tools that this agent may use. If nothing has changed, the same object comes back."""
@@ -113,12 +137,12 @@ class Client:
         Args:
             name: The tool's public name, as the catalog has it.
             arguments: A mapping, a pydantic model, a dataclass or the like, or a JSON object as text or bytes.
-            key: An idempotency key. This agent's calls with the same key are one call.
+            key: An idempotency key. This agent's calls with the same key, for the same user, are one call.
             timeout: For how many seconds the tool may run. By default, its server's config says.
             queue_timeout: For how many seconds the call may wait for a worker. By default, its server's config says.
             priority: From 0, which runs first, to 9.
             session: The name of the session to run in, for a server that keeps state.
-            user: The person to make the call for, with their own credentials, keys and sessions.
+            user: The person to make the call for, with their own credentials and keys. By default, the client's user.
 
         Returns:
             The tool's result. A tool's own failure is a result too, with `is_error` set.
@@ -147,12 +171,12 @@ class Client:
         Args:
             name: The tool's public name, as the catalog has it.
             arguments: A mapping, a pydantic model, a dataclass or the like, or a JSON object as text or bytes.
-            key: An idempotency key. This agent's calls with the same key are one call.
+            key: An idempotency key. This agent's calls with the same key, for the same user, are one call.
             timeout: For how many seconds the tool may run. By default, its server's config says.
             queue_timeout: For how many seconds the call may wait for a worker. By default, its server's config says.
             priority: From 0, which runs first, to 9.
             session: The name of the session to run in, for a server that keeps state.
-            user: The person to make the call for, with their own credentials, keys and sessions.
+            user: The person to make the call for, with their own credentials and keys. By default, the client's user.
             answers: The kinds of question that you will answer for the server: `elicitation`, `sampling` and `roots`.
 
         Returns:
@@ -179,6 +203,8 @@ class Client:
 
     def get(self, call_id: str) -> "Call":
         """Returns a handle on a call that any process submitted. Whether it exists shows when the handle is used.
+
+        To a client that has a user, any call that isn't for that user is unknown.
 
         Args:
             call_id: The call's id, or the task id of a Celery message.
@@ -278,6 +304,7 @@ class Client:
         state: State | str | None = None,
         server: str | None = None,
         agent: str | None = None,
+        user: str | None = None,
         since: float | None = None,
         tool: str | None = None,
         key: str | None = None,
@@ -293,6 +320,7 @@ class Client:
             state: Only calls in this state.
             server: Only calls to this server.
             agent: Only calls of this agent.
+            user: Only calls for this user. By default it is the client's user, if it has one.
             since: Only calls made since this time, in seconds since the epoch.
             tool: Only calls to the tools whose public names match this pattern, such as `mcp__git__*`.
             key: Only calls that were made with this idempotency key, and their retries.
@@ -308,6 +336,7 @@ class Client:
                 state=state,
                 server=server,
                 agent=agent,
+                user=user,
                 since=since,
                 tool=tool,
                 key=key,
@@ -319,6 +348,8 @@ class Client:
 
     def events(self, after: str | None = None) -> Iterator[Event]:
         """Yields the fleet's events as they happen, without end. A gateway leaves out those of other agents.
+
+        A client that has a user gets none about the calls or the logins of anyone else.
 
         Args:
             after: The id of the event to resume after, or `"0"` for the oldest that is kept. By default it starts now.
@@ -333,10 +364,10 @@ class Session:
     """Calls that share one private connection to each stateful server. Get one from the client's `session`.
 
     Its calls to one such server run in the order in which they were accepted. Its calls to other servers are ordinary
-    ones. It belongs to the client's agent.
+    ones. It belongs to the client's agent and user.
 
     Attributes:
-        name: The name by which any process of that agent can use it.
+        name: The name by which any process of that agent and user can use it.
     """
 
     def __init__(self, session: AsyncSession, portal: Portal) -> None:
@@ -516,14 +547,14 @@ class Call:
         return self._portal.run(self._call.questions())
 
     def answer(self, name: str, result: Mapping[str, Any]) -> bool:
-        """Answers one of the server's questions. Only the agent that made the call may.
+        """Answers one of the server's questions. Only the agent that made the call may, for the same user.
 
         Args:
             name: The question's name, as `questions` gave it.
             result: The MCP result, such as `{"action": "decline"}`.
 
         Returns:
-            False if the question isn't open to this agent.
+            False if the question isn't open to this agent and user.
         """
         return self._portal.run(self._call.answer(name, result))
 
@@ -541,7 +572,8 @@ class Call:
             Whether the call is now cancelled. One that had ended in another way stays as it is.
 
         Raises:
-            UnknownCall: The call has no record. A Celery message with this id that is still on a queue won't run.
+            UnknownCall: The call has no record. A Celery message with this id that is still on a queue won't run,
+                unless the client has a user.
         """
         return self._portal.run(self._call.cancel(by=by))
 

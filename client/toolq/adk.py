@@ -5,7 +5,7 @@ from functools import partial
 from itertools import pairwise
 from typing import Any
 
-from toolq._adapters.calls import AnyClient, Offer, call, catalog_of, offers
+from toolq._adapters.calls import AnyClient, Offer, UserOf, acting_for, call, catalog_of, offers
 from toolq._adapters.extras import needs_extra
 from toolq._adapters.keys import Place, as_meant, digest, run_of, warn_unsaved
 
@@ -23,7 +23,9 @@ __all__ = ["toolset"]
 _ABORTED = "INVOCATION_ABORTED"  # marks the responses that ADK makes up for the open calls of a cancelled run
 
 
-def toolset(fleet: AnyClient, *, tool_filter: ToolPredicate | list[str] | None = None) -> BaseToolset:
+def toolset(
+    fleet: AnyClient, *, tool_filter: ToolPredicate | list[str] | None = None, user: UserOf[ToolContext] = None
+) -> BaseToolset:
     """Returns the fleet's tools as an ADK toolset. It reads the catalog at each invocation.
 
     Example:
@@ -32,24 +34,30 @@ def toolset(fleet: AnyClient, *, tool_filter: ToolPredicate | list[str] | None =
     Args:
         fleet: A `Client` or an `AsyncClient`. Closing the toolset leaves it open.
         tool_filter: The names of the tools to offer, or a predicate. By default all are offered.
+        user: The person to act for, or a function that finds them from the tool's context, such as
+            `lambda context: context.user_id`. By default, and if the function returns None, it is the client's user.
     """
-    return _AdkToolset(fleet, tool_filter)
+    return _AdkToolset(fleet, tool_filter, user)
 
 
 class _AdkToolset(BaseToolset):
-    def __init__(self, fleet: AnyClient, tool_filter: ToolPredicate | list[str] | None) -> None:
+    def __init__(
+        self, fleet: AnyClient, tool_filter: ToolPredicate | list[str] | None, user: UserOf[ToolContext]
+    ) -> None:
         super().__init__(tool_filter=tool_filter)
         self._fleet = fleet
+        self._user = user
 
     async def get_tools(self, readonly_context: ReadonlyContext | None = None) -> list[BaseTool]:
-        every = [_AdkTool(self._fleet, offer) for offer in offers(await catalog_of(self._fleet))]
+        every = [_AdkTool(self._fleet, offer, self._user) for offer in offers(await catalog_of(self._fleet))]
         return [tool for tool in every if self._is_tool_selected(tool, readonly_context)]
 
 
 class _AdkTool(BaseTool):
-    def __init__(self, fleet: AnyClient, offer: Offer) -> None:
+    def __init__(self, fleet: AnyClient, offer: Offer, user: UserOf[ToolContext]) -> None:
         super().__init__(name=offer.tool.name, description=offer.tool.description)
         self._fleet = fleet
+        self._user = user
         self._tool, self._schema = offer
 
     def _get_declaration(self) -> types.FunctionDeclaration:
@@ -60,7 +68,8 @@ class _AdkTool(BaseTool):
     async def run_async(self, *, args: dict[str, Any], tool_context: ToolContext) -> dict[str, Any]:
         session = tool_context.session
         conversation = f"{session.app_name}/{session.user_id}/{session.id}"
-        reply = await call(self._fleet, self._tool, args, conversation, partial(_locate, tool_context, self._schema))
+        fleet = acting_for(self._fleet, self._user, tool_context)
+        reply = await call(fleet, self._tool, args, conversation, partial(_locate, tool_context, self._schema))
         if reply.is_error:
             return {"error": reply.text}
         response: dict[str, Any] = {"result": reply.value} if reply.text else {}

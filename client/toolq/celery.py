@@ -49,6 +49,7 @@ def signature(
     *,
     server: str | None = None,
     agent: str | None = None,
+    user: str | None = None,
     key: str | None = None,
     session: str | None = None,
     timeout: float | None = None,
@@ -63,7 +64,8 @@ def signature(
         server: The tool's server. By default it is looked up in the catalog: on the app's broker if that is the
             fleet's Redis, and otherwise on the Redis that `toolq.Client()` would use.
         agent: The name to act under.
-        key: An idempotency key. This agent's calls with the same key are one call.
+        user: The person to make the call for, with their own credentials, keys and sessions.
+        key: An idempotency key. This agent's calls with the same key, for the same user, are one call.
         session: The name of the session to run in, for a server that keeps state.
         timeout: For how many seconds the tool may run. By default, its server's config says.
         raise_on_error: Whether a result with `isError` fails the step, so that the rest of its chain doesn't run. The
@@ -71,7 +73,7 @@ def signature(
         app: The Celery app that sends it. By default it is the current one.
 
     Raises:
-        InvalidArguments: The arguments aren't a JSON object, or the agent's name is unusable.
+        InvalidArguments: The arguments aren't a JSON object, or the agent's or the user's name is unusable.
         ToolqError: The lookup failed, for example with `UnknownTool`, `Denied` or `BrokerUnavailable`.
     """
     conf, agent = (app or current_app).conf, None if agent is None else checked_name("agent", agent)
@@ -91,6 +93,7 @@ def signature(
     text = encoded.json.decode()  # as text, because kombu would revive an object that has `__type__` and `__value__`
     given = {
         "agent": agent,
+        "user": None if user is None else checked_name("user", user),
         "key": key,
         "session": session,
         "timeout": timeout,

@@ -7,7 +7,7 @@ from typing import Any, overload
 import anyio
 from anyio.from_thread import start_blocking_portal
 
-from toolq._adapters.calls import AnyClient, ToolsAtHand, call, offers, on_thread
+from toolq._adapters.calls import AnyClient, ToolsAtHand, UserOf, acting_for, call, offers, on_thread
 from toolq._adapters.extras import needs_extra
 from toolq._adapters.keys import Place, Run, as_meant, run_of, warn_unsaved
 from toolq._async_client import AsyncClient
@@ -37,10 +37,12 @@ _Read = Callable[[BaseCheckpointSaver[Any], RunnableConfig], Awaitable[Checkpoin
 
 
 @overload
-def tools(fleet: AsyncClient) -> Coroutine[Any, Any, list[BaseTool]]: ...
+def tools(fleet: AsyncClient, *, user: UserOf[RunnableConfig] = None) -> Coroutine[Any, Any, list[BaseTool]]: ...
 @overload
-def tools(fleet: Client) -> ToolsAtHand[BaseTool]: ...
-def tools(fleet: AnyClient) -> Coroutine[Any, Any, list[BaseTool]] | list[BaseTool]:
+def tools(fleet: Client, *, user: UserOf[RunnableConfig] = None) -> ToolsAtHand[BaseTool]: ...
+def tools(
+    fleet: AnyClient, *, user: UserOf[RunnableConfig] = None
+) -> Coroutine[Any, Any, list[BaseTool]] | list[BaseTool]:
     """Returns the tools that the fleet now offers, as LangChain tools.
 
     Example:
@@ -49,11 +51,13 @@ def tools(fleet: AnyClient) -> Coroutine[Any, Any, list[BaseTool]] | list[BaseTo
     Args:
         fleet: With an `AsyncClient`, await this, and use `ainvoke`. A `Client` needs no `await`, and its tools serve
             both `invoke` and `ainvoke`.
+        user: The person to act for, or a function that finds them from the run's config, or with LangGraph's
+            `get_runtime`. By default, and if the function returns None, it is the client's user.
     """
 
     def convert(catalog: Catalog) -> list[BaseTool]:
         return [
-            _LangChainTool(name=tool.name, description=tool.description, args_schema=schema).bound_to(fleet, tool)
+            _LangChainTool(name=tool.name, description=tool.description, args_schema=schema).bound_to(fleet, tool, user)
             for tool, schema in offers(catalog)
         ]
 
@@ -68,26 +72,31 @@ class _LangChainTool(BaseTool):
 
     _fleet: AnyClient = PrivateAttr()
     _tool: Tool = PrivateAttr()
+    _user: UserOf[RunnableConfig] = PrivateAttr()
 
-    def bound_to(self, fleet: AnyClient, tool: Tool) -> BaseTool:
-        self._fleet, self._tool = fleet, tool
+    def bound_to(self, fleet: AnyClient, tool: Tool, user: UserOf[RunnableConfig]) -> BaseTool:
+        self._fleet, self._tool, self._user = fleet, tool, user
         self.response_format, self.handle_tool_error = "content_and_artifact", True
         return self
 
     def _run(self, /, **arguments: Any) -> tuple[Any, Any]:
         if isinstance(self._fleet, AsyncClient):
             raise TypeError("These tools have an AsyncClient. Use `ainvoke`, or get them with a toolq.Client.")
+        fleet = acting_for(self._fleet, self._user, config := ensure_config())
         with start_blocking_portal() as portal:
-            output: tuple[Any, Any] = portal.call(self._call, arguments, ensure_config(), _read_on_thread)
+            output: tuple[Any, Any] = portal.call(self._call, fleet, arguments, config, _read_on_thread)
         return output
 
     async def _arun(self, /, **arguments: Any) -> tuple[Any, Any]:
-        return await self._call(arguments, ensure_config(), _read)
+        fleet = acting_for(self._fleet, self._user, config := ensure_config())
+        return await self._call(fleet, arguments, config, _read)
 
-    async def _call(self, arguments: dict[str, Any], config: RunnableConfig, read: _Read) -> tuple[Any, Any]:
+    async def _call(
+        self, fleet: AnyClient, arguments: dict[str, Any], config: RunnableConfig, read: _Read
+    ) -> tuple[Any, Any]:
         task = config.get("configurable", {})
         locate = partial(_locate, task, read, [self._tool.name, as_meant(arguments, self.args_schema)])
-        reply = await call(self._fleet, self._tool, arguments, _conversation(task), locate)
+        reply = await call(fleet, self._tool, arguments, _conversation(task), locate)
         if reply.is_error:
             raise ToolException(reply.text)
         blocks = [{"type": "text", "text": reply.text}] if reply.text else []

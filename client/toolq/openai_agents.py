@@ -9,7 +9,7 @@ from functools import partial
 from typing import Any, overload
 from weakref import WeakKeyDictionary
 
-from toolq._adapters.calls import AnyClient, Offer, ToolsAtHand, call, offers, on_thread
+from toolq._adapters.calls import AnyClient, Offer, ToolsAtHand, UserOf, acting_for, call, offers, on_thread
 from toolq._adapters.extras import needs_extra
 from toolq._adapters.keys import Place, Run, as_meant, digest, run_of, warn_unsaved
 from toolq._adapters.openai_runs import running_session
@@ -24,6 +24,7 @@ with needs_extra("openai-agents"):
 __all__ = ["tools"]
 
 _SessionOf = agents.Session | Callable[[ToolContext[Any]], agents.Session] | None
+_UserOf = UserOf[ToolContext[Any]]
 _EVERY_ITEM = 2**31 - 1
 _HANDOFF = re.compile(r'\{"assistant": ".*"\}')  # the output that the SDK gives one
 
@@ -33,11 +34,13 @@ _sessions: WeakKeyDictionary[Run, agents.Session | None] = WeakKeyDictionary()
 
 
 @overload
-def tools(fleet: AsyncClient, *, session: _SessionOf = None) -> Coroutine[Any, Any, list[agents.Tool]]: ...
-@overload
-def tools(fleet: Client, *, session: _SessionOf = None) -> ToolsAtHand[agents.Tool]: ...
 def tools(
-    fleet: AnyClient, *, session: _SessionOf = None
+    fleet: AsyncClient, *, session: _SessionOf = None, user: _UserOf = None
+) -> Coroutine[Any, Any, list[agents.Tool]]: ...
+@overload
+def tools(fleet: Client, *, session: _SessionOf = None, user: _UserOf = None) -> ToolsAtHand[agents.Tool]: ...
+def tools(
+    fleet: AnyClient, *, session: _SessionOf = None, user: _UserOf = None
 ) -> Coroutine[Any, Any, list[agents.Tool]] | list[agents.Tool]:
     """Returns the tools that the fleet now offers, as `FunctionTool`s.
 
@@ -49,6 +52,8 @@ def tools(
         fleet: With an `AsyncClient`, await this. A `Client` needs no `await`.
         session: The `Session` that the `Runner` gets, or a function that finds it from the tool's context. By default
             the tools look it up in the Runner, which relies on the SDK's internals.
+        user: The person to act for, or a function that finds them from the tool's context, such as in `ctx.context`.
+            By default, and if the function returns None, it is the client's user.
     """
 
     def convert(catalog: Catalog) -> list[agents.Tool]:
@@ -57,7 +62,7 @@ def tools(
                 tool.name,
                 tool.description,
                 schema,
-                partial(_invoke, fleet, catalog, Offer(tool, schema), session),
+                partial(_invoke, fleet, catalog, Offer(tool, schema), session, user),
                 strict_json_schema=False,  # few servers' schemas meet the rules of strict mode
                 custom_data_extractor=lambda done: _custom_data.pop(done.tool_context, None),
             )
@@ -71,7 +76,13 @@ def tools(
 
 
 async def _invoke(
-    fleet: AnyClient, catalog: Catalog, offer: Offer, session_of: _SessionOf, ctx: ToolContext[Any], arguments: str
+    fleet: AnyClient,
+    catalog: Catalog,
+    offer: Offer,
+    session_of: _SessionOf,
+    user: _UserOf,
+    ctx: ToolContext[Any],
+    arguments: str,
 ) -> object:
     session = session_of(ctx) if callable(session_of) else session_of
     if session is None:
@@ -79,7 +90,7 @@ async def _invoke(
     group = ctx.run_config and ctx.run_config.group_id
     conversation = (group or run_of(ctx.usage)) if session is None else session.session_id
     locate = partial(_locate, session, ctx, catalog, offer, arguments)
-    reply = await call(fleet, offer.tool, arguments, conversation, locate)
+    reply = await call(acting_for(fleet, user, ctx), offer.tool, arguments, conversation, locate)
     if reply.structured is not None:
         _custom_data[ctx] = {"structured_content": reply.structured}
     if not reply.images:

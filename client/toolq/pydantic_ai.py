@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
-from toolq._adapters.calls import AnyClient, call, catalog_of, offers
+from toolq._adapters.calls import AnyClient, UserOf, acting_for, call, catalog_of, offers
 from toolq._adapters.extras import needs_extra
 from toolq._adapters.keys import Place, Run, as_meant, digest, warn_unsaved
 from toolq_core.tools import Tool
@@ -31,7 +31,9 @@ __all__ = ["toolset"]
 _ANY_OBJECT = SchemaValidator(core_schema.dict_schema(core_schema.str_schema()))  # the worker checks the rest
 
 
-def toolset(fleet: AnyClient, *, save: Callable[[RunContext[Any]], object] | None = None) -> AbstractToolset[Any]:
+def toolset(
+    fleet: AnyClient, *, save: Callable[[RunContext[Any]], object] | None = None, user: UserOf[RunContext[Any]] = None
+) -> AbstractToolset[Any]:
     """Returns the fleet's tools as a Pydantic AI toolset. It reads the catalog at each step of a run.
 
     Example:
@@ -41,8 +43,10 @@ def toolset(fleet: AnyClient, *, save: Callable[[RunContext[Any]], object] | Non
         fleet: A `Client` or an `AsyncClient`.
         save: A function, sync or async, that stores `ctx.messages`. It is called before each call of a tool that isn't
             repeatable. To resume, run the agent with those messages as `message_history`, and no prompt.
+        user: The person to act for, or a function that finds them from the run's context, such as in `ctx.deps`. By
+            default, and if the function returns None, it is the client's user.
     """
-    return _PydanticToolset(fleet, save)
+    return _PydanticToolset(fleet, save, user)
 
 
 @dataclass(kw_only=True)
@@ -54,6 +58,7 @@ class _PydanticTool(ToolsetTool[Any]):
 class _PydanticToolset(AbstractToolset[Any]):
     fleet: AnyClient
     save: Callable[[RunContext[Any]], object] | None
+    user: UserOf[RunContext[Any]]
 
     @property
     def id(self) -> str:
@@ -76,7 +81,7 @@ class _PydanticToolset(AbstractToolset[Any]):
     ) -> ToolReturn[Any]:
         assert isinstance(tool, _PydanticTool)
         reply = await call(
-            self.fleet,
+            acting_for(self.fleet, self.user, ctx),
             tool.tool,
             tool_args,
             ctx.conversation_id,

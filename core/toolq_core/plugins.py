@@ -101,12 +101,14 @@ class ToolCall:
         agent: The calling agent, or None if the caller gave no name.
         arguments: The arguments, already checked against the tool's schema. A before-hook may change them, and they
             are then checked again. Changes by other hooks don't reach the tool.
+        user: The person that the call is made for, or None.
     """
 
     id: str
     tool: Tool
     agent: str | None
     arguments: dict[str, Any]
+    user: str | None = None
 
 
 BeforeHook = Callable[[ToolCall], Awaitable[None] | None]

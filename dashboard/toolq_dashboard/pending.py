@@ -22,6 +22,7 @@ def describe_call(info: CallInfo) -> Json:
         "id": info.id,
         "tool": info.tool,
         "agent": info.agent,
+        "user": info.user,
         "time": (info.finished or info.created) / 1000,
         "code": info.code,
         "message": one_line(info.message or "", 500),

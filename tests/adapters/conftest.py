@@ -24,7 +24,7 @@ SERVERS = {
     "shell": puppet(sessions=True),
 }
 TOKEN = "token-of-clerk"
-AGENTS = {"clerk": {"allow": ["*"], "requireApproval": ["mcp__p__typed"], "token": TOKEN}}
+AGENTS = {"clerk": {"allow": ["*"], "requireApproval": ["mcp__p__typed"], "token": TOKEN, "actsFor": ["*"]}}
 
 
 @pytest.fixture(scope="module")

@@ -11,6 +11,7 @@ import pytest
 
 import toolq
 from tests.adapters.agents import FRAMEWORKS
+from tests.adapters.conftest import TOKEN
 from tests.support.harness import is_alive
 from tests.support.stored import delete_keys
 from tests.support.waiting import until
@@ -556,3 +557,29 @@ def test_an_adapter_has_one_function_whose_docstring_names_every_parameter(frame
     module = getattr(toolq, framework)
     (function,) = (getattr(module, name) for name in module.__all__)
     assert [each for each in inspect.signature(function).parameters if f"{each}:" not in function.__doc__] == []
+
+
+# Users
+
+
+@each_framework
+async def test_each_runs_calls_are_for_the_user_in_its_context(agent, running, tag):
+    for user in (f"ann {tag}", f"bob {tag}"):
+        await agent.turn([charge(tag)], user=user)
+        assert [call.state for call in running.client.calls(user=user)] == ["completed"]
+
+
+@pytest.mark.parametrize("framework", ["langchain"])
+async def test_a_sync_clients_tools_find_the_user_too(agent, running, tag):
+    with toolq.Client(running.gateway.url, token=TOKEN) as agent.client:
+        await agent.turn([charge(tag)], user=tag, variant="invoke")
+    assert len(running.client.calls(user=tag)) == 1
+
+
+@pytest.mark.parametrize("framework", ["openai_agents"])
+async def test_two_users_conversations_that_look_alike_share_no_call(agent, running, tag):
+    for count, user in enumerate(["ann", "bob"], 1):
+        await cancel_when(lambda count=count: running.runs(tag) == count, agent.turn([slow_charge(tag)], user=user))
+    running.release(tag)
+    await agent.turn([slow_charge(tag)], user="ann")
+    assert running.runs(tag) == 2

@@ -42,9 +42,11 @@ def test_any_batches_with_faults_keep_the_guarantees_and_the_counts(run_example,
 
 
 def submission(call_id):
-    """The calls differ in their agent and their size, and some have a key or a session."""
+    """The calls differ in their agent, their user and their size, and some have a key or a session."""
     number = IDS.index(call_id)
-    options = CallOptions(key=call_id if number % 3 == 0 else None)
+    options = CallOptions(
+        key=call_id if number % 3 == 0 else None, user=[None, None, "ann", "ann", "ann", "bob", "bob", None][number]
+    )
     request = CallRequest(f"agent {number % 2}", TOOL.name, {}, options, id=call_id)
     arguments = encode_arguments({"text": "x" * 400 * number}, Limits())
     return Submission(request, TOOL, arguments, QueueLimits(), session="s" if number in (2, 4) else None)
@@ -82,7 +84,7 @@ class Play:
             case "claim" if holder and await holder.claim(TOOL, "current"):
                 self.sent[call_id, holder.record.deliveries] = 1
             case "complete" if holder and self.sent[call_id, holder.record.deliveries]:
-                await holder.complete(b'{"content":[]}')
+                await holder.complete(b'{"content":[]}', is_error=False)
             case "fail" if holder:
                 await holder.fail(ServerError("no", may_have_run=True), TOOL)
             case "release" if holder and not self.sent[call_id, holder.record.deliveries]:
@@ -126,8 +128,11 @@ class Play:
         """Against the records, which are the truth."""
         found = [await read_record(self.link, call_id) for call_id in self.submitted]
         open_calls = [record for record in found if not record.state.final]
-        expected = Counter(f"calls\t{record.agent}" for record in open_calls)
-        expected += Counter(f"running\ts\t{record.agent}" for record in open_calls if record.lease)
+        expected = Counter()
+        for record in open_calls:
+            for users in ("", "\t", f"\t{record.user}") if record.user else ("",):
+                expected[f"calls\t{record.agent}{users}"] += 1
+                expected[f"running\ts\t{record.agent}{users}"] += bool(record.lease)
         expected += Counter(calls=len(open_calls), keys=sum(bool(record.key) for record in open_calls))
         counts = await self.link.read_hash(self.link.keys.open_counts)
         assert {name: int(count) for name, count in counts.items() if name[:4] in ("call", "runn", "keys")} == expected

@@ -15,7 +15,7 @@ from toolq_broker.delivery import deliveries
 from toolq_broker.operate import actions, audit
 from toolq_broker.redis.address import Address
 from toolq_core.arguments import encode_arguments
-from toolq_core.calls import CallRequest
+from toolq_core.calls import CallOptions, CallRequest
 from toolq_core.errors import ServerError
 from toolq_core.limits import Limits, QueueLimits, Rate
 from toolq_core.tools import Tool
@@ -52,10 +52,11 @@ def run_example(redis_server):
 @given(
     st.booleans(),
     st.booleans(),
+    st.sampled_from([None, "ann"]),
     st.lists(st.tuples(st.sampled_from(STEPS), st.integers(0, 3)), min_size=6, max_size=40),
 )
-def test_any_order_of_steps_keeps_the_guarantees(run_example, repeatable, in_session, steps):
-    run_example(repeatable, in_session, steps)
+def test_any_order_of_steps_keeps_the_guarantees(run_example, repeatable, in_session, user, steps):
+    run_example(repeatable, in_session, user, steps)
 
 
 async def test_one_calls_steps_keep_their_order_in_a_shared_round_trip(redis_server):
@@ -75,10 +76,10 @@ async def outlast_delay(link, call_id):
         now = seconds * 1000 + microseconds // 1000
 
 
-async def play(link, repeatable, in_session, steps):
+async def play(link, repeatable, in_session, user, steps):
     tool = Tool("mcp__s__t", "s", "stdio", "read", "guess", repeatable, {"name": "t"})
     submission = Submission(
-        CallRequest("agent", tool.name, {}, id="call"),
+        CallRequest("agent", tool.name, {}, CallOptions(user=user), id="call"),
         tool,
         encode_arguments({}, Limits()),
         QueueLimits(),
@@ -105,7 +106,7 @@ async def play(link, repeatable, in_session, steps):
                 sent.add(holder.record.deliveries)
             case "complete" if holder and holder.record.deliveries in sent:
                 answered.add(holder.record.deliveries)
-                await holder.complete(b'{"content":[],"turn":%d}' % holder.record.deliveries)
+                await holder.complete(b'{"content":[],"turn":%d}' % holder.record.deliveries, is_error=False)
             case "fail" if holder:
                 await holder.fail(ServerError("no", may_have_run=holder.record.deliveries in sent), tool)
             case "release" | "delay" if holder and holder.record.deliveries not in answered:
@@ -140,6 +141,7 @@ async def play(link, repeatable, in_session, steps):
     assert [entry["type"] async for entry in audit.read(link)].count("call") == 1
     keys = link.keys
     assert await link.command("EXISTS", keys.open_counts, keys.held, keys.parked, keys.session_calls + "s") == 0
+    assert await link.command("EXISTS", keys.queue + "s", keys.bundle + "s\t\t0\tagent\t") == 0
     assert await link.command("ZCARD", keys.server_rate + "60000:s") >= bool(sent)
     assert await link.command("EXISTS", link.keys.open, *(link.keys.taken + lease for lease in leases)) == 0
 

@@ -28,7 +28,7 @@ SERVERS = {
     "stateful": puppet(sessions=True),
 }
 AGENTS = {
-    "root": {"allow": ["*"], "token": "token-of-root"},
+    "root": {"allow": ["*"], "token": "token-of-root", "actsFor": ["*"]},
     "slow": {"allow": ["*"], "token": "token-of-slow", "rate": "1/h"},
 }
 BLOCKS = [

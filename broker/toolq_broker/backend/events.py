@@ -21,10 +21,13 @@ async def cursor(link: Link, after: str | None) -> str:
     return after or await logs.end_of(link, link.keys.events)
 
 
-async def of_fleet(link: Link, after: str | None) -> AsyncGenerator[Event, None]:
+async def of_fleet(link: Link, after: str | None, user: str | None = None) -> AsyncGenerator[Event, None]:
+    """With a `user`, it leaves out the events about any other calls and logins."""
     async with aclosing(logs.read(link, [link.keys.events], await cursor(link, after), follow=True)) as entries:
         async for entry, place, _ in entries:
-            yield _as_event(entry, place)
+            event = _as_event(entry, place)
+            if user in (None, event.user) or not (event.call_id or event.user):
+                yield event
 
 
 async def of_call(link: Link, call_id: str) -> AsyncGenerator[Event, None]:

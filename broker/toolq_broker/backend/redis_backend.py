@@ -98,8 +98,8 @@ class RedisBackend:
     async def late_result(self, call_id: str) -> Result | None:
         return await records.read_late_result(self.link, call_id)
 
-    def events(self, after: str | None) -> AsyncGenerator[Event, None]:
-        return events.of_fleet(self.link, after)
+    def events(self, after: str | None, user: str | None = None) -> AsyncGenerator[Event, None]:
+        return events.of_fleet(self.link, after, user)
 
     def call_events(self, call_id: str) -> AsyncGenerator[Event, None]:
         return events.of_call(self.link, call_id)

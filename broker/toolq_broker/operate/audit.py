@@ -15,7 +15,7 @@ from toolq_core.errors import UsageError
 _NUMBERS = ("generation", "attempt", "waitMs", "runMs")
 # The names that the trail gives to a final record's fields.
 _NAMES = {
-    **{name: name for name in ("agent", "tool", "generation", "worker", "attempt", "state", "code")},
+    **{name: name for name in ("agent", "user", "tool", "generation", "worker", "attempt", "state", "code")},
     "server": "mcpServer",
     "digest": "argumentsDigest",
     "same_as": "sameAs",

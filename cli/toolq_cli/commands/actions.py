@@ -56,7 +56,8 @@ def _decision_command(decision: type[Decision]) -> Callable[..., None]:
     ) -> None:
         info, arguments = await require_held(target.link, call_id), await target.backend.arguments(call_id) or b"{}"
         shown = readable_json(msgspec.json.format(arguments).decode())
-        (say if as_json else print_text)(f"{info.agent or 'A caller with no name'} calls {info.tool} with\n{shown}")
+        caller = (info.agent or "A caller with no name") + (f", for {info.user}," if info.user else "")
+        (say if as_json else print_text)(f"{caller} calls {info.tool} with\n{shown}")
         if not dry_run:
             action = decision(call_id, reason, info.held_digest)
             await _perform(action, target, by, question=None if yes else f"{decision.__name__} it?")

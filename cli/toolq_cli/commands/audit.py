@@ -21,6 +21,7 @@ app = typer.Typer()
 async def audit(
     target: Target,
     agent: options.Agent = None,
+    user: options.ForUser = None,
     server: options.Server = None,
     tool: options.ToolPattern = None,
     state: options.InState = None,
@@ -38,7 +39,7 @@ async def audit(
     --json gives JSON Lines. A gap in the trail is reported whatever the filters are.
     """
     start = options.moment(since)
-    wanted = {"agent": agent, "state": state, "code": code, "type": kind, "isError": tool_errors}
+    wanted = {"agent": agent, "user": user, "state": state, "code": code, "type": kind, "isError": tool_errors}
 
     def matches(entry: dict[str, Any]) -> bool:
         return (
@@ -64,13 +65,14 @@ def _describe_gap(gap: dict[str, Any]) -> str:
 
 
 def _describe(entry: dict[str, Any]) -> str:
+    user = f"for {entry['user']}" if entry.get("user") else ""
     if entry["type"] == "call":
         shown = [entry.get(name) or "-" for name in ("id", "agent", "tool", "state")]
         shown.append(TOOL_ERROR if entry.get("isError") else entry.get("code") or "-")
         decided = f", decided by {entry['decidedBy']}" if "decidedBy" in entry else ""
-        return f"{' '.join(shown)} {entry['runMs']} ms{decided}"
+        return f"{' '.join(shown)} {entry['runMs']} ms{user and ' ' + user}{decided}"
     acted_on = entry.get("tool") or entry.get("server") or entry.get("worker")
-    subject = filter(None, [entry.get("callId"), entry.get("agent"), acted_on])
+    subject = filter(None, [entry.get("callId"), entry.get("agent"), acted_on, user])
     detail = json.dumps(entry["changes"], ensure_ascii=False) if "changes" in entry else entry.get("message")
     if entry["type"] == "tokens_changed":
         detail = "{added} added, {removed} removed, {remaining} now".format_map(entry)

@@ -42,6 +42,7 @@ async def call(
     assignments: Annotated[list[str] | None, typer.Argument(metavar="[NAME=VALUE]...")] = None,
     args: Annotated[str | None, typer.Option(metavar="JSON", help="The arguments, or @FILE, or - for stdin.")] = None,
     agent: options.Agent = None,
+    user: options.ForUser = None,
     key: Annotated[str | None, typer.Option(help="An idempotency key.")] = None,
     session: Annotated[str | None, typer.Option(metavar="NAME", help="For a stateful server.")] = None,
     timeout: Seconds = None,
@@ -103,6 +104,7 @@ async def calls(
     state: options.InState = None,
     server: options.Server = None,
     agent: options.Agent = None,
+    user: options.ForUser = None,
     tool: options.ToolPattern = None,
     key: Annotated[str | None, typer.Option(help="An idempotency key.")] = None,
     code: options.Code = None,
@@ -116,6 +118,7 @@ async def calls(
         state=state,
         server=server,
         agent=agent,
+        user=user,
         since=options.moment(since),
         tool=tool,
         key=key,
@@ -134,12 +137,13 @@ async def cancel(
     state: options.InState = None,
     server: options.Server = None,
     agent: options.Agent = None,
+    user: options.ForUser = None,
     since: options.Since = None,
     dry_run: options.DryRun = False,
     as_json: options.Json = False,
 ) -> None:
     """Cancel a call, or all the open calls that match the filters."""
-    found = await _choose(target, call_id, CallFilter(state, server, agent, options.moment(since)))
+    found = await _choose(target, call_id, CallFilter(state, server, agent, options.moment(since), user))
     chosen = [each.id for each in sorted(found, key=_furthest_from_running) if not each.state.final]
     await _act_on(target, [call_id] if call_id else chosen, None if dry_run else _cancel, as_json)
 
@@ -152,13 +156,14 @@ async def retry(
     state: options.InState = None,
     server: options.Server = None,
     agent: options.Agent = None,
+    user: options.ForUser = None,
     since: options.Since = None,
     force: Annotated[bool, typer.Option("--force", help="Even if a late result shows that the tool ran.")] = False,
     dry_run: options.DryRun = False,
     as_json: options.Json = False,
 ) -> None:
     """Run an interrupted or failed call again as a new one, or all that match the filters."""
-    found = await _choose(target, call_id, CallFilter(state, server, agent, options.moment(since)))
+    found = await _choose(target, call_id, CallFilter(state, server, agent, options.moment(since), user))
     chosen = [each.id for each in sorted(found, key=_oldest_first) if _awaits_retry(each, state)]
 
     async def check_and_retry(one: AsyncCall) -> AsyncCall:
@@ -177,8 +182,8 @@ async def retry(
 async def _choose(target: AgentTarget, call_id: str | None, wanted: CallFilter) -> list[CallInfo]:
     """The calls that match a command's filters, the oldest first. With an id instead of filters, there are none."""
     if bool(call_id) == any(wanted):
-        raise UsageError("Give either a call's id, or filters: --state, --server, --agent, --since.")
-    given = {name: value for name, value in wanted._asdict().items() if value}
+        raise UsageError("Give either a call's id, or filters: --state, --server, --agent, --user, --since.")
+    given = {name: value for name, value in wanted._asdict().items() if value not in (None, False)}
     return [] if call_id else (await target.client().calls(**given, limit=None))[::-1]
 
 
@@ -232,11 +237,13 @@ async def _cancel(one: AsyncCall) -> AsyncCall:
 
 @app.command("close-session")
 @with_target
-async def close_session(target: AgentTarget, name: str, agent: options.Agent = None) -> None:
+async def close_session(
+    target: AgentTarget, name: str, agent: options.Agent = None, user: options.ForUser = None
+) -> None:
     """End a session's processes once its calls have run. Its name may then be used afresh."""
-    if not await target.client(agent).session(name).aclose():
+    if not await target.client(agent, user).session(name).aclose():
         who = agent or ("The agent" if target.gateway else "A caller with no name")
-        raise ToolqError(f"{who} has no session named {name!r}.")
+        raise ToolqError(f"{who} has no session named {name!r}{f' for {user}' if user else ''}.")
 
 
 async def _follow(find: Callable[[], Awaitable[AsyncCall]], *, wait: bool, as_json: bool, is_own: bool | None) -> None:
@@ -297,12 +304,11 @@ def _print_calls(found: list[CallInfo], as_json: bool) -> None:
     if as_json:
         print_json({"calls": [info.to_json() for info in found]})
     elif found:
-        print_table(
-            ("ID", "CREATED", "STATE", "TOOL", "AGENT", "ERROR"),
-            (
-                (info.id, clock(info.created / 1000), info.state, info.tool, info.agent, _remark_on(info))
-                for info in found
-            ),
+        heads = ("ID", "CREATED", "STATE", "TOOL", "AGENT", "ERROR", *["USER"] * any(info.user for info in found))
+        rows = (
+            (info.id, clock(info.created / 1000), info.state, info.tool, info.agent, _remark_on(info), info.user)
+            for info in found
         )
+        print_table(heads, (row[: len(heads)] for row in rows))
     else:
         say("No call matches.")

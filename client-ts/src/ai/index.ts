@@ -19,6 +19,8 @@ export interface Options extends ToolsOptions {
    * one do, which is enough unless they are trimmed so far that two turns look alike.
    */
   turn?: string | number | undefined;
+  /** The person that the run is for, whose keys and sessions are their own. By default, the client's user. */
+  user?: string | undefined;
 }
 
 /**
@@ -27,8 +29,9 @@ export interface Options extends ToolsOptions {
  * @example
  * await generateText({ model, messages, tools: await tools(fleet, { conversation: chat.id }) });
  */
-export async function tools(fleet: Client, options: Options = {}): Promise<Record<string, Tool>> {
-  const { conversation, turn, schemas = "openai" } = options;
+export async function tools(client: Client, options: Options = {}): Promise<Record<string, Tool>> {
+  const { conversation, turn, user, schemas = "openai" } = options;
+  const fleet = user === undefined ? client : client.forUser(user);
   if (conversation === "" || turn === "") throw new TypeError("`conversation` and `turn` can't be empty.");
   // A null from a database mustn't become a name that all conversations share.
   const keys = new Keys(conversation ?? undefined, turn ?? undefined);

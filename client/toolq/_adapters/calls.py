@@ -22,6 +22,8 @@ from toolq_core.tools import Catalog, Tool
 
 T = TypeVar("T")
 AnyClient = AsyncClient | Client
+# A user's name, or a function that finds it in a framework's context.
+UserOf = str | Callable[[T], str | None] | None
 
 
 class Offer(NamedTuple):
@@ -43,6 +45,12 @@ class ToolsAtHand(list[T]):
     def __await__(self) -> Generator[None, None, list[T]]:
         yield from ()
         return list(self)
+
+
+def acting_for(fleet: AnyClient, user: UserOf[T], context: T) -> AnyClient:
+    """The client for one run. The fleet keeps each user's keys and sessions apart, so their names needn't differ."""
+    name = user(context) if callable(user) else user
+    return fleet if name is None else fleet.for_user(name)
 
 
 async def catalog_of(fleet: AnyClient) -> Catalog:

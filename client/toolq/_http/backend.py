@@ -8,7 +8,7 @@ import msgspec
 
 from toolq._http import events
 from toolq._http.batches import Batches
-from toolq._http.gateway import Gateway, segment
+from toolq._http.gateway import Gateway, naming, segment
 from toolq._http.published import PublishedCopy
 from toolq._http.skills import HttpSkills
 from toolq_core import api
@@ -43,13 +43,15 @@ class HttpBackend:
         self, agent: str | None, method: str, server: str | None, user: str | None = None
     ) -> list[Json]:
         path, params = f"/v1/{api.LIST_PATHS[method]}", {"server": server or None}
-        return (await self._gateway.ask("GET", path, api.ListedItems, params=params, takes=_ITEM_SECONDS)).items
+        ask = self._gateway.ask("GET", path, api.ListedItems, params=params, headers=naming(user), takes=_ITEM_SECONDS)
+        return (await ask).items
 
     async def read_item(
         self, agent: str | None, method: str, params: Json, server: str | None, user: str | None = None
     ) -> Json:
         body = {"params": msgspec.Raw(as_json(params, WIDEST_LIMITS)), "server": server or None}
-        return await self._gateway.ask("POST", f"/v1/{api.READ_PATHS[method]}", Json, body=body, takes=_ITEM_SECONDS)
+        path = f"/v1/{api.READ_PATHS[method]}"
+        return await self._gateway.ask("POST", path, Json, body=body, headers=naming(user), takes=_ITEM_SECONDS)
 
     async def call(self, request: CallRequest, on_update: OnUpdate | None = None, *, owns: bool = False) -> Result:
         return await self._batches.call(await self._as_new_call(request), on_update, owns=owns)
@@ -63,7 +65,8 @@ class HttpBackend:
     async def close_session(
         self, agent: str | None, name: str, servers: Collection[str] = (), user: str | None = None
     ) -> bool:
-        return (await self._gateway.ask("DELETE", f"/v1/sessions/{segment(name)}", api.Applied)).applied
+        path = f"/v1/sessions/{segment(name)}"
+        return (await self._gateway.ask("DELETE", path, api.Applied, headers=naming(user))).applied
 
     async def info(self, call_id: str) -> CallInfo:
         info = (await self._status("GET", call_id, "info")).info
@@ -74,7 +77,10 @@ class HttpBackend:
         most = api.MOST_FOUND_CALLS
         params = wanted._asdict() | {"limit": most if limit is None else min(max(limit, 1), most), "agent": None}
         params["toolErrors"] = params.pop("tool_errors") or None
-        found = (await self._gateway.ask("GET", "/v1/calls", api.FoundCalls, params=params, takes=60)).calls
+        params["user"], headers = None, naming(wanted.user)
+        found = (
+            await self._gateway.ask("GET", "/v1/calls", api.FoundCalls, params=params, headers=headers, takes=60)
+        ).calls
         if len(found) == most and (limit is None or limit > most):
             raise TooLarge(f"A gateway finds at most {most:,} calls at a time. Give a `limit`, or narrow the filters.")
         return [info for info in found if wanted.agent in (None, info.agent)][:limit]
@@ -96,8 +102,8 @@ class HttpBackend:
             return None
         return None if status.result is None else Result(status.result, status.summary or ToolSummary(), call_id)
 
-    def events(self, after: str | None) -> AsyncGenerator[Event, None]:
-        return events.of_fleet(self._gateway, after)
+    def events(self, after: str | None, user: str | None = None) -> AsyncGenerator[Event, None]:
+        return events.of_fleet(self._gateway, after, user)
 
     def call_events(self, call_id: str) -> AsyncGenerator[Event, None]:
         return events.of_call(self._gateway, call_id)
@@ -113,7 +119,7 @@ class HttpBackend:
         body = {"answers": {name: answer["result"] for name, answer in answers.items()}}
         try:
             path = f"/v1/calls/{segment(call_id)}/answers"
-            return (await self._gateway.ask("POST", path, api.Applied, body=body)).applied
+            return (await self._gateway.ask("POST", path, api.Applied, body=body, headers=naming(user))).applied
         except UnknownCall:
             return False
 

@@ -6,20 +6,20 @@ from typing import cast
 
 import httpx2
 
-from toolq._http.gateway import Gateway, Outage, segment
+from toolq._http.gateway import Gateway, Outage, naming, segment
 from toolq_core.api import EVENT_CURSOR_HEADER
 from toolq_core.errors import BrokerUnavailable, InvalidArguments, RateLimited, UsageError
 from toolq_core.events import Event
 
 
-async def of_fleet(gateway: Gateway, after: str | None) -> AsyncGenerator[Event, None]:
+async def of_fleet(gateway: Gateway, after: str | None, user: str | None) -> AsyncGenerator[Event, None]:
     params = {"after": after}
 
     def on_open(response: httpx2.Response) -> None:
         params["after"] = response.headers.get(EVENT_CURSOR_HEADER, params["after"])
 
     try:
-        async with aclosing(_follow(gateway, "/v1/events", params, on_open)) as events:
+        async with aclosing(_follow(gateway, "/v1/events", params, on_open, user)) as events:
             async for event in events:
                 params["after"] = event.id
                 yield event
@@ -40,14 +40,19 @@ async def of_call(gateway: Gateway, call_id: str) -> AsyncGenerator[Event, None]
 
 
 async def _follow(
-    gateway: Gateway, path: str, params: Mapping[str, str | None], on_open: Callable[[httpx2.Response], None]
+    gateway: Gateway,
+    path: str,
+    params: Mapping[str, str | None],
+    on_open: Callable[[httpx2.Response], None],
+    user: str | None = None,
 ) -> AsyncGenerator[Event, None]:
     outage = Outage(gateway)
     while True:
         try:
             async with AsyncExitStack() as stack:
                 with gateway.until_closed():
-                    on_open(response := await stack.enter_async_context(gateway.open("GET", path, params=params)))
+                    opening = gateway.open("GET", path, params=params, headers=naming(user))
+                    on_open(response := await stack.enter_async_context(opening))
                 if not response.headers.get("content-type", "").startswith("text/event-stream"):
                     raise gateway.not_a_gateway("its answer isn't a stream of events")
                 outage.end()

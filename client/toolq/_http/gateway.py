@@ -14,7 +14,7 @@ import anyio
 import httpx2
 import msgspec
 
-from toolq_core.api import AGENT_HEADER, RefusedRequest
+from toolq_core.api import AGENT_HEADER, USER_HEADER, RefusedRequest
 from toolq_core.backend import Token
 from toolq_core.errors import BrokerUnavailable, Denied, TooLarge, ToolqError, UsageError, describe
 from toolq_core.proxies import ProxyTransport
@@ -208,6 +208,11 @@ class Gateway:
             self.was_reached = True  # the proxy may have another gateway, or soon will
             return BrokerUnavailable(f"{said}.")
         return self.not_a_gateway(f"it answered HTTP {status}")
+
+
+def naming(user: str | None) -> dict[str, str]:
+    """The headers of a request that is for this user."""
+    return {USER_HEADER: quote(user, safe="")} if user else {}
 
 
 def segment(name: str) -> str:

@@ -6,7 +6,8 @@ import { agentCell, ago, callCell, empty, note, rest, table } from "./widgets.js
 
 const DIFF_TONES = { "+": ".fleet-added", "-": ".fleet-removed", "@": ".text-body-secondary", " ": "" };
 
-const subjectOf = (call) => `${call.tool}${call.agent ? ` for ${call.agent}` : ""}`;
+const subjectOf = (call) =>
+  `${call.tool}${call.agent ? ` for ${call.agent}` : ""}${call.user ? ` (user ${call.user})` : ""}`;
 
 function callTable(list, heading, now, detailOf, buttonsOf) {
   const rows = list.items.map((call) =>

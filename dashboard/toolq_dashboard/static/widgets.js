@@ -57,4 +57,5 @@ export function pager(name, { items, total, start, size }) {
 }
 
 export const callCell = (call) => h("td", h("div.fleet-name", call.tool), h("code.fleet-id", call.id));
-export const agentCell = (call) => h("td", call.agent ?? h("span.text-body-secondary", "no name"));
+export const agentCell = (call) =>
+  h("td", call.agent ?? h("span.text-body-secondary", "no name"), call.user && note(`for ${call.user}`));

@@ -32,6 +32,7 @@ class Turn:
         replies: Each is a list of calls, as (tool, arguments). After the last, the model says that it is done.
         conversation: With None, the run has no id and saves nothing.
         unless_seen: Text of a result that makes the model's first reply needless, for a resumed turn.
+        user: The person that the run is for, which the adapter gets from the framework's own context.
         variant: One of the ways to set up or resume this framework that its module knows.
     """
 
@@ -42,6 +43,7 @@ class Turn:
     unless_seen: str | None = None
     is_trimmed: bool = False
     reuses_ids: bool = False
+    user: str | None = None
     variant: str | None = None
     seen: list[Seen] = field(default_factory=list)
     schemas: dict[str, Any] = field(default_factory=dict)

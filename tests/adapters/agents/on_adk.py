@@ -47,7 +47,8 @@ def seen_in(result):
 
 def agent_for(fleet, turn):
     def clerk(name, turn, **options):
-        return LlmAgent(name=name, model=Scripted(turn=turn), tools=[toolq.adk.toolset(fleet)], **options)
+        tools = toolq.adk.toolset(fleet, user=turn.user and (lambda context: context.user_id))
+        return LlmAgent(name=name, model=Scripted(turn=turn), tools=[tools], **options)
 
     lead = Scripted(turn=Turn(None, None, [[("clerk", {"request": "Pay."})]], unless_seen="Done."))
     match turn.variant:
@@ -78,7 +79,7 @@ async def converse(fleet, turn):
     is_resumable = turn.variant in ("resumable", "subagent", "subagent twice", "branches")
     resumability = ResumabilityConfig(is_resumable=True) if is_resumable else None
     app = App(name="shop", root_agent=agent_for(fleet, turn), resumability_config=resumability)
-    run = {"user_id": "ann", "session_id": turn.conversation or secrets.token_hex()}
+    run = {"user_id": turn.user or "ann", "session_id": turn.conversation or secrets.token_hex()}
     if turn.prompt:
         run["new_message"] = types.Content(role="user", parts=[types.Part(text=turn.prompt)])
     else:

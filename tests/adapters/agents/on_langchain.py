@@ -19,6 +19,7 @@ from langgraph.checkpoint.sqlite.aio import AsyncSqliteSaver
 from langgraph.func import entrypoint, task
 from langgraph.graph import START, MessagesState, StateGraph
 from langgraph.prebuilt import ToolNode, tools_condition
+from langgraph.runtime import get_runtime
 from langgraph.types import RetryPolicy
 
 import toolq
@@ -159,12 +160,13 @@ GRAPHS = {
 
 
 async def converse(fleet, turn):
-    tools = await toolq.langchain.tools(fleet)
+    tools = await toolq.langchain.tools(fleet, user=turn.user and (lambda _: get_runtime().context))
     given = turn.prompt and {"messages": [HumanMessage(turn.prompt)]}
     config = {"configurable": {"thread_id": turn.conversation}} if turn.conversation else None
     async with saver_for(turn) as saver:
         graph = GRAPHS.get(turn.variant, with_agent)(Scripted(turn=turn), tools, saver)
         if turn.variant == "invoke":
-            await asyncio.to_thread(graph.invoke, given, config)
+            await asyncio.to_thread(graph.invoke, given, config, context=turn.user)
         else:
-            await graph.ainvoke(given, config, durability="exit" if turn.variant == "saved on exit" else None)
+            durability = "exit" if turn.variant == "saved on exit" else None
+            await graph.ainvoke(given, config, context=turn.user, durability=durability)

@@ -55,14 +55,14 @@ async def converse(fleet, turn):
         if turn.variant == "cleared":
             await session.clear_session()
         given = {"session from context": lambda ctx: ctx.context, "session not run": session}.get(turn.variant)
-        tools = await toolq.openai_agents.tools(fleet, session=given)
+        tools = await toolq.openai_agents.tools(fleet, session=given, user=turn.user and (lambda ctx: ctx.context))
         agent = Agent("clerk", model=Scripted(turn), tools=tools)
         if turn.variant == "subagent":
             lead = Scripted(Turn(None, None, [[("delegate", {"input": "Pay."})]]))
             agent = Agent("lead", model=lead, tools=[agent.as_tool("delegate", "Hands the work on.")])
         if turn.variant == "handoff":
             agent = Agent("triage", model=Scripted(Turn(None, None, [[("transfer_to_clerk", {})]])), handoffs=[agent])
-        options = {"session": None if turn.variant == "session not run" else session, "context": session}
+        options = {"session": None if turn.variant == "session not run" else session, "context": turn.user or session}
         if turn.variant == "streamed":
             done = Runner.run_streamed(agent, turn.prompt or [], **options)
             async for _ in done.stream_events():

@@ -42,10 +42,12 @@ async def converse(fleet, turn):
 
     agent = Agent(
         scripted(turn),
-        toolsets=[toolq.pydantic_ai.toolset(fleet, save=save if turn.conversation else None)],
+        toolsets=[
+            toolq.pydantic_ai.toolset(fleet, save=save if turn.conversation else None, user=lambda ctx: ctx.deps)
+        ],
         capabilities=[ProcessHistory(trim)] if turn.is_trimmed else [],
     )
     history = ModelMessagesTypeAdapter.validate_json(path.read_bytes()) if path.exists() else None
-    done = await agent.run(turn.prompt, message_history=history, conversation_id=turn.conversation)
+    done = await agent.run(turn.prompt, message_history=history, conversation_id=turn.conversation, deps=turn.user)
     if turn.conversation:
         store(done.all_messages())

@@ -161,7 +161,7 @@ class Pipeline:
         if self.pool.sessions and not delivery.session:
             raise session_required(tool.server)
         arguments = delivery.arguments
-        call = ToolCall(delivery.id, tool, delivery.record.agent, msgspec.json.decode(arguments))
+        call = ToolCall(delivery.id, tool, delivery.record.agent, msgspec.json.decode(arguments), delivery.record.user)
         if not isinstance(call.arguments, dict) or not entry.check.passes(call.arguments):
             arguments = await self._convert(entry, call)
         if hooks.before and not delivery.is_approved:
