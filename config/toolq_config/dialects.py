@@ -9,6 +9,7 @@ from typing import Any
 
 from toolq_config.claude_code import is_claude_code
 from toolq_config.documents import ConfigError, JavaScript, Table
+from toolq_config.oauth_dialects import translate_oauth
 
 Entry = dict[str, Any]
 
@@ -185,10 +186,7 @@ def translate(written: Entry, dialect: Dialect, warn: Callable[[str], None]) -> 
     if isinstance(entry.get("tools"), list):
         names = entry.pop("tools")
         entry["includeTools"] = None if "*" in names else names
-    oauth = entry.get("oauth")
-    is_for_a_worker = isinstance(oauth, dict) and {"issuer", "clientSecret", "login"} & oauth.keys()
-    if oauth is not False and not is_for_a_worker and entry.pop("oauth", None):
-        warn("`oauth` describes an interactive login, which a worker can't do; it is ignored")
+    translate_oauth(entry, warn)
     if (timeout := entry.pop("timeout", None)) is not None and dialect.timeout_key not in entry:
         entry[dialect.timeout_key] = _timeout_ms(timeout, dialect, warn)
     return _brace_variables(entry, dialect)

@@ -20,6 +20,7 @@ from toolq_core.limits import Limits, Retention
 from toolq_core.policy import Policy
 
 _LONGEST_NAME = 128
+_TAGS = ("count", "bounds", "block", "switch", "[key]")  # pydantic puts these in an error's path
 _IDENTITY = ("command", "url", "python")
 _OTHER_CLIENTS_KEYS = {"inputs", "mcp", "globalShortcut", "preferences"}
 _CLIENT_FOLDERS = {".claude", ".codex", ".cursor", ".gemini", ".kiro", ".roo", ".vscode", ".windsurf", ".zed"}
@@ -261,7 +262,7 @@ def _describe(error: ValidationError, root: str) -> str:
     every_key = [key for block in Block.__subclasses__() for key in _keys_of(block)]
     faults = []
     for fault in error.errors()[:5]:
-        steps = (str(step) for step in fault["loc"] if step not in ("count", "bounds", "[key]"))  # pydantic's own tags
+        steps = (str(step) for step in fault["loc"] if step not in _TAGS)
         path = ".".join(filter(None, [root, *steps]))
         message = fault["msg"].removeprefix("Value error, ").replace("Input should", "should")
         if fault["type"] == "extra_forbidden":

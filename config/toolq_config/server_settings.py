@@ -127,6 +127,10 @@ ConnectionCount = Annotated[
     Annotated[Count, Field(le=256), Tag("count")] | Annotated[Connections, Tag("bounds")],
     Discriminator(lambda given: "bounds" if isinstance(given, dict | Connections) else "count"),
 ]
+OAuthOrOff = Annotated[
+    Annotated[OAuth, Tag("block")] | Annotated[Literal[False], Tag("switch")],
+    Discriminator(lambda given: "switch" if given is False else "block"),
+]
 OptionalSessions = Annotated[
     SessionSettings | None,
     BeforeValidator(
@@ -152,7 +156,7 @@ class ServerSettings(Block):
     headers: dict[str, Text] = {}
     tls: Tls = Field(default_factory=Tls)
     proxy: Text | None = None
-    oauth: OAuth | Literal[False] | None = None
+    oauth: OAuthOrOff | None = None
     """If false, a server that answers 401 isn't offered a login."""
     python: Text | None = None
     """`module` or `module:attribute`: functions marked with `@toolq.tool`."""
