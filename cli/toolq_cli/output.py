@@ -22,9 +22,9 @@ if TYPE_CHECKING:
     from rich.text import Text
 
 STYLE_OF_WORD = {
-    **dict.fromkeys(("connected", "idle", "completed", "in"), "green"),
+    **dict.fromkeys(("connected", "idle", "completed", "in", "active"), "green"),
     **dict.fromkeys(("connecting", "backoff", "draining", "paused", "running", "held", "interrupted"), "yellow"),
-    **dict.fromkeys(("disabled", "login_required", "failed", "no_worker", "out"), "red"),
+    **dict.fromkeys(("disabled", "login_required", "lost", "failed", "no_worker", "out"), "red"),
 }
 
 

@@ -8,6 +8,7 @@ import msgspec
 from toolq_broker.credentials.vault import LOGIN, Vault, VaultEntry
 
 CHANGED_COMMAND = "login-changed"
+ENDED = "it has ended, and the issuer gave no way to refresh it"
 
 
 class StoredLogin(msgspec.Struct, frozen=True, rename="camel", omit_defaults=True):

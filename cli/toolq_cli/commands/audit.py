@@ -71,9 +71,10 @@ def _describe(entry: dict[str, Any]) -> str:
         shown.append(TOOL_ERROR if entry.get("isError") else entry.get("code") or "-")
         decided = f", decided by {entry['decidedBy']}" if "decidedBy" in entry else ""
         return f"{' '.join(shown)} {entry['runMs']} ms{user and ' ' + user}{decided}"
-    acted_on = entry.get("tool") or entry.get("server") or entry.get("worker")
+    acted_on = entry.get("tool") or entry.get("server") or entry.get("worker") or entry.get("secret")
     subject = filter(None, [entry.get("callId"), entry.get("agent"), acted_on, user])
     detail = json.dumps(entry["changes"], ensure_ascii=False) if "changes" in entry else entry.get("message")
     if entry["type"] == "tokens_changed":
         detail = "{added} added, {removed} removed, {remaining} now".format_map(entry)
-    return " ".join([entry["type"], *subject, f"by {entry.get('by')}"]) + (f": {detail}" if detail else "")
+    by = [f"by {entry['by']}"] if "by" in entry else []
+    return " ".join([entry["type"], *subject, *by]) + (f": {detail}" if detail else "")

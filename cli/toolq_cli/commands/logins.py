@@ -12,11 +12,12 @@ import typer
 
 from toolq_broker.catalog.manifests import has_registry, read_manifest
 from toolq_broker.catalog.reports import read_reports
+from toolq_broker.credentials import SECRET_KEY_VARIABLE
 from toolq_broker.operate.status import require_server
 from toolq_broker.redis.link import Link
 from toolq_cli import options
 from toolq_cli.callback import Callback
-from toolq_cli.output import print_text, say
+from toolq_cli.output import clock, print_json, print_table, print_text, say
 from toolq_cli.target import Target, with_target
 from toolq_core.errors import Timeout, ToolqError, UsageError
 from toolq_core.names import operator_name
@@ -73,6 +74,33 @@ async def logout(target: Target, server: options.ServerName, user: Whose = None,
         say("toolq has deleted them. To end the grant too, withdraw it in the account's settings at the issuer.")
     else:
         say(f"Logged out of {_label(server, user)}. The issuer has revoked the tokens.")
+
+
+@app.command("logins")
+@with_target
+async def list_logins(
+    target: Target,
+    user: Annotated[str | None, typer.Option("--user", metavar="NAME", help="Only this user's.")] = None,
+    as_json: options.Json = False,
+) -> None:
+    """List the logins and the names of users' secrets, each with its state."""
+    from toolq_broker.credentials.listing import list_credentials
+    from toolq_broker.credentials.vault import Vault
+
+    found = await list_credentials(Vault(target.link), user)
+    if as_json:
+        return print_json(found)
+    rows = [
+        ["login", each.server, each.user or "(shared)", each.state, each.since and clock(each.since), each.reason]
+        for each in found.logins
+    ]
+    rows += [["secret", each.name, each.user, each.state, None, each.reason] for each in found.secrets]
+    if not rows:
+        return say(f"{user} has no login or secret." if user else "There are no logins or secrets.")
+    print_table(["KIND", "NAME", "USER", "STATE", "SINCE", "NOTE"], rows)
+    if not target.address.secret_keys:
+        say(f"Set {SECRET_KEY_VARIABLE} to see their states.")
+    return None
 
 
 def _label(server: str, user: str | None) -> str:

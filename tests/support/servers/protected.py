@@ -28,7 +28,7 @@ class ProtectedServer(Crowded):
         super().__init__(ProtectedHandler)
         self.issuer, self.revision = issuer, revision
         self.mcp_url = self.resource = f"{self.url}/mcp"
-        self.has_metadata = True
+        self.has_metadata = self.names_metadata = True  # the latter in its 401
         self.public_methods = set()  # those that need no token
         self.refusals = {}  # by account: the HTTP status, such as 401 or 429, for all of its requests
         self.tools = tools("whoami", "write", "wait", "token")
@@ -104,7 +104,7 @@ class ProtectedHandler(KeepAliveHandler):
         return self.reply_json(response, headers={"Mcp-Session-Id": session} if session else {})
 
     def refuse(self, status, *params):
-        if self.server.has_metadata:
+        if self.server.has_metadata and self.server.names_metadata:
             params += (f'resource_metadata="{self.server.url}{METADATA_PATH}"',)
         challenge = {"WWW-Authenticate": f"Bearer {', '.join(params)}".strip()}
         self.reply(status, headers={"Retry-After": "1"} if status == 429 else challenge)

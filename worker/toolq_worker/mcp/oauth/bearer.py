@@ -10,7 +10,7 @@ import httpx2
 from mcp.client.oauth import AuthorizationRequiredError, Challenge, OAuthError, OAuthUnavailableError, UserAuth
 from msgspec.structs import replace
 
-from toolq_broker.credentials.stored_login import StoredLogin
+from toolq_broker.credentials.stored_login import ENDED, StoredLogin
 from toolq_core.errors import LoginRequired
 from toolq_core.text import one_line
 from toolq_worker.mcp.interface import IssuerDown, ReconnectNow, Unreachable
@@ -158,7 +158,7 @@ class Bearer(httpx2.Auth):
         with suppress(OAuthError):
             failure = (await self._auth.status()).failure
         if failure is None:
-            return "it has ended, and the issuer gave no way to refresh it"
+            return ENDED
         if failure.reason == "settings_changed":
             return "the server's `oauth` has changed"
         if stored.was_cut_short:

@@ -2,7 +2,7 @@
 
 from contextlib import suppress
 
-from mcp.client.oauth import Challenge, OAuthError, OAuthUnavailableError, UserAuth
+from mcp.client.oauth import OAuthError, OAuthUnavailableError, UserAuth
 
 from toolq_broker.credentials.keyring import Undecryptable
 from toolq_broker.credentials.login_requests import EndLogin, FinishLogin, LoginRequest, StartLogin
@@ -12,7 +12,7 @@ from toolq_config.launch import LaunchError
 from toolq_config.server_settings import OAuth
 from toolq_core.errors import Denied, InvalidArguments, LoginRequired, ServerError, ServerUnavailable, ToolqError
 from toolq_worker.mcp.oauth.login import Login
-from toolq_worker.mcp.oauth.sdk_app import explain, user_auth
+from toolq_worker.mcp.oauth.sdk_app import explain, known_challenge, user_auth
 from toolq_worker.mcp.oauth.store import LoginStore
 
 _WRONG_CALLBACKS = ("unknown_state", "wrong_user", "wrong_session", "wrong_server", "invalid_callback", "expired")
@@ -35,10 +35,8 @@ async def handle(login: Login, request: LoginRequest) -> object:
 
 
 async def _start(login: Login, request: StartLogin) -> str:
-    stored, params = await _present(login), login.logins.challenges.get(login.url)
+    stored, challenge = await _present(login), known_challenge(login)
     auth = await _auth_for_login(login, stored, redirect_uri=_redirect_uri(login, request))
-    # Some servers name their metadata or their scopes only when they refuse certain requests.
-    challenge = Challenge(server_url=login.url, params=dict(params)) if params else None
     wanted = stored.wanted_scopes if stored else ()
     return (await auth.start_authorization(challenge, session_id=request.browser, additional_scopes=wanted)).url
 
@@ -68,7 +66,7 @@ async def _delete_and_revoke(login: Login, stored: StoredLogin, by: str | None) 
     if await auth.delete_tokens():
         return None
     if tokens and not tokens.authorization_server.revocation_endpoint:
-        return "the issuer offers no way to"
+        return "the issuer has no revocation endpoint"
     return "the issuer is down, or refused"
 
 

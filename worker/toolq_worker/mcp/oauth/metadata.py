@@ -10,7 +10,7 @@ import anyio
 import httpx2
 
 from toolq_worker.mcp.oauth.login import Login
-from toolq_worker.mcp.oauth.sdk_app import http_clients
+from toolq_worker.mcp.oauth.sdk_app import RESOURCE_METADATA_PATH, http_clients, resource_metadata_url
 
 _SECONDS = 10.0
 _LONGEST_DOCUMENT = 64 * 1024
@@ -19,16 +19,15 @@ _LONGEST_DOCUMENT = 64 * 1024
 async def has_oauth_metadata(login: Login) -> bool:
     """Looks at the well-known paths of the server's own origin."""
     url = httpx2.URL(login.url)
-    own_path = url.raw_path.decode().partition("?")[0].rstrip("/")
     telling_fields = {
-        f"/.well-known/oauth-protected-resource{own_path}": b'"authorization_servers"',
-        "/.well-known/oauth-protected-resource": b'"authorization_servers"',
-        "/.well-known/oauth-authorization-server": b'"authorization_endpoint"',
+        resource_metadata_url(login).raw_path: b'"authorization_servers"',
+        RESOURCE_METADATA_PATH: b'"authorization_servers"',
+        b"/.well-known/oauth-authorization-server": b'"authorization_endpoint"',
     }
     with anyio.move_on_after(_SECONDS), suppress(httpx2.RequestError, ssl.SSLError):
         async with http_clients(login.launch)() as client:
             for path, field in telling_fields.items():
-                if field in await _read(client, url.copy_with(raw_path=path.encode())):
+                if field in await _read(client, url.copy_with(raw_path=path)):
                     return True
     return False
 

@@ -2,14 +2,19 @@
 
 import re
 from collections.abc import Callable
+from dataclasses import replace
 
 import httpx2
 from mcp.client.oauth import (
+    Challenge,
+    Discovery,
     OAuthApp,
     OAuthError,
+    OAuthSteps,
     PreRegistrationRequiredError,
     RegisteredClient,
     ServerSettings,
+    StepContext,
     UserAuth,
 )
 
@@ -22,6 +27,8 @@ from toolq_worker.mcp.oauth.login import Login
 from toolq_worker.mcp.oauth.store import LoginStore
 from toolq_worker.mcp.tls import ssl_context
 
+RESOURCE_METADATA_PATH = b"/.well-known/oauth-protected-resource"
+
 _TOKEN_SECONDS = 20
 # The SDK's advice names its own classes and arguments.
 _SDK_ADVICE = re.compile(r"\. [^.]*(ServerSettings|client_metadata_url).*")
@@ -32,6 +39,30 @@ _ADVICE = {
     "client_rejected": "Check `oauth.clientId` and `oauth.clientSecret`",
     "refresh_keeps_failing": "If the issuer is up, log in again",
 }
+
+
+class _Steps(OAuthSteps):
+    def __init__(self, login: Login) -> None:
+        self._login = login
+
+    async def discover(self, ctx: StepContext, /) -> Discovery:
+        return await super().discover(replace(ctx, challenge=ctx.challenge or known_challenge(self._login)))
+
+
+def known_challenge(login: Login) -> Challenge | None:
+    """Some servers name their metadata or their scopes only when they refuse certain requests.
+
+    Without a challenge, the SDK asks for one with a POST, on which a WebSocket server may hang up.
+    """
+    params = dict(login.logins.challenges.get(login.url, {}))
+    if login.launch.transport == "websocket":
+        params.setdefault("resource_metadata", str(resource_metadata_url(login)))
+    return Challenge(server_url=login.url, params=params) if params else None
+
+
+def resource_metadata_url(login: Login) -> httpx2.URL:
+    url = httpx2.URL(login.url)
+    return url.copy_with(raw_path=RESOURCE_METADATA_PATH + url.raw_path.partition(b"?")[0].rstrip(b"/"))
 
 
 def http_clients(launch: Launch) -> Callable[[], httpx2.AsyncClient]:
@@ -62,6 +93,7 @@ def user_auth(
         app = OAuthApp(
             "toolq",
             store=store,
+            steps=_Steps(login),
             client_metadata_url=oauth.client_metadata_url,
             server_settings={url: settings},
             http_client_factory=http_clients(login.launch),
