@@ -30,7 +30,7 @@ def translate_oauth(entry: dict[str, Any], warn: Callable[[str], None]) -> None:
     if written.get("enabled") is False:
         entry["oauth"] = False
         return
-    block = {_ALIASES.get(key, key): value for key, value in written.items() if key != "enabled"}
+    block = {_ALIASES.get(key, str(key)): value for key, value in written.items() if key != "enabled"}
     if isinstance(block.get("scopes"), str):
         block["scopes"] = block["scopes"].split()
     if isinstance(url := block.get("authServerMetadataUrl"), str) and _WELL_KNOWN.search(url):
@@ -62,7 +62,7 @@ def _has_authorization_header(entry: dict[str, Any]) -> bool:
 
 def _known_keys(block: dict[str, Any], warn: Callable[[str], None]) -> dict[str, Any]:
     known = {field.alias for field in OAuth.model_fields.values()}
-    for key in sorted(map(str, block.keys() - known)):
+    for key in sorted(block.keys() - known):
         advice = " (toolq finds endpoints in the metadata of `oauth.issuer`)" if key.endswith("Url") else ""
         warn(f"`oauth.{key}` is not a setting{advice}; it is ignored")
     return {key: value for key, value in block.items() if key in known}

@@ -300,3 +300,14 @@ def test_a_read_only_flower_under_a_prefix_from_an_empty_fleet_to_a_lost_redis(t
             look_again(page)
             expect(page.locator("#alerts")).to_contain_text(re.compile("Redis.*What follows is from"))
         assert "Traceback" not in flower.process.log
+
+
+def test_a_server_that_needs_a_login_shows_the_command(running, page):
+    config = json.loads(running.config.read_text())
+    servers = config.pop("mcpServers")
+    running.configure(servers | {"wiki": {"url": "http://127.0.0.1:1/mcp", "oauth": {"login": "shared"}}}, **config)
+    running.wait_for_state("wiki", "login_required")
+    page.reload()
+    expect(row(page, "servers", "wiki")).to_contain_text("login required")
+    expect(row(page, "servers", "wiki")).to_contain_text("Run `toolq login wiki`.")
+    running.configure(servers, **config)

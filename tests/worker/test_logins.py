@@ -71,7 +71,7 @@ def test_a_call_with_no_login_fails_unrun_and_names_the_command(running, wiki):
 def test_a_celery_message_fails_from_the_queue(running, wiki):
     with producer(running) as app:
         sent = app.send_task("toolq.call", [wiki.tool("whoami")], queue=f"toolq.{wiki.name}")
-        with pytest.raises(toolq.LoginRequired, match="toolq login"):
+        with pytest.raises(Exception, match=r"login_required: .* Run `toolq login"):
             sent.get(PATIENCE)
 
 
@@ -217,6 +217,13 @@ def test_the_next_login_asks_for_the_missing_scope(running, logged_in):
     log_in(running, logged_in.name, "ann")
     assert logged_in.issuer.grants[-1].scopes == ["read", "write"]
     assert running.client.call(logged_in.tool("write")).text == "ann"
+
+
+def test_a_call_that_lacked_a_login_can_be_made_again_with_its_key(running, logged_in):
+    with pytest.raises(toolq.LoginRequired):
+        running.client.call(logged_in.tool("write"), key=logged_in.name)
+    log_in(running, logged_in.name, "ann")
+    assert running.client.call(logged_in.tool("write"), key=logged_in.name).text == "ann"
 
 
 def test_a_call_in_flight_outlives_a_new_login_and_the_next_has_the_new_account(running, logged_in):

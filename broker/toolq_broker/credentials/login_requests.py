@@ -8,12 +8,15 @@ import asyncio
 import secrets
 import time
 from collections.abc import Awaitable, Callable
+from functools import partial
 
 import msgspec
 
+from toolq_broker.catalog.reports import read_reports
 from toolq_broker.credentials import SECRET_KEY_VARIABLE
 from toolq_broker.credentials.keyring import Undecryptable
 from toolq_broker.credentials.vault import Vault, VaultEntry
+from toolq_broker.redis.link import Link
 from toolq_core.errors import ServerUnavailable, ToolqError, error_class
 
 REQUEST_COMMAND = "login-request"
@@ -69,6 +72,7 @@ _decode = msgspec.json.Decoder(StartLogin | FinishLogin | EndLogin | _Taken | _D
 async def ask_a_worker(vault: Vault, request: LoginRequest) -> object:
     """Returns what the worker's handler returned, as plain JSON values, or raises what it raised."""
     entry = _entry(request.server, secrets.token_hex(16))
+    await _require_host(vault.link, request.server)
     await vault.put(entry, _encode(request), life_ms=_LIFE_MS)
     try:
         reply = await _await_reply(vault, request.server, entry)
@@ -105,6 +109,9 @@ async def answer(vault: Vault, name: str, handle: Callable[[LoginRequest], Await
 
 
 async def _await_reply(vault: Vault, server: str, entry: VaultEntry) -> _Done | _Failed:
+    tell_hosts = partial(
+        vault.link.run, "credentials/tell_hosts", server=server, command=REQUEST_COMMAND, subject=entry.name
+    )
     began, pause, told_at = time.monotonic(), _SHORTEST_POLL, None
     while text := await vault.get(entry):
         step, waited = _decode(text), time.monotonic() - began
@@ -114,19 +121,21 @@ async def _await_reply(vault: Vault, server: str, entry: VaultEntry) -> _Done | 
             break
         if isinstance(step, LoginRequest):
             if waited > _TAKING_SECONDS and await vault.compare_and_set(entry, text, None):
-                advice = f"One must be free to, and have the same {SECRET_KEY_VARIABLE} as this process."
+                advice = f"It needs one that is neither busy nor stopping, and has the same {SECRET_KEY_VARIABLE}."
                 raise ServerUnavailable(f"No worker of {server!r} took the request. {advice}")
             if told_at is None or waited - told_at > _REPEAT_SECONDS:  # a worker may miss a message, or be busy
                 told_at = waited
-                await _tell_hosts(vault, server, entry)
+                await tell_hosts()
         await asyncio.sleep(pause)
         pause = min(1.5 * pause, _LONGEST_POLL)
     raise ServerUnavailable(f"A worker of {server!r} took the request, and never replied. See `toolq logins`.")
 
 
-async def _tell_hosts(vault: Vault, server: str, entry: VaultEntry) -> None:
-    if not await vault.link.run("credentials/tell_hosts", server=server, command=REQUEST_COMMAND, subject=entry.name):
-        raise NoHost(f"No worker serves {server!r}. See `toolq status`.")
+async def _require_host(link: Link, server: str) -> None:
+    _, replicas = await read_reports(link, server)
+    if not any(replica.identity for replica in replicas):  # a removed server has none, nor has one with a bad config
+        problem = next((f": {replica.last_error}" for replica in replicas if replica.last_error), "")
+        raise NoHost(f"No worker serves {server!r}{problem}. See `toolq status`.")
 
 
 def _entry(server: str, token: str) -> VaultEntry:

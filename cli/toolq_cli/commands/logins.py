@@ -3,8 +3,8 @@
 import asyncio
 import os
 import secrets
+import subprocess
 import sys
-import threading
 from contextlib import suppress
 from typing import Annotated
 
@@ -112,9 +112,7 @@ async def _sign_in(url: str, callback: Callback, *, may_open_browser: bool) -> s
     say("Sign in at this URL:")
     print_text(url)
     if may_open_browser and _has_a_screen():
-        import webbrowser
-
-        threading.Thread(target=webbrowser.open, args=[url], daemon=True).start()  # it may wait for the browser
+        _open_browser(url)
     condition = "If the browser is on another machine, its last page won't load." if is_listening else ""
     say(f"{condition} Paste the address that the browser ends at here, and press Enter.".lstrip())
     try:
@@ -129,6 +127,18 @@ async def _sign_in(url: str, callback: Callback, *, may_open_browser: bool) -> s
 def _has_a_screen() -> bool:
     """Without one, Python would start a text browser on this terminal."""
     return sys.platform == "darwin" or any(map(os.environ.get, ("BROWSER", "DISPLAY", "WAYLAND_DISPLAY")))
+
+
+def _open_browser(url: str) -> None:
+    """From another process, since a browser may block, write to stdout, or keep the key among its variables."""
+    subprocess.Popen(
+        [sys.executable, "-I", "-c", "import sys, webbrowser; webbrowser.open(sys.argv[1])", url],
+        stdin=subprocess.DEVNULL,
+        stdout=subprocess.DEVNULL,
+        stderr=subprocess.DEVNULL,
+        env={name: value for name, value in os.environ.items() if not name.startswith("TOOLQ_")},
+        start_new_session=True,
+    )
 
 
 async def _await_connection(link: Link, server: str, earlier_errors: set[str | None]) -> None:

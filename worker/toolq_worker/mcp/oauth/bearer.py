@@ -46,7 +46,7 @@ class Bearer(httpx2.Auth):
         demanded = login.launch.settings.login
         if demanded == "user" and login.user is None:
             raise LoginRequired("The server takes each user's own login, so the call must name a user.")
-        stored = await login.read()
+        stored = None if login.is_known_empty and not demanded else await login.read()
         if demanded and not stored:
             raise login.needed(None, None)
         return cls(login, stored, end)

@@ -34,6 +34,7 @@ class Logins:
         self.vault = vault
         self.inbox = inbox
         self.challenges: dict[str, Mapping[str, str]] = {}  # by URL: how it last refused a request with no token
+        self.known_empty: set[str] = set()  # the subjects of the shared logins that were missing when last read
         self._changes: WeakValueDictionary[str, asyncio.Event] = WeakValueDictionary()
         self._token_requests = 0
         self._all_stored = asyncio.Event()
@@ -51,11 +52,12 @@ class Logins:
             return None
         return Login(self, launch, user if settings.login == "user" else None)
 
-    def next_change(self, server: str, user: str | None) -> asyncio.Event:
+    def next_change(self, subject: str) -> asyncio.Event:
         """An event that is set when a change to this login is announced."""
-        return self._changes.setdefault(stored_login.subject(server, user), asyncio.Event())
+        return self._changes.setdefault(subject, asyncio.Event())
 
     def notice_change(self, subject: str) -> None:
+        self.known_empty.discard(subject)
         if change := self._changes.pop(subject, None):
             change.set()
 
@@ -100,6 +102,11 @@ class Login:
         """Names it in a log."""
         return f"{self.launch.name}: the login" + (f" of {self.user}" if self.user else "")
 
+    @property
+    def is_known_empty(self) -> bool:
+        """If so, a server that needs no login can reconnect while the vault's Redis is down."""
+        return self._subject in self.logins.known_empty
+
     def action(self, kind: str, **fields: str | None) -> Action:
         """An entry for the audit trail and the events."""
         return {"type": kind, "server": self.launch.name, "user": self.user, **fields}
@@ -120,7 +127,7 @@ class Login:
     async def until_changed(self, seen: StoredLogin | None, poll_seconds: float = _POLL_SECONDS) -> StoredLogin | None:
         """Waits until the login has been made, replaced, lost, regained or removed, and returns it as it is then."""
         while True:
-            announced = self.logins.next_change(self.launch.name, self.user)
+            announced = self.logins.next_change(self._subject)
             stored, _ = await self._read()
             if _version(stored) != _version(seen):
                 return stored
@@ -154,7 +161,18 @@ class Login:
     async def announce_change(self) -> None:
         await stored_login.announce_change(self.logins.vault, self.launch.name, self.user)
 
+    @property
+    def _subject(self) -> str:
+        return stored_login.subject(self.launch.name, self.user)
+
     async def _read(self) -> tuple[StoredLogin | None, str | None]:
+        """Returns the login, or else what is wrong with the stored one, if there is one."""
+        stored, problem = await self._read_vault()
+        is_empty = not (stored or problem or self.user)
+        (self.logins.known_empty.add if is_empty else self.logins.known_empty.discard)(self._subject)
+        return stored, problem
+
+    async def _read_vault(self) -> tuple[StoredLogin | None, str | None]:
         vault = self.logins.vault
         if problem := self._problem_with_key():
             return None, problem if await vault.has(self.entry) else None
