@@ -65,6 +65,7 @@ def test_the_address_can_be_pasted_and_a_wrong_one_is_asked_for_again(running, w
     assert "That isn't this login's address" in said
 
 
+@pytest.mark.exhaustive
 def test_a_stray_request_does_not_end_the_login(running, wiki):
     with login_command(running, wiki.name) as command:
         address = sign_in(command.url, "ann")
@@ -93,6 +94,7 @@ def test_a_registered_client_gets_its_fixed_port(running):
             assert ending(command)[0] == 0
 
 
+@pytest.mark.exhaustive
 def test_a_redirect_uri_elsewhere_needs_a_pasted_address(running):
     oauth = {"clientId": "ours", "redirectUri": "https://app.example.test/done"}
     with hosting_protected(running, {"oauth": oauth}) as server:
@@ -104,12 +106,14 @@ def test_a_redirect_uri_elsewhere_needs_a_pasted_address(running):
     assert "needs the browser's address on stdin" in said
 
 
+@pytest.mark.exhaustive
 def test_a_user_is_refused_for_a_shared_login(running, wiki):
     done = running.run("login", wiki.name, "--user", "ann", "--no-browser")
     assert (done.returncode, done.stdout) == (1, "")
     assert "All users share one login" in done.stderr
 
 
+@pytest.mark.exhaustive
 def test_without_the_key_it_says_so(running, wiki):
     done = running.run("login", wiki.name, "--no-browser", env={"TOOLQ_SECRET_KEY": ""})
     assert done.returncode == 2
@@ -163,6 +167,7 @@ def test_other_commands_name_the_one_to_run(running, wiki, command):
     assert f"Run `toolq login {wiki.name}`." in done.stdout + done.stderr
 
 
+@pytest.mark.exhaustive
 def test_the_stack_becomes_ready_and_connects_after_a_login(tmp_path):
     stack = Stack(tmp_path)
     with protected_server() as server:

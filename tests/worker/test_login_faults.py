@@ -94,6 +94,7 @@ def test_a_request_under_another_key_is_not_acted_on(fleet, wiki):
     assert wiki.issuer.counts["register"] == 0
 
 
+@pytest.mark.exhaustive
 def test_one_worker_starts_a_login_and_another_finishes_it(fleet, wiki):
     first = start(fleet, wiki)
     address = sign_in(fleet.on_vault(logins.start, "wiki", None, REDIRECT_URI, "a browser"), "ann")

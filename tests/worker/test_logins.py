@@ -183,6 +183,7 @@ def test_a_login_with_no_refresh_token_is_lost_when_it_ends(running, wiki):
     assert "gave no way to refresh it" in refusal(running, wiki)
 
 
+@pytest.mark.exhaustive
 def test_a_login_that_the_server_rejects_for_a_while_is_regained(running, logged_in):
     logged_in.refusals["ann"] = 401
     assert "the server rejects its tokens" in refusal(running, logged_in)
