@@ -10,9 +10,8 @@ import toolq
 from tests.support.harness import Fleet, is_alive
 from tests.support.users import keyed_server, own_puppet, process_of, remove_secret, set_script, set_secret
 from tests.support.waiting import until
+from toolq_broker.calls.record import read_record
 from toolq_broker.credentials.vault import SECRET, Vault, VaultEntry
-
-EXTRA = {"name": "extra", "inputSchema": {"type": "object"}}
 
 
 @pytest.fixture(scope="module")
@@ -139,16 +138,29 @@ def test_a_401_asks_only_that_user_to_log_in(running, http, is_connected):
     assert whoami(running, user) == user
 
 
+def refused_with_429(fleet, http, user, seconds):
+    """A call that the server has told to wait, and that is back in Redis."""
+    with_keys(fleet, user)
+    whoami(fleet, user)
+    http.retry_after, http.refusals[user] = seconds, 429
+    call = fleet.client.submit("mcp__web__whoami", user=user)
+    until(lambda: (info := call.info()).started and info.state == "queued")
+    del http.refusals[user]
+    return call
+
+
 def test_a_429_delays_only_that_user(running, http):
-    with_keys(running, "jo", "kim")
-    whoami(running, "jo")
-    http.refusals["jo"] = 429
-    delayed = running.client.submit("mcp__web__whoami", user="jo")
-    until(lambda: running.audit(delayed.id) or any(each.type == "tool_start" for each in [next(delayed.events())]))
+    refused = refused_with_429(running, http, "jo", 200)
+    later = running.client.submit("mcp__web__whoami", user="jo")
+    with_keys(running, "kim")
     assert whoami(running, "kim") == "kim"
-    assert not delayed.info().state.final
-    del http.refusals["jo"]
-    assert delayed.result().text == "jo"
+    assert [call.info().state for call in (refused, later)] == ["queued", "queued"]
+    for call in (refused, later):
+        call.cancel()
+
+
+def test_a_call_that_met_a_429_runs_after_the_wait(running, http):
+    assert refused_with_429(running, http, "joy", 2).result().text == "joy"
 
 
 def test_a_slow_start_holds_up_nobody_else(running):
@@ -160,14 +172,18 @@ def test_a_slow_start_holds_up_nobody_else(running):
     assert all(call.result() for call in stuck)
 
 
-def test_one_users_backlog_leaves_slots_for_the_others(running):
+@pytest.mark.cluster_too
+def test_one_users_backlog_waits_in_redis_in_order_while_others_pass(running):
     with_scripts(running, "ned", "oli")
-    held = running.hold("backlog", "mcp__narrow__wait", user="ned")
-    backlog = [running.client.submit("mcp__narrow__echo", {}, user="ned") for _ in range(12)]
-    assert process_of(running, "oli", "narrow")
-    assert not any(call.info().state.final for call in backlog)
+    running.hold("backlog", "mcp__narrow__wait", user="ned")
+    backlog = [running.client.submit("mcp__narrow__echo", {"place": place}, user="ned") for place in range(12)]
+    assert process_of(running, "oli", "narrow", priority=9)
+    assert running.server("narrow")["queued"] == 12
     running.release("backlog")
-    assert all(call.result() for call in [held, *backlog])
+    assert all(call.result() for call in backlog)
+    sent = [entry["params"]["arguments"] for entry in running.journal("tools/call")]
+    assert [each["place"] for each in sent if "place" in each] == list(range(12))
+    assert all(running.on_link(read_record, call.id).deliveries <= 2 for call in backlog)  # a hand-over may be declined
 
 
 def test_a_crash_loop_disables_the_server_for_that_user_until_their_secret_changes(running):
@@ -272,6 +288,15 @@ def test_a_users_secret_is_masked_in_errors_and_logs(running):
     assert "bad ***" in raised.value.message
     until(lambda: any("[flo] logged ***" in lines for lines in running.server("p")["stderr"]))
     assert secret not in json.dumps(running.status()) + running.workers[0].log
+
+
+def test_resources_and_prompts_come_through_the_users_connection(running):
+    set_script(running, "gus", library="comics")
+    with running.new_client(user="gus") as gus:
+        assert gus.read_resource("comics://notes", server="p")["contents"][0]["text"] == "from comics"
+        assert "comics" in json.dumps(gus.get_prompt("greet.me", server="p"))
+    with pytest.raises(toolq.LoginRequired):
+        running.client.read_resource("books://notes", server="p")
 
 
 def test_a_session_opens_with_its_users_secret(running):

@@ -185,6 +185,8 @@ class Capacity(NamedTuple):
     slots: int
     free_sessions: int | None = None  # for new sessions, if the server has any
     rate: Rate | None = None
+    user_slots: int | None = None  # the most for one user, if each has a connection of their own
+    full_users: frozenset[str] = frozenset()  # those who have no room for now
 
 
 class Take(NamedTuple):
@@ -210,6 +212,8 @@ async def take(
         has_adopted=has_adopted or None,
         free_slots=capacity.slots,
         free_sessions=capacity.free_sessions,
+        user_slots=capacity.user_slots,
+        full_users=list(capacity.full_users) or None,
         rate=capacity.rate.count if capacity.rate else None,
         rate_ms=capacity.rate.span_ms if capacity.rate else None,
     )

@@ -1,5 +1,6 @@
 -- Gives a worker waiting calls of one server, in one step, so that no call is ever only in a worker's memory.
 -- Given: lease, server, policy (its stamp), free_slots, free_sessions? (if the server has sessions), rate?, rate_ms?,
+--   user_slots? (the most calls for one user) with full_users? (those who get none),
 --   has_adopted? (without it, nothing is taken while Celery messages wait, since one of them may be more urgent).
 -- Changes: moves calls under the lease, opens sessions, parks paused agents' lanes, and stores the worker's capacity.
 --   A worker that is left with a free slot and an empty queue stands by for a hand-over.
@@ -13,6 +14,8 @@ local CALLS_AT_ONCE = 128
 local DEFER_MS = 1000
 -- A worker whose lease expired in an outage must ask again: renewing it writes to no queue, so nothing would wake it.
 local RENEWAL_MS = 250
+-- A lane that joins a bundle wakes no worker, so one that has passed over a bundle's users must ask again.
+local PASSED_OVER_MS = 10
 
 -- Returns {connection id, 1 if no call has used it yet}, or false if this worker doesn't host the session.
 local function session_slot(call, request)
@@ -174,6 +177,7 @@ local function run(request)
     return #found / 3 - before
   end
 
+  limit_users(request.user_slots, request.full_users or {})
   local free, free_sessions = request.free_slots, request.free_sessions
   local elsewhere, most_elsewhere, is_shared = others_capacity(request)
   local has_own, last_class = redis.call('EXISTS', own) == 1, free_sessions and OPENING - 1 or OPENING
@@ -214,6 +218,9 @@ local function run(request)
   elseif left == 0 then
     local lane = first_lanes(shared, 0, last_class, 1)[1] or has_own and first_lanes(own, ROUTED, ROUTED, 1)[1]
     waiting = lane and 1 or 0
+  end
+  if room.has_passed_over then
+    again_ms = math.min(again_ms or math.huge, PASSED_OVER_MS + math.floor(room.full / 5))
   end
   if waiting == 0 and free - share + left > 0 and not free_sessions and not request.rate then
     stand_by(request.lease, server, request.policy)

@@ -31,6 +31,7 @@ class ProtectedServer(Crowded):
         self.has_metadata = self.names_metadata = True  # the latter in its 401
         self.public_methods = set()  # those that need no token
         self.refusals = {}  # by account: the HTTP status, such as 401 or 429, for all of its requests
+        self.retry_after = 1  # with a 429
         self.tools = tools("whoami", "write", "wait", "token")
         self.released = threading.Event()
         self.calls = []  # the account, the tool and the arguments of each call that ran
@@ -107,7 +108,7 @@ class ProtectedHandler(KeepAliveHandler):
         if self.server.has_metadata and self.server.names_metadata:
             params += (f'resource_metadata="{self.server.url}{METADATA_PATH}"',)
         challenge = {"WWW-Authenticate": f"Bearer {', '.join(params)}".strip()}
-        self.reply(status, headers={"Retry-After": "1"} if status == 429 else challenge)
+        self.reply(status, headers={"Retry-After": self.server.retry_after} if status == 429 else challenge)
 
 
 @contextmanager

@@ -80,7 +80,7 @@ class Dispatcher:
         elif delivery.session:
             self._tasks.create_task(self._disown_session(job, delivery.session))
         elif isinstance(pool, PerUserPool):
-            pool.calls += 1
+            pool.user_slots.take(delivery.record.user)
             self._tasks.create_task(self._work_for_user(job, pool))
         elif (
             pool
@@ -182,7 +182,7 @@ class Dispatcher:
                 pool.vacate(connection)
 
         def free_slot(_: object = None) -> None:
-            pool.calls -= 1
+            pool.user_slots.give_back(job.delivery.record.user)
             self._on_free_slot(pool.launch.name)
 
         current_call.set(job.delivery.id)

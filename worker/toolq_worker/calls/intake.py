@@ -54,7 +54,8 @@ class Intake:
         if not delivery or self._dispatcher.has(delivery.id):
             return  # a take overtook the message, or Redis lost the first submission
         capacity = self._dispatcher.capacity(delivery.record.server) if delivery.record.server in self.servers else None
-        if capacity and capacity.slots and capacity.free_sessions is None and not capacity.rate:
+        has_slot = capacity and capacity.slots and delivery.record.user not in capacity.full_users
+        if capacity and has_slot and capacity.free_sessions is None and not capacity.rate:
             self._dispatcher.accept(delivery)
         else:
             self._dispatcher.decline(delivery)
@@ -105,6 +106,8 @@ class Intake:
         if taken.again_after is not None and server not in self._timers:
             self._timers.add(server)
             asyncio.get_running_loop().call_later(taken.again_after, self._on_timer, server)
+        if taken.again_after is not None and capacity.user_slots:
+            self._maybe_waiting.add(server)  # so that a user's next call is taken as soon as they have room
         if taken.waiting and not capacity.slots:
             dispatcher.backlog_seen(server, taken.waiting)
             self._maybe_waiting.add(server)

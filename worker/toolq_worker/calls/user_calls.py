@@ -44,6 +44,7 @@ async def admit(
             return await proceed(account)
         return delivery.release
     except MustWait as wait:
+        pool.user_slots.hold_back(delivery.record.user, wait.seconds)
         return partial(delivery.release, note=str(wait), delay=wait.seconds)
     except BrokerUnavailable:
         return partial(delivery.release, note="its user's credentials couldn't be read", delay=_RETRY_SECONDS)

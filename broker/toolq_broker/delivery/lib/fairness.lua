@@ -2,7 +2,7 @@
 -- that is below its share goes before one that has reached it, so slow calls can't take every slot. Between equals the
 -- lane that is due a turn goes first, which also shares out a rate, or a single slot, by weight.
 -- The same rules then share out an agent's turns among its users, who all weigh the same.
--- needs: calls/lib/parking calls/lib/open_counts
+-- needs: calls/lib/parking calls/lib/open_counts delivery/lib/user_room
 
 -- How many lanes are weighed, beyond the number of calls wanted: in a queue, and in a bundle.
 local SPARE_LANES, SPARE_USERS = 32, 16
@@ -28,7 +28,8 @@ end
 
 -- Returns the first lanes of the first class that has any, and whether it parked some.
 local function contenders(queue, first_class, last_class, wanted)
-  local found, lanes, has_parked = first_lanes(queue, first_class, last_class, wanted + SPARE_LANES), {}, false
+  local spare = room.full > 0 and 8 * SPARE_LANES or SPARE_LANES  -- bundles that are passed over stay in front
+  local found, lanes, has_parked = first_lanes(queue, first_class, last_class, wanted + spare), {}, false
   for at = 1, #found, 2 do
     local server, _, class, agent, user = parse_lane(found[at])
     if lanes[1] and class ~= lanes[1].class then
@@ -38,7 +39,7 @@ local function contenders(queue, first_class, last_class, wanted)
     elseif is_agent_paused(agent) then
       park(queue, found[at])
       has_parked = true
-    else
+    elseif not (user and has_no_room(found[at], class)) then
       lanes[#lanes + 1] = {
         name = found[at], turn = found[at + 1] + 0, server = server, class = class, agent = agent, given = user and 0,
       }
@@ -55,7 +56,7 @@ end
 local function next_lane(lanes)
   local best
   for _, lane in ipairs(lanes) do
-    if lane.waiting ~= 0
+    if lane.waiting ~= 0 and lane.room ~= 0
       and (not best or lane.standing < best.standing or lane.standing == best.standing and lane.turn < best.turn) then
       best = lane
     end
@@ -89,7 +90,7 @@ local function share_out(queue, lanes, wanted)
       end
       wanted, latest_turn = wanted - 1, math.max(latest_turn, lane.turn)
       lane.waiting, lane.held, lane.turn = lane.waiting - 1, lane.held + 1, lane.turn + math.ceil(STRIDE / lane.weight)
-      lane.standing = standing(lane)
+      lane.standing, lane.room = standing(lane), lane.room and lane.room - 1
     end
   end
   for _, lane in ipairs(lanes) do
@@ -113,6 +114,7 @@ local function pop_from(queue, lanes, wanted)
     return {}, {}
   end
   local name = lane.name
+  wanted = math.min(wanted, lane.room or wanted)
   local ids = mending('LPOP', key.lane .. name, digits[wanted]) or {}
   if #ids < wanted or redis.call('EXISTS', key.lane .. name) == 0 then
     redis.call('ZREM', queue, name)
@@ -126,18 +128,17 @@ end
 
 -- Shares out the turns that a bundle was given among its lanes, and adds to `ids` and `sources`.
 local function pop_from_bundle(queue, bundle, ids, sources)
-  local name, lanes = key.bundle .. bundle.name, {}
-  local found = mending('ZRANGE', name, '0', digits[bundle.given + SPARE_USERS - 1], 'WITHSCORES')
-  for at = 1, #found, 2 do
-    lanes[#lanes + 1] = {
-      name = found[at], turn = found[at + 1] + 0, server = bundle.server, class = bundle.class, agent = bundle.agent,
-      is_bundled = true, user = #found[at] > #bundle.name and found[at]:sub(#bundle.name + 1),
-    }
+  local name, lanes = key.bundle .. bundle.name, lanes_with_room(bundle.name, bundle.class, bundle.given + SPARE_USERS)
+  for _, lane in ipairs(lanes) do
+    lane.server, lane.class, lane.agent, lane.is_bundled = bundle.server, bundle.class, bundle.agent, true
   end
   entries_left = entries_left - #lanes / 4
   local own_ids, own_sources = pop_from(name, lanes, bundle.given)
   for at, id in ipairs(own_ids) do
     ids[#ids + 1], sources[#ids + 1] = id, own_sources[at]
+    if room.slots then
+      use_room(own_sources[at])
+    end
   end
   if redis.call('EXISTS', name) == 0 then
     redis.call('ZREM', queue, bundle.name)

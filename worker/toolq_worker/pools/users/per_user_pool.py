@@ -25,6 +25,7 @@ from toolq_worker.pools.users.accounts import Account, Accounts, Credentials, Mu
 from toolq_worker.pools.users.lister import Lister
 from toolq_worker.pools.users.user_connection import UserConnection
 from toolq_worker.pools.users.user_connections import UserConnections
+from toolq_worker.pools.users.user_slots import UserSlots
 from toolq_worker.process.open_files import allow_open_files
 
 # Connections come and go all the time, and each report makes the registry read all the fleet's.
@@ -36,7 +37,7 @@ class PerUserPool(ServerPool):
     def __init__(self, launch: Launch, needs: UserNeeds, worker: PoolOwner, threads: ToolThreads) -> None:
         super().__init__(launch, worker, None, threads, at_startup=False)
         settings = launch.settings
-        self.calls = 0  # that it has taken, apart from those in sessions
+        self.user_slots = UserSlots(settings)  # a session's calls take none
         most_accounts = max(_FEWEST_ACCOUNTS, 2 * settings.most_users)
         self.accounts = Accounts(launch, needs, worker.logins, self._connector_of, most_accounts)
         self.lister = Lister(
@@ -51,21 +52,22 @@ class PerUserPool(ServerPool):
 
     @property
     def slots(self) -> int:
-        return self.launch.settings.users.max_calls
+        return self.user_slots.total
 
     @property
     def has_calls(self) -> bool:
-        return self.calls > 0 or super().has_calls
+        return self.user_slots.taken > 0 or super().has_calls
 
     @property
     def capacity(self) -> Capacity | None:
         if self._call_seen:
             return Capacity(0)
         is_taking, sessions = self.is_taking and self._has_started, self.sessions
-        slots = max(0, self.slots - self.calls) if is_taking else 0
+        slots = self.user_slots.free if is_taking else 0
         free_sessions = sessions.free_sessions if sessions and is_taking else 0
         if slots or free_sessions or (sessions and sessions.open):
-            return Capacity(slots, free_sessions if sessions else None, self.launch.settings.fleet_rate)
+            rate, users = self.launch.settings.fleet_rate, self.user_slots
+            return Capacity(slots, free_sessions if sessions else None, rate, users.each, users.full_users)
         return None
 
     async def occupy(self, account: Account) -> tuple[UserConnection, PooledConnection]:

@@ -11,7 +11,7 @@ from anyio.abc import TaskGroup
 from toolq_config.server_settings import ServerSettings
 from toolq_core.wakeup import Wakeup
 from toolq_worker.pools.pooled_connection import PooledConnection
-from toolq_worker.pools.users.accounts import Account, Credentials, MustWait
+from toolq_worker.pools.users.accounts import Account, Credentials
 from toolq_worker.pools.users.user_connection import UserConnection
 
 # If a user has waited this long for room, a connection that is never idle has to give way.
@@ -19,8 +19,6 @@ _TURN_SECONDS = 3.0
 # A user keeps their place in line this long while their calls are back in Redis.
 _PLACE_KEPT_SECONDS = 5.0
 _SWEEP_SECONDS = 1.0
-_FEWEST_WAITING = 64
-_CROWDED_SECONDS = 0.05
 
 
 class UserConnections:
@@ -40,8 +38,6 @@ class UserConnections:
         self._on_change = on_change
         self._most = settings.most_users
         self._idle_seconds = settings.users.idle_ms / 1000
-        concurrency = settings.concurrency
-        self._most_calls_each = min(concurrency + max(concurrency, _FEWEST_WAITING), settings.users.max_calls // 2)
         self._current: dict[str, UserConnection] = {}  # by user: in line, or open and not closing
         self._line: dict[UserConnection, None] = {}
         self._open: set[UserConnection] = set()  # until it has closed, and its process has ended
@@ -58,7 +54,7 @@ class UserConnections:
         return self._current.get(user)
 
     def enter(self, account: Account) -> UserConnection:
-        """Counts a call on the user's connection, until `leave`. Raises if the user can't have one more call now."""
+        """Counts a call on the user's connection, until `leave`. Raises if the user has none, and must back off."""
         connection = self._current.get(account.user)
         if connection and connection.account.credentials != account.credentials:
             connection.close()
@@ -66,8 +62,6 @@ class UserConnections:
             account.require_not_backing_off()
             connection = self._current[account.user] = UserConnection(account, self._on_tools, self._on_close)
             self._line[connection] = None
-        elif connection.calls >= self._most_calls_each:
-            raise MustWait("its user had too many calls at once", _CROWDED_SECONDS)
         connection.calls += 1
         self._idle.pop(connection, None)
         if connection in self._line:
