@@ -24,6 +24,13 @@ export type ErrorCode =
   | "unknown_skill"
   | "unknown_tool";
 
+export type AccountInfo = {
+  server: string;
+  isConnected: boolean;
+  lacksLogin: boolean;
+  lacksSecrets: Array<string>;
+};
+
 export type Answers = {
   answers: Record<string, Json>;
 };
@@ -92,6 +99,12 @@ export type ApiError = {
   callId?: string | null | undefined;
   retryAfter?: number | null | undefined;
   upstream?: Json | null | undefined;
+  loginUrl?: string | null | undefined;
+  isUrlForModels?: boolean | undefined;
+};
+
+export type ListedAccounts = {
+  accounts: Array<AccountInfo>;
 };
 
 export type ListedTool = {
@@ -126,6 +139,11 @@ export type NewCall = {
   requestId?: string | null | undefined;
   resentAfterMs?: number | null | undefined;
   trace?: Record<string, string> | undefined;
+};
+
+export type NewLink = {
+  url: string;
+  expires: number;
 };
 
 export type RefusedRequest = {

@@ -1,4 +1,4 @@
-import type { Applied, ListedTools, NewCall } from "./api.js";
+import type { AccountInfo, Applied, ListedAccounts, ListedTools, NewCall, NewLink } from "./api.js";
 import { Batches } from "./batches.js";
 import { type Abortable, Call, resultIn } from "./call.js";
 import { refusal, ToolqError } from "./errors.js";
@@ -47,8 +47,17 @@ export interface ToolsOptions extends Abortable {
   schemas?: "openai" | "anthropic" | undefined;
 }
 
+export interface AccountOptions extends Abortable {
+  /** The person whose account it is. By default, the client's user or the token's. */
+  user?: string | undefined;
+}
+
 function environment(name: string): string | undefined {
   return (globalThis as { process?: { env?: Record<string, string> } }).process?.env?.[name] || undefined;
+}
+
+function accountPath(server: string): string {
+  return `/v1/accounts/${encodeURIComponent(checkedName("server", server))}`;
 }
 
 /**
@@ -119,6 +128,26 @@ export class Client {
   /** A session, for servers that keep state. Give a name to go on with one, also from another process. */
   session(name: string = crypto.randomUUID()): Session {
     return new Session(checkedName("session", name), this, this.#gateway);
+  }
+
+  /** A single-use link at which a user connects their own account on a server. Show it to that user alone. */
+  async connectLink(server: string, options: AccountOptions = {}): Promise<string> {
+    return (await this.#askForUser<NewLink>("POST", `${accountPath(server)}/link`, options)).url;
+  }
+
+  /** Says of each server that takes users' own credentials whether a user has connected it. */
+  async accounts(options: AccountOptions = {}): Promise<AccountInfo[]> {
+    return (await this.#askForUser<ListedAccounts>("GET", "/v1/accounts", options)).accounts;
+  }
+
+  /** Ends a user's login to a server, and removes the secrets that it uses. It gives false if there were none. */
+  async disconnectAccount(server: string, options: AccountOptions = {}): Promise<boolean> {
+    return (await this.#askForUser<Applied>("DELETE", accountPath(server), options)).applied;
+  }
+
+  async #askForUser<T>(method: "GET" | "POST" | "DELETE", path: string, options: AccountOptions): Promise<T> {
+    const headers = naming(this.#userOf(options));
+    return (await this.#gateway.ask<T>({ method, path, headers, signal: options.signal })).body;
   }
 
   #userOf({ user }: CallOptions): string | undefined {

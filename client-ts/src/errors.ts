@@ -16,6 +16,10 @@ export class ToolqError extends Error {
   readonly retryAfter: number | undefined;
   /** The server's own JSON-RPC error, if that is the cause. */
   readonly upstream: Json | undefined;
+  /** With `login_required`, a single-use link at which the user connects their account, if the gateway gives one. */
+  readonly loginUrl: string | undefined;
+  /** Whether a model may be shown that link. If not, show it only to the user, yourself. */
+  readonly isUrlForModels: boolean;
 
   constructor(error: ApiError, options?: ErrorOptions) {
     super(error.message, options);
@@ -24,6 +28,8 @@ export class ToolqError extends Error {
     this.callId = error.callId ?? undefined;
     this.retryAfter = error.retryAfter ?? undefined;
     this.upstream = error.upstream ?? undefined;
+    this.loginUrl = error.loginUrl ?? undefined;
+    this.isUrlForModels = error.isUrlForModels ?? false;
   }
 }
 

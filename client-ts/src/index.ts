@@ -1,6 +1,14 @@
-export type { CallInfo, ErrorCode, Json, ListedTool, ListedTools, State, ToolSummary } from "./api.js";
+export type { AccountInfo, CallInfo, ErrorCode, Json, ListedTool, ListedTools, State, ToolSummary } from "./api.js";
 export type { Abortable, Call } from "./call.js";
-export type { Arguments, CallOptions, ClientOptions, Session, SubmitOptions, ToolsOptions } from "./client.js";
+export type {
+  AccountOptions,
+  Arguments,
+  CallOptions,
+  ClientOptions,
+  Session,
+  SubmitOptions,
+  ToolsOptions,
+} from "./client.js";
 export { Client } from "./client.js";
 export { ToolqError } from "./errors.js";
 export type { Token } from "./gateway.js";

@@ -5,6 +5,7 @@ from toolq._async_client import AsyncClient, AsyncSession
 from toolq._call import AsyncCall
 from toolq._skills import AsyncSkills
 from toolq._sync_client import Call, Client, Session, Skills
+from toolq_core.accounts import AccountInfo
 from toolq_core.calls import CallInfo, State
 from toolq_core.errors import (
     BrokerUnavailable,
@@ -37,6 +38,7 @@ from toolq_core.skills import Skill
 from toolq_core.tools import Catalog, Tool
 
 __all__ = [
+    "AccountInfo",
     "AsyncCall",
     "AsyncClient",
     "AsyncSession",

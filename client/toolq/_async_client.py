@@ -9,6 +9,7 @@ import msgspec
 from toolq._call import AsyncCall
 from toolq._connect import open_backend
 from toolq._skills import AsyncSkills
+from toolq_core.accounts import AccountInfo
 from toolq_core.backend import Token
 from toolq_core.calls import CallContext, CallFilter, CallInfo, CallOptions, CallRequest, State, new_id
 from toolq_core.errors import SessionLost
@@ -218,6 +219,46 @@ class AsyncClient:
         call_id = checked_name("call's id", call_id)
         return AsyncCall(self._backend, self.agent, call_id, user=self.user, may_be_anothers=self.user is not None)
 
+    async def connect_link(self, server: str, *, user: str | None = None) -> str:
+        """Returns a single-use link at which a user connects their own account. Show it to that user alone.
+
+        Args:
+            server: A server that takes each user's own credentials.
+            user: The person that the link is for. By default, the client's user or the token's.
+
+        Raises:
+            InvalidArguments: No user is named, or the agent may reach no such server.
+            Denied: The agent may not act for the user, the gateway can't give links, or this client is on Redis.
+        """
+        return await self._backend.accounts.connect_link(
+            self.agent, checked_name("server", server), self._user_or(user)
+        )
+
+    async def accounts(self, *, user: str | None = None) -> list[AccountInfo]:
+        """Says of each server that takes users' own credentials whether a user has connected it.
+
+        Args:
+            user: The person to ask about. By default, the client's user or the token's.
+
+        Raises:
+            InvalidArguments: No user is named.
+            Denied: The agent may not act for the user, or TOOLQ_SECRET_KEY isn't set where it is needed.
+        """
+        return await self._backend.accounts.list(self.agent, self._user_or(user))
+
+    async def disconnect_account(self, server: str, *, user: str | None = None) -> bool:
+        """Ends a user's login to a server, and removes the secrets that it uses. Returns False if there were none.
+
+        Args:
+            server: A server that takes each user's own credentials. Any other that uses those secrets loses them too.
+            user: The person whose account it is. By default, the client's user or the token's.
+
+        Raises:
+            InvalidArguments: No user is named, or the agent may reach no such server.
+            Denied: The agent may not act for the user, or TOOLQ_SECRET_KEY isn't set where it is needed.
+        """
+        return await self._backend.accounts.disconnect(self.agent, checked_name("server", server), self._user_or(user))
+
     async def resources(self, server: str | None = None) -> list[dict[str, Any]]:
         """Lists the MCP resources that this agent may read.
 
@@ -354,6 +395,9 @@ class AsyncClient:
             ValueError: `after` isn't an event's id.
         """
         return self._backend.events(after, self.user)
+
+    def _user_or(self, named: str | None) -> str | None:
+        return self.user if named is None else checked_name("user", named)
 
 
 class AsyncSession:

@@ -13,6 +13,7 @@ from toolq._async_client import Arguments, AsyncClient, AsyncSession
 from toolq._call import AsyncCall
 from toolq._portal import Portal
 from toolq._skills import AsyncSkills
+from toolq_core.accounts import AccountInfo
 from toolq_core.backend import Token
 from toolq_core.calls import CallInfo, CallOptions, State
 from toolq_core.events import Event
@@ -213,6 +214,44 @@ class Client:
             InvalidArguments: The id is empty, too long or unprintable.
         """
         return Call(self._client.get(call_id), self._portal)
+
+    def connect_link(self, server: str, *, user: str | None = None) -> str:
+        """Returns a single-use link at which a user connects their own account. Show it to that user alone.
+
+        Args:
+            server: A server that takes each user's own credentials.
+            user: The person that the link is for. By default, the client's user or the token's.
+
+        Raises:
+            InvalidArguments: No user is named, or the agent may reach no such server.
+            Denied: The agent may not act for the user, the gateway can't give links, or this client is on Redis.
+        """
+        return self._portal.run(self._client.connect_link(server, user=user))
+
+    def accounts(self, *, user: str | None = None) -> list[AccountInfo]:
+        """Says of each server that takes users' own credentials whether a user has connected it.
+
+        Args:
+            user: The person to ask about. By default, the client's user or the token's.
+
+        Raises:
+            InvalidArguments: No user is named.
+            Denied: The agent may not act for the user, or TOOLQ_SECRET_KEY isn't set where it is needed.
+        """
+        return self._portal.run(self._client.accounts(user=user))
+
+    def disconnect_account(self, server: str, *, user: str | None = None) -> bool:
+        """Ends a user's login to a server, and removes the secrets that it uses. Returns False if there were none.
+
+        Args:
+            server: A server that takes each user's own credentials. Any other that uses those secrets loses them too.
+            user: The person whose account it is. By default, the client's user or the token's.
+
+        Raises:
+            InvalidArguments: No user is named, or the agent may reach no such server.
+            Denied: The agent may not act for the user, or TOOLQ_SECRET_KEY isn't set where it is needed.
+        """
+        return self._portal.run(self._client.disconnect_account(server, user=user))
 
     def resources(self, server: str | None = None) -> list[dict[str, Any]]:
         """Lists the MCP resources that this agent may read.

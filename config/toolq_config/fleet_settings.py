@@ -2,10 +2,10 @@
 
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import BeforeValidator, Field, model_validator
+from pydantic import AfterValidator, BeforeValidator, Field, model_validator
 
 from toolq_config.server_settings import ServerSettings
-from toolq_config.urls import check_url
+from toolq_config.urls import check_base_url, check_url
 from toolq_config.values import (
     LONGEST_MS,
     Block,
@@ -136,6 +136,33 @@ class JwtSettings(Block):
         return self
 
 
+class SignInSettings(Block):
+    """An OpenID Connect client. Its redirect URI is the gateway's /connect/signed-in."""
+
+    issuer: TrustedUrl
+    client_id: Annotated[Text, Field(min_length=1)]
+    client_secret: Text | None = None
+    user_claim: Text = "sub"
+    """The ID token's claim that must equal the name of the link's user."""
+    scopes: list[Scope] = ["openid", "profile", "email"]
+    ca_file: Text | None = None
+    """Certificates to trust for the issuer, in place of the system's."""
+
+
+class ConnectSettings(Block):
+    """The links at which users connect their own accounts."""
+
+    url: Annotated[TrustedUrl, AfterValidator(check_base_url)] | None = None
+    """The gateway's public URL. By default it is `jwt.resource`, or a request's own, if its host is loopback or one of
+    --allow-host."""
+    sign_in: SignInSettings | None = None
+    """Whoever opens a link must sign in as its user. Links are then given to models too."""
+    unchecked_links_to_models: bool = False
+    """Gives links to models without a `signIn`. Whoever opens such a link connects their account as its user."""
+    lifetime_ms: Annotated[Count, Field(ge=1000, le=1_800_000)] = 600_000
+    """How long a link lasts unused."""
+
+
 class AuditSettings(Block):
     """Whether the audit trail keeps the start of each call's arguments and result."""
 
@@ -177,6 +204,7 @@ class FleetSettings(Block):
     agents: dict[Name, AgentSettings] | None = None
     """Without this block everything is allowed."""
     jwt: JwtSettings | None = None
+    connect: ConnectSettings = Field(default_factory=ConnectSettings)
     metrics_token: Text | None = None
     """The bearer token for the gateway's /metrics. Without one, /metrics is served only on loopback."""
     audit: AuditSettings = Field(default_factory=AuditSettings)

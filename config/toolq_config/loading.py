@@ -100,6 +100,8 @@ def load(paths: Sequence[Path]) -> Config:
         names = _add_servers(document, path, drafts, problems)
         own = _fleet_keys(document, path, names, problems) if isinstance(document, dict) else {}
         _anchor_paths(own.get("jwt"), ("jwksFile", "caFile"), path)
+        if isinstance(connect := own.get("connect"), dict):
+            _anchor_paths(connect.get("signIn"), ("caFile",), path)
         fleet = _merge(fleet, agents.add_earlier_patterns(fleet, own))
         plugin_folder = _folder_of(path) if "plugins" in own else plugin_folder
         skills_folder = _folder_of(path) if "skills" in own else skills_folder

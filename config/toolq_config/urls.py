@@ -24,6 +24,12 @@ def check_trusted_url(url: str) -> str:
     return url
 
 
+def check_base_url(url: str) -> str:
+    if not url.isascii() or re.search(r"[?#@{}]", url):
+        raise ValueError("must be in ASCII, with only a scheme, a host, a port and a path")
+    return url
+
+
 def check_url(url: str, transport: str | None) -> None:
     """Raises ValueError, without quoting the URL: it may hold a secret."""
     schemes = _SCHEMES[transport or transport_of_url(url)]

@@ -9,8 +9,9 @@ from typing import Annotated, Any, Literal, Self
 import msgspec
 from msgspec import Meta, Raw
 
+from toolq_core.accounts import AccountInfo
 from toolq_core.calls import CallInfo, State, ToolSummary, as_uuid
-from toolq_core.errors import ToolqError, error_class
+from toolq_core.errors import LoginRequired, ToolqError, error_class
 from toolq_core.names import LONGEST_NAME
 from toolq_core.risk import Risk, RiskSource
 from toolq_core.skill_catalog import SkillInfo
@@ -80,16 +81,23 @@ class Error(_Response):
     call_id: str | None = None
     retry_after: Annotated[float, Meta(description="The seconds after which to try again.")] | None = None
     upstream: Annotated[Json, Meta(description="The server's own JSON-RPC error.")] | None = None
+    login_url: Annotated[str, Meta(description="With `login_required`, a connect link for the user.")] | None = None
+    is_url_for_models: Annotated[bool, Meta(description="Whether a model may be shown that link.")] = False
 
     @classmethod
     def of(cls, error: ToolqError) -> Self:
-        return cls(error.code, error.message, error.may_have_run, error.call_id, error.retry_after, error.upstream)
+        told = cls(error.code, error.message, error.may_have_run, error.call_id, error.retry_after, error.upstream)
+        if isinstance(error, LoginRequired):
+            told.login_url, told.is_url_for_models = error.login_url, error.is_url_for_models
+        return told
 
     def as_exception(self) -> ToolqError:
         error = error_class(self.code)(
             self.message, call_id=self.call_id, may_have_run=self.may_have_run, retry_after=self.retry_after
         )
         error.upstream = self.upstream
+        if isinstance(error, LoginRequired):
+            error.login_url, error.is_url_for_models = self.login_url, self.is_url_for_models
         return error
 
 
@@ -204,6 +212,19 @@ class LoadedSkill(_Response):
     model_invocable: bool
     user_invocable: bool
     front_matter: Json
+
+
+class ListedAccounts(_Response):
+    """The user's accounts, one for each server that the agent may reach and that takes users' own credentials."""
+
+    accounts: list[AccountInfo]
+
+
+class NewLink(_Response):
+    """A connect link. It works once, until `expires`, which is in milliseconds since the epoch."""
+
+    url: str
+    expires: int
 
 
 class ListedItems(_Response):

@@ -9,6 +9,7 @@ from collections.abc import AsyncGenerator, Awaitable, Callable, Collection, Ite
 from pathlib import Path
 from typing import Any, Protocol
 
+from toolq_core.accounts import AccountInfo
 from toolq_core.calls import CallFilter, CallInfo, CallRequest, State, ToolSummary
 from toolq_core.events import Event
 from toolq_core.results import Result
@@ -33,7 +34,15 @@ class SkillBackend(Protocol):
     async def remove(self, name: str, scope: str | None) -> None: ...
 
 
+class AccountBackend(Protocol):
+    async def list(self, agent: str | None, user: str | None) -> list[AccountInfo]: ...
+    async def connect_link(self, agent: str | None, server: str, user: str | None) -> str: ...
+    async def disconnect(self, agent: str | None, server: str, user: str | None) -> bool: ...
+
+
 class Backend(Protocol):
+    @property
+    def accounts(self) -> AccountBackend: ...
     @property
     def skills(self) -> SkillBackend: ...
 

@@ -80,10 +80,12 @@ class LoginRequired(ToolqError):
 
     Attributes:
         login_url: A single-use link at which the user connects their account, where the gateway may give one.
+        is_url_for_models: Whether a model may be shown the link. If not, show it only to the user, yourself.
     """
 
     code = "login_required"
     login_url: str | None = None
+    is_url_for_models: bool = False
 
 
 class RateLimited(ToolqError):

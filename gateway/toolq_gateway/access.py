@@ -165,6 +165,13 @@ class Access:
             "resource_name": "toolq",
         }
 
+    def vouched_url(self, headers: Mapping[str, str]) -> str | None:
+        """The gateway's URL, for a person's browser. A caller can send any Host, so only one that is named counts."""
+        url = self._public_url(headers)
+        if (self._issuer and self._issuer.settings.resource) or _is_loopback(host := _host_name(url)):
+            return url
+        return url if host in self._hosts and url.startswith("https://") else None
+
     def _vouched_endpoints(self, jwt: JwtSettings) -> set[str]:
         """The URLs of /mcp that the operator has named, in the config or on the command line.
 

@@ -102,6 +102,9 @@ class Changes:
         match change:
             case {"session": session, "timed_out": request}:
                 self._sessions.on_timeout(session, request)
+            case {"session": session, "elicited": link_id}:
+                for stream in [each for each in self._streams if each.session == session][:1]:
+                    stream.send(notification("notifications/elicitation/complete", {"elicitationId": link_id}))
             case {"session": session}:
                 self._sessions.forget(session)
                 for stream in self._streams:

@@ -19,6 +19,7 @@ from toolq_core.errors import BrokerUnavailable, Interrupted
 from toolq_core.names import LONGEST_NAME
 from toolq_gateway.allowances import Allowance
 from toolq_gateway.changes import LIST_CHANGES, Changes, ChangeStream
+from toolq_gateway.connect.links import Links
 from toolq_gateway.event_ids import OpenRequest, find_call
 from toolq_gateway.exchange import Exchange, Json, RpcError, Send, discard
 from toolq_gateway.fleet import Fleet
@@ -35,15 +36,16 @@ _TIMEOUT = re.compile(r"\btimed?[ _-]?out|deadline[ _]exceeded", re.IGNORECASE)
 
 
 class Endpoint:
-    def __init__(self, fleet: Fleet) -> None:
+    def __init__(self, fleet: Fleet, links: Links) -> None:
         self.fleet = fleet
+        self.links = links
         self.sessions = McpSessions(fleet.link)
         self.changes = Changes(fleet, self.sessions)
         self.leaving = asyncio.Event()  # set when resumable streams are to be left to other gateways
         # Every stream of events holds a connection to Redis.
         self.fleet_event_streams = Allowance(for_each_user=16, for_an_agent=256)
         self.call_event_streams = Allowance(for_each_user=128, for_an_agent=512)
-        self._methods = Methods(fleet, self.sessions, self.changes)
+        self._methods = Methods(fleet, self.sessions, self.changes, links)
 
     def modern(self, message: Json, caller: Identity, send: Send, headers: Mapping[str, str] | None) -> Exchange:
         """Checks a request of MCP's 2026 revision, which carries the client's capabilities and log level itself."""
@@ -146,11 +148,11 @@ def _tool_session_of(session_id: str) -> str:
 
 
 @asynccontextmanager
-async def open_endpoint(fleet: Fleet) -> AsyncIterator[Endpoint]:
+async def open_endpoint(fleet: Fleet, links: Links) -> AsyncIterator[Endpoint]:
     async with aclosing(fleet), anyio.create_task_group() as tasks:
         with suppress(BrokerUnavailable):  # start anyway: requests and /readyz report the outage
             await fleet.refresh()
-        endpoint = Endpoint(fleet)
+        endpoint = Endpoint(fleet, links)
         tasks.start_soon(endpoint.changes.run)
         yield endpoint
         tasks.cancel_scope.cancel()

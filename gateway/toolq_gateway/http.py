@@ -22,6 +22,8 @@ from toolq_gateway.access import METADATA_PATH, Access, unidentified
 from toolq_gateway.api.app import Api
 from toolq_gateway.api.waits import Waits
 from toolq_gateway.batches import is_batch, start_batch
+from toolq_gateway.connect.app import ConnectApp
+from toolq_gateway.connect.links import CONNECT_PREFIX
 from toolq_gateway.endpoint import Endpoint, agreed_revision
 from toolq_gateway.events import stream_events
 from toolq_gateway.exchange import TOOL_SESSION_HEADER, Exchange, Json, RpcError, as_rpc_error, discard
@@ -39,10 +41,11 @@ Headers = dict[str, str]
 
 
 class HttpApp:
-    def __init__(self, endpoint: Endpoint, access: Access, waits: Waits) -> None:
+    def __init__(self, endpoint: Endpoint, access: Access, waits: Waits, connect: ConnectApp) -> None:
         self._endpoint = endpoint
         self._fleet = endpoint.fleet
         self._access = access
+        self._connect = connect
         self._api = Api(endpoint, access, waits, self._identify)
 
     async def __call__(self, scope: Message, receive: AsgiReceive, send: AsgiSend) -> None:
@@ -75,6 +78,8 @@ class HttpApp:
             return await self._report_readiness(reply)
         if path == "/v1" or path.startswith("/v1/"):
             return await self._api.serve(scope, reply, headers)
+        if path.startswith(CONNECT_PREFIX):
+            return await self._connect.serve(scope, reply, headers)
         self._access.check_site(headers)
         if path.startswith(METADATA_PATH):
             return await reply.finish(200, self._access.metadata(headers, path.removeprefix(METADATA_PATH)))

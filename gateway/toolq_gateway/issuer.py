@@ -40,22 +40,22 @@ class Issuer:
         self.settings = settings
         self._audiences = {*settings.audience, *endpoints, *(f"{each}/" for each in endpoints)}
         self._endpoints = endpoints
-        self._keys = IssuerKeys(settings)
+        self.public_keys = IssuerKeys(settings)
         self._grants: dict[bytes, tuple[int, Grant]] = {}  # by the token's digest, with the version of the keys
 
     async def grant_of(self, token: str, digest: bytes) -> Grant:
-        await self._keys.keep_fresh()
+        await self.public_keys.keep_fresh()
         known = self._grants.get(digest)
-        if known is None or known[0] != self._keys.version or time.time() >= known[1].good_until:
+        if known is None or known[0] != self.public_keys.version or time.time() >= known[1].good_until:
             claims = await self.verify(token)
             if len(self._grants) >= _MOST_REMEMBERED:
                 self._grants.clear()
-            known = self._grants[digest] = (self._keys.version, self._grant(claims))
+            known = self._grants[digest] = (self.public_keys.version, self._grant(claims))
         return known[1]
 
     async def verify(self, token: str) -> Claims:
         """Checks the signature, the times, the issuer and the audience. Raises `BadToken` or `IssuerUnreachable`."""
-        await self._keys.keep_fresh()
+        await self.public_keys.keep_fresh()
         try:
             claims = await self._decode(token)
         except jwt.ExpiredSignatureError:
@@ -65,14 +65,15 @@ class Issuer:
         except (jwt.PyJWTError, ValueError, OverflowError):
             raise BadToken("it is no agent's token, and no valid JWT") from None
         if self._servers_in(claims) == frozenset():
-            raise BadToken("it has another audience. See jwt.audience and jwt.resource in the gateway's config")
+            advice = ". See jwt.audience and jwt.resource in the gateway's config" if self._endpoints else ""
+            raise BadToken(f"it has another audience{advice}")
         return claims
 
     async def _decode(self, token: str) -> Claims:
         header = jwt.get_unverified_header(token)
         if header.get("alg") not in _ALGORITHMS:
             raise BadToken("it isn't signed with a public-key algorithm")
-        for key in await self._keys.named(header.get("kid")):
+        for key in await self.public_keys.named(header.get("kid")):
             try:
                 return jwt.decode(
                     token,

@@ -55,7 +55,7 @@ class IssuerKeys:
                 self._tls()
         except (OSError, ValueError, jwt.PyJWTError) as error:
             setting = "jwksFile" if self._file else "caFile"
-            raise UsageError(f"Can't use {self._file or self._ca_file}, as jwt.{setting}: {describe(error)}") from None
+            raise UsageError(f"Can't use {self._file or self._ca_file}, as the {setting}: {describe(error)}") from None
 
     async def keep_fresh(self) -> None:
         age = time.monotonic() - self._read_at
@@ -96,11 +96,18 @@ class IssuerKeys:
         return ssl.create_default_context(cafile=self._ca_file) if self._ca_file else True
 
     async def _fetch(self) -> bytes:
-        async with httpx2.AsyncClient(transport=ProxyTransport(verify=self._tls())) as http:
-            return await _get(http, self._settings.jwks_url or await self._discover(http))
+        async with self.connect() as http:
+            try:
+                url = self._settings.jwks_url or (await self.discover(http, "jwks_uri"))["jwks_uri"]
+            except ValueError as error:
+                raise ValueError(f"{error}. Check jwt.issuer, or set jwt.jwksUrl or jwt.jwksFile") from None
+            return await _get(http, url)
 
-    async def _discover(self, http: httpx2.AsyncClient) -> str:
-        """Tries the metadata of RFC 8414, in which `jwks_uri` is optional, and then OpenID's."""
+    def connect(self) -> httpx2.AsyncClient:
+        return httpx2.AsyncClient(transport=ProxyTransport(verify=self._tls()))
+
+    async def discover(self, http: httpx2.AsyncClient, field: str) -> dict[str, Any]:
+        """Returns the metadata that has a trusted URL in this field. It tries RFC 8414's, and then OpenID's."""
         issuer, faults = self._settings.issuer, []
         scheme, host, path, *_ = urlsplit(issuer.rstrip("/"))
         for page in (f"/.well-known/oauth-authorization-server{path}", f"{path}/.well-known/openid-configuration"):
@@ -113,11 +120,11 @@ class IssuerKeys:
             else:
                 if about.get("issuer") != issuer:
                     faults.append(f"{page} is the metadata of {str(about.get('issuer'))[:200]!r}")
-                elif not about.get("jwks_uri"):
-                    faults.append(f"{page} has no `jwks_uri`")
+                elif not about.get(field):
+                    faults.append(f"{page} has no `{field}`")
                 else:
-                    return check_trusted_url(str(about["jwks_uri"]))
-        raise ValueError(f"{', and '.join(faults)}. Check jwt.issuer, or set jwt.jwksUrl or jwt.jwksFile")
+                    return about | {field: check_trusted_url(str(about[field]))}
+        raise ValueError(", and ".join(faults))
 
 
 def _path(written: str | None) -> Path | None:
@@ -126,7 +133,7 @@ def _path(written: str | None) -> Path | None:
     variables = Variables(os.environ, Path.cwd())
     path = path_from(Path.cwd(), variables.expand(written))
     if variables.missing:
-        raise UsageError(f"Set the variable {min(variables.missing)}, which `jwt` names in a path.")
+        raise UsageError(f"Set the variable {min(variables.missing)}, which an issuer's settings name in a path.")
     return path
 
 
@@ -138,9 +145,13 @@ def _read_file(path: Path) -> bytes:
 
 
 async def _get(http: httpx2.AsyncClient, url: str) -> bytes:
-    body = b""
     async with http.stream("GET", url) as response:
-        async for chunk in response.raise_for_status().aiter_bytes():
-            if len(body := body + chunk) > _LONGEST_DOCUMENT:
-                raise ValueError(f"{url} is over {_LONGEST_DOCUMENT:,} bytes")
+        return await read_document(response.raise_for_status())
+
+
+async def read_document(response: httpx2.Response) -> bytes:
+    body = b""
+    async for chunk in response.aiter_bytes():
+        if len(body := body + chunk) > _LONGEST_DOCUMENT:
+            raise ValueError(f"{response.url} is over {_LONGEST_DOCUMENT:,} bytes")
     return body

@@ -23,6 +23,8 @@ from toolq_core.names import public_name
 from toolq_core.results import Result
 from toolq_gateway import results
 from toolq_gateway.changes import Changes
+from toolq_gateway.connect.elicitation import Elicitation
+from toolq_gateway.connect.links import Links
 from toolq_gateway.exchange import ROUND_PARAMS, TASKS, Exchange, Json, RpcError, forwarded_capabilities
 from toolq_gateway.fleet import Fleet
 from toolq_gateway.identity import with_user
@@ -57,11 +59,12 @@ _CAPABILITIES: dict[str, Json] = {
 
 
 class Methods:
-    def __init__(self, fleet: Fleet, sessions: McpSessions, changes: Changes) -> None:
+    def __init__(self, fleet: Fleet, sessions: McpSessions, changes: Changes, links: Links) -> None:
         self._fleet = fleet
         self._sessions = sessions
         subscriptions = SubscriptionMethods(fleet, sessions, changes)
-        tasks = TaskMethods(fleet)
+        self._elicitation = Elicitation(links, changes)
+        tasks = TaskMethods(fleet, self._elicitation)
         self._relay = partial(relay, fleet, sessions, tasks)
         tools = ToolMethods(fleet, self._relay)
         self._skills = SkillMethods(fleet)
@@ -106,7 +109,7 @@ class Methods:
             if (named := exchange.meta.get("toolq/user")) is not None:
                 exchange.caller = await with_user(self._fleet, exchange.caller, named, _subject(exchange))
             exchange.own_session = exchange.own_session or policy.of(agent).default_session
-            result = await handler(exchange)
+            result = await self._elicitation.run(handler, exchange)
         except ToolqError as error:
             result = self._explain(exchange, error)
         if not exchange.is_modern:

@@ -4,7 +4,7 @@ import msgspec
 from mcp_types import SERVER_INFO_META_KEY
 from mcp_types.version import MODERN_PROTOCOL_VERSIONS
 
-from toolq_core.errors import ToolqError
+from toolq_core.errors import LoginRequired, ToolqError
 from toolq_core.results import Result, cut, text_block
 from toolq_core.schemas.definitions import mend_item
 from toolq_gateway.exchange import Json
@@ -67,6 +67,7 @@ def error_fields(error: ToolqError) -> Json:
         "callId": error.call_id,
         "mayHaveRun": error.may_have_run,
         "retryAfter": error.retry_after,
+        **({"loginUrl": error.login_url} if isinstance(error, LoginRequired) and error.is_url_for_models else {}),
     }
 
 

@@ -23,6 +23,9 @@ from toolq_core.names import operator_name, process_name
 from toolq_core.wakeup import Wakeup
 from toolq_gateway.access import Access
 from toolq_gateway.api.waits import Waits
+from toolq_gateway.connect.app import ConnectApp
+from toolq_gateway.connect.links import Links
+from toolq_gateway.connect.sign_in import SignIn
 from toolq_gateway.connections import HttpConnection
 from toolq_gateway.endpoint import open_endpoint
 from toolq_gateway.fleet import Fleet
@@ -51,8 +54,14 @@ async def serve_http(
 ) -> None:
     """Returns once it has drained after SIGTERM or SIGINT."""
 
-    async def apply(changed: Config) -> None:
+    def configure(changed: Config | None) -> None:
+        sign_in = SignIn.of(changed)  # it may raise, and so comes before any change
         access.configure(changed)
+        links.configure(changed)
+        connect.sign_in = sign_in
+
+    async def apply(changed: Config) -> None:
+        configure(changed)
         reloaded.set()
 
     async def audit_tokens(paths: str) -> None:
@@ -70,16 +79,17 @@ async def serve_http(
         # A client may not resume, or may have no other gateway, so its call gets all the time that there is.
         loop.call_later(0 if server.force_exit else _DRAIN_SECONDS - 1, endpoint.leaving.set)
 
-    access.configure(config)
+    connect = ConnectApp(links := Links(fleet, access.vouched_url))
+    configure(config)
     reloaded = Wakeup()
-    async with open_endpoint(fleet) as endpoint, anyio.create_task_group() as tasks:
+    async with open_endpoint(fleet, links) as endpoint, anyio.create_task_group() as tasks:
         try:
             listener = socket.create_server((host, port), family=socket.AF_INET6 if ":" in host else socket.AF_INET)
         except OSError as error:
             raise UsageError(f"Can't listen on {host}:{port}: {error.strerror}. Choose another --port.") from None
         tasks.start_soon((waits := Waits(fleet)).run)
         settings = uvicorn.Config(
-            HttpApp(endpoint, access, waits),
+            HttpApp(endpoint, access, waits, connect),
             interface="asgi3",
             lifespan="off",
             http=HttpConnection,
@@ -109,8 +119,12 @@ async def serve_http(
         tasks.cancel_scope.cancel()
 
 
-async def serve_stdio(fleet: Fleet, agent: str | None, user: str | None, server: str | None) -> None:
-    async with open_endpoint(fleet) as endpoint:
+async def serve_stdio(
+    fleet: Fleet, config: Config | None, agent: str | None, user: str | None, server: str | None
+) -> None:
+    """It has no pages. Its connect links lead to the HTTP gateway at the config's `connect.url`."""
+    (links := Links(fleet)).configure(config)
+    async with open_endpoint(fleet, links) as endpoint:
         if not fleet.manifest.policy.admits(agent):
             raise UsageError("The fleet has an `agents` block with no `default`. Give --agent the name of one of them.")
         if server and (problem := await fleet.problem_with_server(server, agent)):

@@ -10,6 +10,7 @@ from toolq_core.calls import CallInfo, State
 from toolq_core.errors import ToolqError
 from toolq_core.names import LONGEST_NAME
 from toolq_gateway import results
+from toolq_gateway.connect.elicitation import Elicitation
 from toolq_gateway.exchange import TASKS, Exchange, Json, RpcError
 from toolq_gateway.fleet import Fleet
 from toolq_gateway.ownership import find_own
@@ -25,8 +26,9 @@ _STATUS = {
 
 
 class TaskMethods:
-    def __init__(self, fleet: Fleet) -> None:
+    def __init__(self, fleet: Fleet, elicitation: Elicitation) -> None:
         self._fleet = fleet
+        self._elicitation = elicitation
 
     async def created(self, call_id: str) -> Json:
         return {"resultType": "task", **await self._describe(await self._fleet.info(call_id))}
@@ -41,7 +43,8 @@ class TaskMethods:
             try:
                 outcome = await self._fleet.wait(info.id)
                 task["result"] = results.tool_result(outcome, exchange.revision, max_output_bytes=limit)
-            except ToolqError as error:
+            except ToolqError as stored:
+                error = await self._elicitation.explain(stored, exchange)
                 data = {"toolq/error": results.error_fields(error)}
                 task |= {"status": "failed", "error": {"code": INTERNAL_ERROR, "message": error.message, "data": data}}
         return task

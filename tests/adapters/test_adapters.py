@@ -12,6 +12,7 @@ import pytest
 import toolq
 from tests.adapters.agents import FRAMEWORKS
 from tests.adapters.conftest import TOKEN
+from tests.support.connecting import add_personal_server
 from tests.support.harness import is_alive
 from tests.support.stored import delete_keys
 from tests.support.waiting import until
@@ -583,3 +584,14 @@ async def test_two_users_conversations_that_look_alike_share_no_call(agent, runn
     running.release(tag)
     await agent.turn([slow_charge(tag)], user="ann")
     assert running.runs(tag) == 2
+
+
+@pytest.mark.parametrize("framework", ["pydantic_ai"])
+async def test_a_model_gets_a_connect_link_only_from_a_gateway_that_allows_it(agent, running, tag):
+    allowing, replies = add_personal_server(running, "clerk"), [("mcp__own__echo", {})]
+    [without] = (await agent.turn(replies, user="ann", conversation=f"first {tag}")).texts
+    async with toolq.AsyncClient(allowing.url, token=TOKEN) as agent.client:
+        [told] = (await agent.turn(replies, user="ann", conversation=f"second {tag}")).texts
+    assert "Ask the user to do so in their application" in without
+    assert "/connect/" not in without
+    assert f"connect their account at {allowing.url}/connect/" in told

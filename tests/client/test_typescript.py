@@ -13,6 +13,7 @@ import pytest
 from playwright.sync_api import sync_playwright
 
 from tests.dashboard.test_fleet_tab import OFFLINE
+from tests.support.connecting import add_personal_server
 from tests.support.harness import ROOT, SCRIPTS, Fleet, Process, is_listening, puppet
 from tests.support.programs import PATH_WITH_NODE, debian_program
 from tests.support.skill_files import write
@@ -131,3 +132,9 @@ def test_it_installs_from_a_fresh_clone(running, tmp_path, way):
     program = 'import { Client } from "toolq-client"; console.log((await new Client().call("mcp__p__echo")).text);'
     assert run(running, "node", "--input-type=module", "--eval", program, cwd=project) == "{}\n"
     assert not (project / "node_modules/ai").exists()
+
+
+def test_accounts_in_node(running):
+    """It comes last, because it adds a server to the fleet."""
+    running.env["GATEWAY_FOR_MODELS"] = add_personal_server(running, "root").url
+    print(run(running, "node", "--test", "--test-reporter=spec", "test/accounts.test.ts"))

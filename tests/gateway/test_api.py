@@ -91,7 +91,11 @@ def test_every_route_answers_as_it_is_described(running, api):
     typed = {"ref": {"type": "ref/resource", "uri": "p://pages/{number}"}, "argument": {"name": "n", "value": ""}}
     assert "completion" in api.post("completions", json={"params": typed}).json()
     # The stream of events has no end, so it can't be read whole. A call's stream has the same schema.
-    assert api.operations.keys() - api.succeeded == {"follow_events"}
+    # The routes of accounts need other servers, and test_connect_links.py checks them in the same way.
+    assert {api.operations[name][1] for name in api.operations.keys() - api.succeeded} == {
+        "/v1/events",
+        *("/v1/accounts", "/v1/accounts/{server}", "/v1/accounts/{server}/link"),
+    }
 
 
 def test_curl_needs_only_the_token(running):

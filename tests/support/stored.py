@@ -127,3 +127,15 @@ def _bytes_of_data(redis):
     before = redis.info("memory")["used_memory"]
     redis.execute_command("FLUSHALL", "SYNC")
     return before - redis.info("memory")["used_memory"]
+
+
+def everything_stored(fleet):
+    """The value of each of the fleet's keys, by its name."""
+    reads = {b"string": ["GET"], b"hash": ["HGETALL"], b"set": ["SMEMBERS"], b"stream": ["XRANGE", "-", "+"]}
+    reads |= {b"list": ["LRANGE", 0, -1], b"zset": ["ZRANGE", 0, -1]}
+    return {
+        name: node.client.execute_command(read[0], name, *read[1:])
+        for node in fleet.redis.nodes
+        for name in node.client.keys(f"*{fleet.namespace}*")
+        if (read := reads.get(node.client.type(name)))
+    }

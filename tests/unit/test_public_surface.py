@@ -47,7 +47,7 @@ def test_the_public_names():
         *("PluginScope", "ToolCall", "plugin", "tool"),
         *("AsyncSkills", "Skill", "SkillInfo", "SkillProvider", "SkillRef", "SkillSnapshot", "Skills", "read_skill"),
         *("BrokerUnavailable", "Cancelled", "Denied", "Expired", "Interrupted", "InvalidArguments", "KeyConflict"),
-        "LoginRequired",
+        *("AccountInfo", "LoginRequired"),
         *("Overloaded", "RateLimited", "ServerError", "ServerUnavailable", "Timeout", "TooLarge", "ToolqError"),
         *("UnknownCall", "UnknownSkill", "UnknownTool"),
         *("AsyncSession", "Session", "SessionLost", "SessionRequired"),

@@ -2,6 +2,8 @@
 
 import asyncio
 from collections.abc import AsyncGenerator, Collection, Mapping
+from functools import cached_property
+from typing import TYPE_CHECKING
 
 from toolq_broker import tracing
 from toolq_broker.backend import events
@@ -22,6 +24,9 @@ from toolq_core.results import TOOL_ERROR, Result
 from toolq_core.skill_catalog import SKILL_TOOL
 from toolq_core.tools import Catalog
 
+if TYPE_CHECKING:
+    from toolq_broker.backend.accounts import RedisAccounts
+
 
 class RedisBackend:
     """All callers in a process share one, and with it the connections and the copy of the catalog."""
@@ -32,6 +37,13 @@ class RedisBackend:
         self.catalog = LiveCatalog(link, self.listener)
         self.skills = RedisSkills(self.catalog, self.listener)
         self.resources = ResourceRouter(self.catalog, self._run)
+
+    @cached_property
+    def accounts(self) -> "RedisAccounts":
+        """It is imported late, so that a command that only makes a call doesn't load the ciphers."""
+        from toolq_broker.backend.accounts import RedisAccounts
+
+        return RedisAccounts(self.link, self.catalog)
 
     async def tools(self, agent: str | None) -> Catalog:
         current, skills = await asyncio.gather(self.catalog.fresh(recheck=True), self.skills.snapshot(agent))

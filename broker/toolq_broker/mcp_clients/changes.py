@@ -11,7 +11,10 @@ from toolq_broker.redis.subscriber import Subscriber
 
 
 async def announce(link: Link, **change: str | None) -> None:
-    """A change has a `session` and perhaps its request that `timed_out`; or a `server`, a `method` and a `uri`."""
+    """A change has a `server`, a `method` and a `uri`, or else a `session`.
+
+    That may come with the session's request that `timed_out`, or with the connect link that it has `elicited`.
+    """
     await link.command("PUBLISH", link.keys.changes_channel, msgspec.json.encode(change))
 
 

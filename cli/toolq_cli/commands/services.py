@@ -136,7 +136,7 @@ def gateway(
     fleet = Fleet(Link(target.address, outage_timeout=service.OUTAGE_SECONDS))
     if stdio:
         user = None if user is None else checked_name("user", user)
-        anyio.run(service.serve_stdio, fleet, options.checked_agent(agent or None), user, server)
+        anyio.run(service.serve_stdio, fleet, config, options.checked_agent(agent or None), user, server)
     else:
         access = Access(host, port, allow_host or (), allow_origin or (), has_tls=tls is not None)
         anyio.run(service.serve_http, fleet, config, access, host, port, tls, backend_options={"use_uvloop": True})

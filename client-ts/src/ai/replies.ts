@@ -74,9 +74,15 @@ export function fromError(error: ApiError, isRepeatable: boolean, cause: unknown
   return new ToolFailure(`${what}\n${advice(error, isRepeatable)}${wait}`, { cause });
 }
 
-function advice({ code, mayHaveRun, callId }: ApiError, isRepeatable: boolean): string {
+function advice({ code, mayHaveRun, callId, loginUrl, isUrlForModels }: ApiError, isRepeatable: boolean): string {
   if (code === "session_lost") {
     return "The tool didn't run. The next call starts afresh, so first repeat the steps that built up the state.";
+  }
+  if (loginUrl && !mayHaveRun) {
+    const how = isUrlForModels
+      ? `Ask the user to connect their account at ${loginUrl} and then make the call again.`
+      : "You can't connect an account. Ask the user to do so in their application, or through an operator.";
+    return `The tool didn't run. ${how}`;
   }
   if (!mayHaveRun && code !== "key_conflict") return "The tool didn't run.";
   if (isRepeatable) return "This tool is safe to call again.";

@@ -7,7 +7,8 @@ from typing import Any, NamedTuple
 
 import msgspec
 
-from toolq_core.errors import KeyConflict, SessionLost, ToolqError
+from toolq_core.accounts import advice_to_models
+from toolq_core.errors import KeyConflict, LoginRequired, SessionLost, ToolqError
 from toolq_core.results import Result
 from toolq_core.tools import Tool
 
@@ -65,6 +66,8 @@ def from_error(error: ToolqError, *, is_repeatable: bool) -> ToolReply:
     cause = _ADVICE_TO_PEOPLE.sub("", error.message)
     if isinstance(error, SessionLost):
         advice = "The tool didn't run. The next call starts afresh, so first repeat the steps that built up the state."
+    elif isinstance(error, LoginRequired) and error.login_url and not error.may_have_run:
+        advice = f"The tool didn't run. {advice_to_models(error.login_url if error.is_url_for_models else None)}"
     elif not (error.may_have_run or isinstance(error, KeyConflict)):
         advice = "The tool didn't run."
     elif is_repeatable:

@@ -7,6 +7,7 @@ from contextlib import aclosing
 import msgspec
 
 from toolq._http import events
+from toolq._http.accounts import HttpAccounts
 from toolq._http.batches import Batches
 from toolq._http.gateway import Gateway, naming, segment
 from toolq._http.published import PublishedCopy
@@ -28,6 +29,7 @@ _ITEM_SECONDS = 600
 
 class HttpBackend:
     def __init__(self, gateway: Gateway) -> None:
+        self.accounts = HttpAccounts(gateway)
         self.skills = HttpSkills(gateway)
         self._gateway = gateway
         self._batches = Batches(gateway)

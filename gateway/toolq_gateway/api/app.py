@@ -12,11 +12,19 @@ from mcp_types import INVALID_REQUEST
 
 from toolq_core.api import AGENT_HEADER, Batch, Error, RefusedRequest
 from toolq_core.backend import Json
-from toolq_core.errors import BrokerUnavailable, Denied, InvalidArguments, RateLimited, TooLarge, ToolqError
+from toolq_core.errors import (
+    BrokerUnavailable,
+    Denied,
+    InvalidArguments,
+    LoginRequired,
+    RateLimited,
+    TooLarge,
+    ToolqError,
+)
 from toolq_core.limits import MIB
 from toolq_core.names import checked_name
 from toolq_gateway.access import Access
-from toolq_gateway.api import batch, calls, catalog, events
+from toolq_gateway.api import accounts, batch, calls, catalog, events
 from toolq_gateway.api.openapi import describe_routes
 from toolq_gateway.api.routes import JSON, ApiRequest, Route
 from toolq_gateway.api.waits import Waits, as_toolq_error
@@ -26,7 +34,7 @@ from toolq_gateway.identity import Identity, with_header_user
 from toolq_gateway.messages import ENVELOPE_BYTES
 from toolq_gateway.reply import Disconnected, Message, Reply
 
-ROUTES = [*calls.routes, *batch.routes, *catalog.routes, *events.routes]
+ROUTES = [*calls.routes, *batch.routes, *catalog.routes, *events.routes, *accounts.routes]
 
 _PATTERNS = [(re.compile(re.sub(r"{(\w+)}", r"(?P<\1>[^/]+)", route.path)), route) for route in ROUTES]
 _BATCH_BYTES = 8 * MIB  # beyond the limit on arguments
@@ -96,8 +104,11 @@ class Api:
             given.append(await self._read_body(route.body, reply, headers))
         reply.before_each_write = partial(self._recheck, reply, headers, identity)
         request = ApiRequest(identity, headers, reply, self._endpoint, self._waits)
-        if (response := await route.handle(request, *given)) is not None:
-            await reply.finish(200, response)
+        try:
+            if (response := await route.handle(request, *given)) is not None:
+                await reply.finish(200, response)
+        except LoginRequired as error:
+            raise await request.with_link(error) from None
         return None
 
     async def _identify_agent(self, headers: Mapping[str, str]) -> Identity:

@@ -11,7 +11,7 @@ import msgspec
 
 from toolq_broker.redis.pacing import for_each
 from toolq_core.api import JSON_LINES, Batch, BatchLine, Error, NewCall
-from toolq_core.errors import Interrupted, InvalidArguments, ToolqError
+from toolq_core.errors import Interrupted, InvalidArguments, LoginRequired, ToolqError
 from toolq_core.results import Result
 from toolq_core.wakeup import Wakeup
 from toolq_gateway.api.calls import as_call_request
@@ -114,6 +114,8 @@ class _BatchStream:
         self._unaccepted.discard(entry)
         if isinstance(outcome, Result) and outcome.call_id and len(self.unsent) > _MOST_UNSENT_BYTES:
             self._ended.append((entry, outcome.call_id))
+        elif isinstance(outcome, LoginRequired) and self.is_open:
+            self._start(self._lookups, self._finish_with_link(entry, outcome))
         else:
             self._finish(entry, outcome)
         self._is_urgent = True
@@ -171,8 +173,13 @@ class _BatchStream:
     async def _read(self, entry: int, call_id: str) -> None:
         try:
             self._finish(entry, await self._request.fleet.wait(call_id))
+        except LoginRequired as error:
+            await self._finish_with_link(entry, error)
         except Exception as error:
             self._finish(entry, as_toolq_error(error, call_id))
+
+    async def _finish_with_link(self, entry: int, error: LoginRequired) -> None:
+        self._finish(entry, await self._request.with_link(error))
 
     def _post(self, line: BatchLine) -> None:
         if self.is_open:

@@ -206,7 +206,9 @@ async def _status(
             status.info = await own_call(fleet, request.identity, call_id)
         return status
     info = await own_call(fleet, request.identity, call_id)
-    status = CallStatus(call_id, info.state, error=Error.of(info.error) if info.error else None, info=info)
+    status = CallStatus(call_id, info.state, info=info)
+    if info.error:
+        status.error = Error.of(await request.with_link(info.error))
     if info.state is State.INPUT_REQUIRED:
         status.questions = await fleet.questions(call_id)
     elif info.state is State.COMPLETED and with_result:

@@ -7,7 +7,9 @@ from typing import Annotated, Any, NamedTuple, TypeVar
 import msgspec
 
 from toolq_core.api import MOST_WAIT_SECONDS
+from toolq_core.errors import ToolqError
 from toolq_gateway.api.waits import Waits
+from toolq_gateway.connect.links import Links
 from toolq_gateway.endpoint import Endpoint
 from toolq_gateway.fleet import Fleet
 from toolq_gateway.identity import Identity
@@ -46,6 +48,14 @@ class ApiRequest:
     @property
     def fleet(self) -> Fleet:
         return self.endpoint.fleet
+
+    @property
+    def links(self) -> Links:
+        return self.endpoint.links
+
+    async def with_link(self, error: ToolqError) -> ToolqError:
+        """Gives a `login_required` error its connect link. Each reading makes a new one, so none is ever stored."""
+        return await self.links.attach(error, self.identity, self.headers)
 
 
 Handler = Callable[..., Awaitable[Any]]
