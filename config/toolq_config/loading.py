@@ -164,6 +164,7 @@ def _extend(draft: _Draft, name: str, entry: dict[str, Any], path: Path) -> None
         draft.source = path
     _anchor_paths(entry, ("cwd", "envFile"), path)
     _anchor_paths(entry.get("tls"), ("caFile", "certFile", "keyFile"), path)
+    _anchor_paths(entry.get("oauth"), ("privateKeyFile",), path)
     draft.entry = _merge(draft.entry, entry)
 
 

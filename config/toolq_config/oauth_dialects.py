@@ -35,7 +35,7 @@ def translate_oauth(entry: dict[str, Any], warn: Callable[[str], None]) -> None:
         block["scopes"] = block["scopes"].split()
     if isinstance(url := block.get("authServerMetadataUrl"), str) and _WELL_KNOWN.search(url):
         block.setdefault("issuer", _WELL_KNOWN.sub("", block.pop("authServerMetadataUrl")))
-    is_client_credentials = {"issuer", "clientSecret"} <= block.keys()
+    is_client_credentials = "issuer" in block and ("clientSecret" in block or "privateKeyFile" in block)
     if "login" in block or (is_client_credentials and _INTERACTIVE.isdisjoint(written)):
         entry["oauth"] = block  # it is toolq's own, so an unknown key is an error
     elif _has_authorization_header(entry):

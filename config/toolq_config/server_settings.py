@@ -49,7 +49,7 @@ class Tls(Block):
 
 
 class OAuth(Block):
-    """A person's login, or the client credentials grant if it has an `issuer` and a `clientSecret` but no `login`."""
+    """A person's login, or the client credentials grant if it has an `issuer` and a secret or a key, but no `login`."""
 
     login: Literal["shared", "user"] | None = None
     """`shared` is one account for the fleet, and `user` is each user's own."""
@@ -58,6 +58,10 @@ class OAuth(Block):
     client_id: Text | None = None
     """A client that is registered with the issuer. Without one, toolq registers itself."""
     client_secret: Text | None = None
+    private_key_file: Text | None = None
+    """An RSA or ECDSA key in PEM, for a client that proves itself by `private_key_jwt`."""
+    key_id: Text | None = None
+    """The `kid` that the issuer knows that key by."""
     client_metadata_url: Text | None = None
     """A Client ID Metadata Document, for the issuers that take one."""
     scopes: list[Text] = []
@@ -73,6 +77,10 @@ class OAuth(Block):
     def _is_coherent(self) -> Self:
         if self.client_secret is not None and self.client_id is None:
             raise ValueError("`clientSecret` needs a `clientId`")
+        if self.private_key_file is not None and (self.client_id is None or self.client_secret is not None):
+            raise ValueError("`privateKeyFile` needs a `clientId`, and is in place of a `clientSecret`")
+        if self.key_id is not None and self.private_key_file is None:
+            raise ValueError("`keyId` needs a `privateKeyFile`")
         if self.client_id is not None and self.client_metadata_url is not None:
             raise ValueError("takes either `clientId` or `clientMetadataUrl`")
         if self.is_client_credentials and (self.callback_port or self.redirect_uri):
@@ -81,7 +89,8 @@ class OAuth(Block):
 
     @property
     def is_client_credentials(self) -> bool:
-        return self.login is None and self.issuer is not None and self.client_secret is not None
+        has_credentials = self.client_secret is not None or self.private_key_file is not None
+        return self.login is None and self.issuer is not None and has_credentials
 
 
 class ToolSettings(Block):

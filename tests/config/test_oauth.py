@@ -80,6 +80,8 @@ def test_another_clients_endpoints_are_ignored_with_a_warning(tmp_path):
         ({"oauth": {"login": "each"}}, "mcpServers.s.oauth.login: should be 'shared' or 'user'"),
         ({"oauth": {"login": "user", "clientid": "c"}}, "did you mean `clientId`?"),
         ({"oauth": {"login": "user", "clientSecret": "s"}}, "`clientSecret` needs a `clientId`"),
+        ({"oauth": CLIENT | {"privateKeyFile": "key.pem"}}, "is in place of a `clientSecret`"),
+        ({"oauth": CLIENT | {"keyId": "k"}}, "`keyId` needs a `privateKeyFile`"),
         ({"oauth": CLIENT | {"issuer": ISSUER, "callbackPort": 1}}, "add `login: shared`"),
         ({"oauth": {"login": "user"}, "headers": {"Authorization": "t"}}, "remove one of the two"),
         ({"oauth": {"login": "user"}, "url": None, "command": "sh"}, "`oauth.login` needs a `url`"),

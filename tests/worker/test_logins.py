@@ -3,6 +3,8 @@
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
+from cryptography.hazmat.primitives.asymmetric import ec, rsa
+from cryptography.hazmat.primitives.serialization import Encoding, NoEncryption, PrivateFormat
 
 import toolq
 from tests.support.harness import Fleet
@@ -287,6 +289,30 @@ def test_a_registered_client_logs_in_and_refreshes_with_no_issuer_in_the_config(
         server.issuer.expire()
         assert whoami(running, server) == "ann"
         assert server.issuer.counts["register"] == 0
+
+
+def test_a_client_with_a_key_logs_in_and_refreshes_with_the_key_that_its_file_has_then(running):
+    def install(key):
+        pem = key.private_bytes(Encoding.PEM, PrivateFormat.PKCS8, NoEncryption())
+        (running.folder / "client.pem").write_bytes(pem)
+        return {"ours-1": key.public_key()}
+
+    keys = install(rsa.generate_private_key(65537, 2048))
+    oauth = {"clientId": "ours", "privateKeyFile": "client.pem", "keyId": "ours-1"}
+    with hosting_protected(running, {"oauth": oauth}) as server:
+        server.issuer.add_client_with_keys("ours", keys)
+        connect(running, server)
+        keys |= install(ec.generate_private_key(ec.SECP384R1()))
+        server.issuer.expire()
+        assert whoami(running, server) == "ann"
+
+
+@pytest.mark.parametrize(("file", "words"), [("nowhere.pem", "can't read"), ("toolq.json", "must hold an RSA")])
+def test_a_key_that_cant_be_used_is_named_as_the_fault(running, file, words):
+    with hosting_protected(running, {"oauth": {"clientId": "ours", "privateKeyFile": file}}) as server:
+        await_login_required(running, server.name)
+        with pytest.raises(toolq.ServerError, match=f"config has a problem: .*{words}"):
+            log_in(running, server.name, "ann")
 
 
 def test_a_clients_secret_goes_only_to_the_issuer_of_its_first_login(running):

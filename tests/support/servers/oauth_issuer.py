@@ -12,6 +12,7 @@ from html import escape
 from urllib.parse import parse_qsl, unquote, urlencode, urlsplit
 
 import httpx2
+import jwt
 
 from tests.support.servers.remote import Handler, Local
 
@@ -72,6 +73,10 @@ class OAuthIssuer(Crowded):
     def add_client(self, client_id, secret=None, redirect_uris=None):
         """Registers a client beforehand, with any redirect URI by default. An https id is a metadata document."""
         self.clients[client_id] = {"client_secret": secret, "redirect_uris": redirect_uris}
+
+    def add_client_with_keys(self, client_id, public_keys):
+        """Registers a client that proves itself by `private_key_jwt`. It has each key under its `kid`."""
+        self.clients[client_id] = {"client_secret": None, "redirect_uris": None, "keys": public_keys}
 
     def grant_of(self, access_token):
         """None unless the token is good."""
@@ -213,7 +218,17 @@ class IssuerHandler(KeepAliveHandler):
         client = self.server.clients.get(form.get("client_id"))
         if not client or client["client_secret"] != form.get("client_secret"):
             raise Refused("invalid_client")
+        if "keys" in client:
+            self.check_assertion(form, client["keys"])
         return form
+
+    def check_assertion(self, form, keys):
+        wanted = {"issuer": form["client_id"], "subject": form["client_id"], "audience": self.server.url}
+        try:
+            header = jwt.get_unverified_header(assertion := form["client_assertion"])
+            jwt.decode(assertion, keys[header["kid"]], [header["alg"]], {"require": ["exp", "jti"]}, **wanted)
+        except (KeyError, jwt.PyJWTError):
+            raise Refused("invalid_client") from None
 
 
 def sign_in(authorization_url, account, *, decline=False):

@@ -23,6 +23,7 @@ from toolq_config.server_settings import OAuth
 from toolq_core.errors import ToolqError, describe
 from toolq_core.proxies import ProxyTransport
 from toolq_core.text import one_line
+from toolq_worker.mcp.oauth.client_key import assertion_provider
 from toolq_worker.mcp.oauth.login import Login
 from toolq_worker.mcp.oauth.store import LoginStore
 from toolq_worker.mcp.tls import ssl_context
@@ -36,7 +37,7 @@ _ADVICE = {
     "insecure_server_url": "A login needs HTTPS, except on loopback",
     "issuer_not_listed": "If you trust the change, set `oauth.issuer`, or log out first",
     "resource_mismatch": "Check the `url`, or set `oauth.resource`",
-    "client_rejected": "Check `oauth.clientId` and `oauth.clientSecret`",
+    "client_rejected": "Check `oauth.clientId`, and its `clientSecret` or `privateKeyFile`",
     "refresh_keeps_failing": "If the issuer is up, log in again",
 }
 
@@ -78,7 +79,12 @@ def user_auth(
     oauth = login.launch.settings.oauth or OAuth()
     client = None
     if oauth.client_id and (its_issuer := oauth.issuer or issuer):
-        client = RegisteredClient(issuer=its_issuer, client_id=oauth.client_id, client_secret=oauth.client_secret)
+        client = RegisteredClient(
+            issuer=its_issuer,
+            client_id=oauth.client_id,
+            client_secret=oauth.client_secret,
+            assertion_provider=assertion_provider(login.launch),
+        )
     url = url or login.url
     try:
         settings = ServerSettings(

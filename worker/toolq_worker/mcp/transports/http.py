@@ -17,6 +17,7 @@ from toolq_config.launch import Launch
 from toolq_core.errors import ServerError, describe
 from toolq_core.proxies import ProxyTransport
 from toolq_worker.mcp.interface import Lost, ServerRequest, Unreachable, refused_secret
+from toolq_worker.mcp.oauth.client_key import assertion_provider
 from toolq_worker.mcp.oauth.sdk_app import http_clients
 from toolq_worker.mcp.tls import ssl_context
 from toolq_worker.mcp.transports.pace import Pace
@@ -60,6 +61,7 @@ class HttpClient(httpx2.AsyncClient):
                 issuer=settings.oauth.issuer or "",
                 client_id=settings.oauth.client_id or "",
                 client_secret=settings.oauth.client_secret,
+                assertion_provider=assertion_provider(launch),
                 scopes=settings.oauth.scopes,
                 resource=settings.oauth.resource,
                 http_client_factory=http_clients(launch),
