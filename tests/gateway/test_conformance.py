@@ -6,9 +6,9 @@ import subprocess
 import sys
 
 import pytest
-import yaml
 
 import toolq
+from tests.support.conformance import required_scenarios
 from tests.support.harness import ROOT, Process, is_listening
 from tests.support.programs import CONFORMANCE_FIXTURE, PATH_WITH_NODE
 from tests.support.waiting import PATIENCE, until
@@ -49,13 +49,6 @@ def conformance(gateway, endpoint, folder, *selection):
     return done.returncode, checks
 
 
-def required_scenarios(revision):
-    requirements = (
-        ROOT / f"tests/support/node/node_modules/@modelcontextprotocol/conformance/requirements/{revision}.yaml"
-    )
-    return yaml.safe_load(requirements.read_text())["server"]
-
-
 def has_passed(checks):
     statuses = {check["status"] for check in checks}
     return "SUCCESS" in statuses and "FAILURE" not in statuses
@@ -66,10 +59,10 @@ def test_every_required_scenario_passes(gateway, tmp_path, revision, count):
     status, checks = conformance(gateway, "/mcp/fixture", tmp_path, "--requirements", revision)
     passed = [
         scenario
-        for scenario in required_scenarios(revision)
+        for scenario in required_scenarios(revision, "server")
         if any(name.startswith(f"server-{scenario}-20") and has_passed(own) for name, own in checks.items())
     ]
-    assert (len(passed), status) == (count, 0), set(required_scenarios(revision)) - set(passed)
+    assert (len(passed), status) == (count, 0), set(required_scenarios(revision, "server")) - set(passed)
 
 
 @pytest.mark.parametrize("scenario", TASKS)
