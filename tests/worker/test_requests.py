@@ -5,7 +5,7 @@ import time
 import pytest
 
 import toolq
-from tests.support.servers.stateless import LEGACY, MODERN, Stateless, error, hosting, tools
+from tests.support.servers.stateless import LEGACY, MODERN, Gate, Stateless, error, hosting, tools
 from tests.support.waiting import until
 
 
@@ -95,6 +95,7 @@ def hosted():
         "names-2026-always": refusing_revision(LEGACY, MODERN, times=1000),
         "names-2025": refusing_revision(LEGACY, LEGACY, times=1000),
         "cold": Stateless(MODERN, {"server/discover": discover_after_cold_start}),
+        "silent": Stateless(LEGACY, {"server/discover": Gate(None)}, startupTimeoutMs=8000),
         **{name: with_prompts(pages) for name, pages in PAGED.items()},
         **{name: Stateless(toolsRefreshMs=300) for name in (*UNUSABLE, "was-real")},
         **{revision: with_app(revision) for revision in (LEGACY, MODERN)},
@@ -127,6 +128,10 @@ def test_a_refused_revision_is_followed_by_the_one_that_the_server_names(running
 
 def test_a_server_that_is_slow_to_respond_isnt_taken_for_an_old_one(running, hosted):
     assert hosted["cold"].count("initialize") == 0
+
+
+def test_a_server_that_never_responds_to_discover_connects_within_its_time_to_start(running):
+    assert names(running, "silent") == ["echo"]
 
 
 @pytest.mark.parametrize("server", PAGED)

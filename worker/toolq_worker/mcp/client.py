@@ -41,7 +41,7 @@ _MODERN_META = {
 }
 _LOG_LEVEL_KEY = "io.modelcontextprotocol/logLevel"
 _DISCOVER_SECONDS = 2.0
-_COLD_START_SECONDS = 15.0
+_COLD_START_SHARE = 0.25  # of the time that a server has to start
 _UNSUPPORTED_REVISION = -32022
 _MOST_ROUNDS = 32
 _VALUES_PER_TOOL = 300  # on average; real definitions have far fewer
@@ -81,7 +81,7 @@ class McpConnection:
         self._over_http = over_http
         peer.on_notification = self._on_notification
 
-    async def handshake(self, *, initialize_first: bool) -> None:
+    async def handshake(self, *, initialize_first: bool, startup_seconds: float) -> None:
         """Agrees on a revision of MCP, by `server/discover` (2026) or `initialize` (2025 and earlier).
 
         It sends one of the two, and then the other if the first is refused, or if `server/discover` seems to be
@@ -102,7 +102,9 @@ class McpConnection:
         async with anyio.create_task_group() as tasks:
             tasks.start_soon(ask, handshakes[0])
             with waiting_for_first:
-                await (anyio.sleep_forever() if initialize_first else self._until_discover_seems_ignored())
+                await (
+                    anyio.sleep_forever() if initialize_first else self._until_discover_seems_ignored(startup_seconds)
+                )
             if not self.ended.done():
                 await ask(handshakes[1])
         if self.protocol:
@@ -112,9 +114,9 @@ class McpConnection:
         lack_of_login = next((error for error in errors.values() if isinstance(error, LoginRequired)), None)
         raise lack_of_login or errors.get(self._initialize) or errors[handshakes[0]]
 
-    async def _until_discover_seems_ignored(self) -> None:
+    async def _until_discover_seems_ignored(self, startup_seconds: float) -> None:
         if self._over_http:  # a server that hasn't begun its response may only be starting, and so gets longer
-            with anyio.move_on_after(_COLD_START_SECONDS):
+            with anyio.move_on_after(_COLD_START_SHARE * startup_seconds):
                 await self._peer.has_responded.wait()
         await anyio.sleep(_DISCOVER_SECONDS)
 

@@ -94,7 +94,8 @@ class Dialer:
                 connection.legacy = _LegacyConnection(partial(self._dial, is_legacy=True), tasks, on_end).get
             try:
                 initialize_first = is_legacy or self._initialize_first or self.transport == "sse"
-                await connection.handshake(initialize_first=initialize_first)
+                startup_seconds = self._launch.settings.startup_timeout_ms / 1000
+                await connection.handshake(initialize_first=initialize_first, startup_seconds=startup_seconds)
                 if parent := self._parent:
                     parent.transport, parent._initialize_first = self.transport, self._initialize_first  # noqa: SLF001
                 tasks.start_soon(connection.listen)
