@@ -383,3 +383,18 @@ def test_no_document_crashes_the_reader(document):
         outcome = CliRunner().invoke(app, ["check", "--json", os.fspath(Path(folder, "a.json"))])
     assert outcome.exception is None or isinstance(outcome.exception, SystemExit | ConfigError)
     assert json.loads(outcome.stdout).keys() == {"servers", "problems"}
+
+
+@pytest.mark.parametrize(
+    "connect",
+    [
+        {"url": "http://tools.example.com"},
+        {"url": "https://tools.example.com/?a=b"},
+        {"url": "https://ann:secret@tools.example.com"},
+        {"lifetimeMs": 86_400_000},
+        {"signIn": {"issuer": "http://login.example.com", "clientId": "toolq"}},
+    ],
+)
+def test_unsafe_settings_for_connect_links_are_refused(write, connect):
+    with pytest.raises(ConfigError, match=f"connect.{next(iter(connect))}"):
+        load([write({"connect": connect})])

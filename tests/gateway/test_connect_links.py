@@ -9,13 +9,15 @@ from urllib.parse import parse_qsl, urlsplit
 
 import httpx2
 import pytest
+from mcp.client.oauth import issuer_hash
 
 import toolq
-from tests.support.connecting import Person, connect_at, connecting_fleet, gateway_with, headers_of
+from tests.support.connecting import AGENTS, Person, connect_at, connecting_fleet, gateway_with, headers_of
 from tests.support.issuer import KEYS
 from tests.support.openapi import DescribedApi
 from tests.support.stored import everything_stored
 from tests.support.waiting import PATIENCE, until
+from toolq_broker.catalog.manifests import read_manifest
 from toolq_broker.credentials.vault import SECRET, Vault, VaultEntry
 from toolq_gateway.connect.visits import VISIT_SECONDS
 
@@ -458,7 +460,36 @@ def test_a_link_expires(http, public, person, user):
 def test_the_gateway_has_a_client_metadata_document(http, public):
     document = http.get(f"{public.url}/connect/client.json").json()
     assert document["client_id"] == "https://example.com/tools/connect/client.json"
-    assert document["redirect_uris"] == ["https://example.com/tools/connect/callback/cimd"]
+    assert document["redirect_uris"][0] == "https://example.com/tools/connect/callback/cimd"
+
+
+@pytest.mark.parametrize("kind", ["clientId", "clientMetadataUrl"])
+def test_a_client_that_the_issuer_knows_needs_only_the_documented_redirect_uri(running, app, http, user, kind):
+    issuer, pages = running.crm.issuer, f"{running.gateway.url}/connect"
+    if kind == "clientId":
+        client_id, registered = "known", [f"{pages}/callback/{issuer_hash(issuer.url)}"]
+    else:
+        client_id, registered = (
+            "https://tools.test/client.json",
+            http.get(f"{pages}/client.json").json()["redirect_uris"],
+        )
+    issuer.add_client(client_id, redirect_uris=registered)
+    running.configure(
+        running.servers | {kind: running.crm.entry(oauth={"login": "user", kind: client_id})}, agents=AGENTS
+    )
+    try:
+        until(lambda: kind in running.on_link(read_manifest).user_needs and running.server(kind)["replicas"])
+        connect_at(app.connect_link(kind, user=user), account=user)
+    finally:
+        running.configure(running.servers, agents=AGENTS)
+    assert issuer.grants[-1].client_id == client_id
+
+
+def test_a_gateway_doesnt_start_without_its_sign_ins_secret(running):
+    connect = {"signIn": running.sign_in | {"clientSecret": "${UNSET_SECRET}"}}
+    done = running.run("gateway", running.configure({}, running.folder / "unset.json", connect=connect))
+    assert done.returncode
+    assert "Set the variable UNSET_SECRET" in done.stderr
 
 
 def test_a_gateway_without_the_key_says_so(running, app, person, user, monkeypatch):

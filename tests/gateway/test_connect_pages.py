@@ -1,8 +1,11 @@
 """A connect link's pages, in Chromium, on a phone's screen and with JavaScript off."""
 
+import re
 import secrets
 
 import pytest
+from hypothesis import given
+from hypothesis import strategies as st
 from playwright.sync_api import expect
 
 import toolq
@@ -10,6 +13,8 @@ from tests.dashboard.test_fleet_tab import browser as browser
 from tests.support.connecting import connecting_fleet
 from tests.support.servers.remote import Handler, Local, serving
 from tests.support.waiting import PATIENCE
+from toolq_gateway.connect import pages
+from toolq_gateway.connect.links import ConnectLink
 
 PHONE = {"width": 320, "height": 640}
 
@@ -96,6 +101,20 @@ def test_a_long_name_with_markup_stays_text_and_fits_the_screen(running, page):
 def test_the_pages_own_style_is_allowed_by_its_policy(running, page, user):
     page.goto(link_for(running.gateway, "code", user))
     expect(page.get_by_role("button")).to_have_css("background-color", "rgb(29, 91, 198)")
+
+
+@given(st.text())
+def test_no_name_adds_markup_to_a_page(name):
+    def tags(text):
+        link, form = ConnectLink("id", text or None, text, text, 0, 0, False), pages.Form(text, text)
+        shown = [
+            pages.confirmation(link, form, {text: False}, has_login=True, problem=f"{text}."),
+            pages.wrong_person(link, form, text),
+            pages.try_again(200, text, text, form, f"{text}."),
+        ]
+        return [re.findall(rb'[<>"]', page.render()) for page in shown]
+
+    assert tags(name) == tags("ann")
 
 
 class OtherSite(Handler):

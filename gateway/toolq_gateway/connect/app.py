@@ -17,6 +17,7 @@ from toolq_gateway.exchange import Json
 from toolq_gateway.reply import Message, Reply
 
 _CLIENT_DOCUMENT = "client.json"
+_TERMINALS_CALLBACK = "http://127.0.0.1/callback"  # that of `toolq login`, on any port
 _LONGEST_FORM = 256 * 1024
 
 
@@ -76,7 +77,7 @@ def _client_document(base_url: str) -> Json:
     return {
         "client_id": base_url + _CLIENT_DOCUMENT,
         "client_name": "toolq",
-        "redirect_uris": [base_url + CALLBACK_PATH.replace(ISSUER_HASH, "cimd")],
+        "redirect_uris": [base_url + CALLBACK_PATH.replace(ISSUER_HASH, "cimd"), _TERMINALS_CALLBACK],
         "grant_types": ["authorization_code", "refresh_token"],
         "response_types": ["code"],
         "token_endpoint_auth_method": "none",

@@ -178,7 +178,7 @@ class ConnectFlow:
                 status, title = 503, f"The login to {self._link.server} can't be reached"
             case _:
                 status, title = 502, f"The login to {self._link.server} failed"
-        return pages.try_again(status, title, "Your account isn't connected yet.", self._form, error.message)
+        return pages.try_again(status, title, "The login wasn't finished.", self._form, error.message)
 
     async def _end(self, outcome: Outcome) -> Page:
         await self._visits.end(self._link, outcome)

@@ -17,9 +17,10 @@ _STYLE = """
 :root { color-scheme: light dark; font: 1rem/1.5 system-ui, sans-serif }
 main { max-width: 30rem; margin: 2.5rem auto; padding: 0 .75rem; overflow-wrap: anywhere }
 h1 { font-size: 1.5rem; line-height: 1.25 }
-dl { display: grid; grid-template-columns: max-content 1fr; gap: .4rem 1.25rem; padding: 1rem }
+dl { padding: .75rem .75rem .25rem }
 dl, input { border: 1px solid #888; border-radius: .4rem }
-dd { margin: 0 }
+dt { font-size: .85rem }
+dd { margin: 0 0 .5rem }
 dd, label { font-weight: 600 }
 label { display: block; margin-top: 1rem }
 input, button, .button { display: block; box-sizing: border-box; width: 100%; padding: .7rem; font: inherit }
@@ -180,7 +181,7 @@ def _facts(link: ConnectLink) -> Html:
 def _warning(link: ConnectLink) -> Html:
     return _html(
         "<small>Go on only if you are {0}, and asked for this yourself. Otherwise close this page. "
-        "Other agents that may act for {0} can use the account too.</small>",
+        "Other agents that may act for you can use the account too.</small>",
         link.user,
     )
 
@@ -191,7 +192,7 @@ def _secret_field(name: str, *, is_set: bool) -> Html:
         name,
         SECRET_FIELD,
         Html("" if is_set else " required"),
-        "You have set it before. Leave it empty to keep it." if is_set else "It is stored encrypted. No agent sees it.",
+        "You have set it before. Leave it empty to keep it." if is_set else "It will be stored encrypted.",
     )
 
 
