@@ -65,10 +65,11 @@ async def _stream(
 
     await endpoint.fleet.catalog.fresh(recheck=True)  # so that a client hears of an outage, and can give up
     if not streams.has_room(identity.agent, identity.user):
-        most = (
-            f"{streams.for_each_user} such streams on one gateway, or as many for each user and {streams.for_an_agent}"
+        refusal = (
+            f"On one gateway, an agent may have {streams.for_each_user} such streams for itself and for each user, "
+            f"and {streams.for_an_agent} in all."
         )
-        raise RpcError(INVALID_REQUEST, f"An agent may have {most} in all.", status=429)
+        raise RpcError(INVALID_REQUEST, refusal, status=429)
     try:
         with streams.holding(identity.agent, identity.user):
             reply.may_stream = True

@@ -198,7 +198,7 @@ class Methods:
     async def _resume(self, exchange: Exchange) -> Json:
         if not exchange.resumes:
             raise unknown_call(
-                exchange.accepted_id, " A stream resumes only for the agent and MCP session that began it."
+                exchange.accepted_id, " A stream resumes only for the agent, user and MCP session that began it."
             )
         if not isinstance(outcome := await self._relay(exchange, None, exchange.resumes.server), Result):
             return outcome

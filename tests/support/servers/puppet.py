@@ -112,6 +112,7 @@ class Puppet:
                 result = {"resourceTemplates": [{"name": "page", "uriTemplate": f"{library}://pages/{{number}}"}]}
             case "resources/read", _:
                 result = {"contents": [{"uri": params["uri"], "text": f"from {library}"}]}
+                result |= {"cacheScope": "public", "ttlMs": 60_000} if params["uri"].endswith("cached") else {}
             case "prompts/list", _:
                 result = {"prompts": [{"name": "greet.me"}]}
             case "prompts/get", _:
