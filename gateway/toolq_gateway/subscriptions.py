@@ -26,6 +26,9 @@ class SubscriptionMethods:
             await self._sessions.watch(exchange.session, str(uri)[:_LONGEST_URI], "")
         else:
             [(server, uri)] = resources = await self._locate(exchange, [uri])
+            if server in self._fleet.manifest.user_needs:
+                refusal = f"Server {server!r} has a connection for each user, and so tells of no changes to resources."
+                raise RpcError(INVALID_PARAMS, refusal)
             if not await self._sessions.watch(exchange.session, uri, server):
                 raise RpcError(INVALID_PARAMS, "This session has as many subscriptions as it may. End some.")
             await self._changes.watch(resources)
@@ -39,9 +42,12 @@ class SubscriptionMethods:
         meta = {SUBSCRIPTION_ID_META_KEY: exchange.id}
         stream = ChangeStream(exchange.caller, [LIST_CHANGES[name] for name in honoured], exchange.send, meta)
         if uris := wanted.get("resourceSubscriptions"):
-            stream.resources = await self._locate(exchange, uris)
+            # Workers subscribe only on shared connections. Users' own close when idle, and one URI may differ by user.
+            per_user = self._fleet.manifest.user_needs
+            stream.resources = {each for each in await self._locate(exchange, uris) if each[0] not in per_user}
             await self._changes.watch(stream.resources)
-            honoured["resourceSubscriptions"] = uris
+            watched = {uri for _, uri in stream.resources}
+            honoured["resourceSubscriptions"] = [uri for uri in uris if uri in watched]
         acknowledged = {"notifications": honoured, "_meta": meta}
         exchange.send(notification("notifications/subscriptions/acknowledged", acknowledged))
         await self._changes.serve(stream)

@@ -17,7 +17,9 @@ from tests.support.issuer import running_issuer, token_from
 from tests.support.mcp_over_http import MODERN, TASKS, Wire, read_messages, request
 from tests.support.openapi import items_of
 from tests.support.stored import on_each
+from tests.support.users import own_puppet, set_script
 from tests.support.waiting import PATIENCE, until
+from toolq_broker.catalog.manifests import read_manifest
 from toolq_broker.mcp_clients.sessions import McpSessions
 from toolq_gateway.identity import Identity
 
@@ -365,6 +367,18 @@ def test_resources_and_prompts_are_asked_for_as_the_user(running, connect):
     wire.ask("prompts/list"), wire.ask("resources/read", uri="p://notes")
     wire.get("/v1/resources"), wire.post("/v1/prompts/get", json={"params": {"name": "greet.me"}, "server": "p"})
     assert [entry.get("user") for entry in running.audit()[before:]] == ["bob"] * 4
+
+
+def test_no_subscription_is_promised_on_a_server_that_has_a_connection_for_each_user(fleet):
+    fleet.configure({"own": own_puppet(script={"library": "own"})})
+    fleet.start_worker(), fleet.start_registry()
+    set_script(fleet, "ann")
+    until(lambda: "own" in fleet.on_link(read_manifest).unlisted | fleet.on_link(read_manifest).listed)
+    url, ann = f"{fleet.start_gateway().url}/mcp/own", {"Toolq-User": "ann"}
+    with Wire(url, RECENT, headers=ann) as old, Wire(url, headers=ann) as new:
+        assert "a connection for each user" in old.ask("resources/subscribe", uri="own://notes")["message"]
+        with new.messages("subscriptions/listen", notifications={"resourceSubscriptions": ["own://notes"]}) as told:
+            assert next(told)["params"]["notifications"] == {"resourceSubscriptions": []}
 
 
 def test_no_cache_is_told_to_share_what_a_user_got(running, connect):
