@@ -275,9 +275,9 @@ def test_a_half_written_file_leaves_the_keys_as_they_were(gateway, issuer, key_f
 @pytest.mark.parametrize(
     ("setting", "content", "complaint"),
     [
-        ("jwksFile", None, "No such file"),
+        pytest.param("jwksFile", None, "No such file", marks=pytest.mark.exhaustive),
         ("jwksFile", {"keys": [RSAAlgorithm.to_jwk(KEYS["first"], as_dict=True)]}, "is a private key"),
-        ("caFile", "no certificate", "as jwt.caFile"),
+        pytest.param("caFile", "no certificate", "as jwt.caFile", marks=pytest.mark.exhaustive),
     ],
     ids=["missing", "private", "not PEM"],
 )
@@ -356,6 +356,7 @@ def test_neither_the_trail_nor_redis_has_a_token_or_its_digest(rotating):
     assert hashlib.sha256(b"the-new-token").hexdigest()[:6] not in marks
 
 
+@pytest.mark.exhaustive
 def test_two_agents_cant_share_one_of_their_tokens(rotating):
     config = rotating.give(one=["shared", "own"], two="shared")
     assert "must be its own" in rotating.run("gateway", config, "--port", free_port()).stderr

@@ -55,6 +55,7 @@ def running(tmp_path_factory, redis_server, issuer):
     }
     jwt = {"issuer": issuer.url, "audience": "toolq-fleet", "agentClaim": "azp", "userClaim": "email"}
     with Fleet(tmp_path_factory.mktemp("fleet"), redis_server) as fleet:
+        fleet.reconfigure = lambda agents: fleet.configure(servers, agents=agents, jwt=jwt)
         fleet.gateway = fleet.start(servers, agents=AGENTS, jwt=jwt).start_gateway("--log-level", "debug")
         yield fleet
         fleet.check_logs()
@@ -300,7 +301,6 @@ def submit(wire, tag, **call):
     return wire.post("/v1/calls", json={"tool": "mcp__p__wait", "arguments": {"tag": tag}, **call}).json()["id"]
 
 
-@pytest.mark.cluster_too
 @pytest.mark.parametrize("owner", ["ann", None])
 def test_no_route_reaches_a_call_that_isnt_the_users(running, connect, signed_in, owner, tag):
     app, bob = connect(owner), signed_in("bob")
@@ -336,7 +336,6 @@ def call_for_each(running):
     return {user: app.call("mcp__p__act", {"log": ["info"]}, user=user).call_id for user in (None, "ann", "bob", "cat")}
 
 
-@pytest.mark.cluster_too
 def test_a_list_of_calls_is_filled_with_those_that_the_caller_may_see(running, connect, signed_in):
     def newest(wire, limit):
         return {call["id"] for call in wire.get("/v1/calls", params={"limit": limit}).json()["calls"]}
@@ -360,6 +359,19 @@ def test_events_are_one_users(running, connect, path, user, seen):
             types.setdefault(event.get("callId"), set()).add(event["type"])
     wanted = {ids[each]: {"tool_start", "tool_log", "tool_result"} for each in seen}
     assert {call_id: kinds for call_id, kinds in types.items() if call_id in ids.values()} == wanted
+
+
+def test_a_users_stream_ends_when_the_agent_no_longer_acts_for_them(running, connect):
+    def give(*users):
+        running.reconfigure(AGENTS | {"brief": {"allow": ["*"], "token": "token-of-brief", "actsFor": users}})
+        until(lambda: wire.get("/v1/tools").status_code == (200 if users else 403))
+
+    wire = connect("ann", token="token-of-brief")
+    give("ann")
+    with wire.stream("GET", "/v1/events") as response:
+        give()
+        call_id = running.client_of("brief").call("mcp__p__echo", user="ann").call_id
+        assert call_id not in response.read().decode()
 
 
 def test_resources_and_prompts_are_asked_for_as_the_user(running, connect):
@@ -400,7 +412,6 @@ def test_a_user_who_opens_every_stream_locks_out_no_other(connect):
         assert (listen(bob), listen(app)) == (200, 200)
 
 
-@pytest.mark.cluster_too
 def test_a_user_who_opens_many_mcp_sessions_pushes_out_only_their_own(running, connect):
     async def open_many(link):
         for _ in range(200):

@@ -1,0 +1,41 @@
+"""The settings for tokens and users at the gateway."""
+
+import json
+
+import pytest
+
+from toolq_config.documents import ConfigError
+from toolq_config.loading import load
+
+JWT = {"issuer": "https://login.example.com", "audience": "tools"}
+
+
+def loaded(folder, *documents):
+    paths = [folder / f"{number}.json" for number in range(len(documents))]
+    for path, document in zip(paths, documents, strict=True):
+        path.write_text(json.dumps({"mcpServers": {"s": {"command": "s"}}} | document))
+    return load(paths)
+
+
+def test_the_users_that_an_agent_acts_for_add_up_along_extends_and_across_files(tmp_path):
+    first = {"agents": {"base": {"actsFor": ["ann"]}, "app": {"extends": "base", "actsFor": ["*@example.com"]}}}
+    config = loaded(tmp_path, first, {"agents": {"app": {"actsFor": ["bob"]}}})
+    names = ["ann", "bob", "cat@example.com", "anna", "cat@example.com.org"]
+    assert list(filter(config.policy.of("app").may_act_for, names)) == names[:3]
+    assert config.problems == []
+
+
+@pytest.mark.parametrize(
+    ("document", "complaint"),
+    [
+        ({"agents": {"app": {"token": []}}}, "agents.app.token"),
+        ({"jwt": JWT | {"audience": []}}, "jwt.audience"),
+        ({"jwt": JWT | {"audience": ["tools", ""]}}, "can't be empty"),
+        ({"jwt": JWT | {"scopes": ["tools.call tools.list"]}}, "should be one scope"),
+        ({"jwt": JWT | {"scopes": ['a",error="b']}}, "should be one scope"),
+        ({"jwt": JWT | {"jwksFile": "keys.json", "jwksUrl": "https://login.example.com/keys"}}, "in place of"),
+    ],
+)
+def test_a_setting_that_cant_work_is_refused(tmp_path, document, complaint):
+    with pytest.raises(ConfigError, match=complaint):
+        loaded(tmp_path, document)
