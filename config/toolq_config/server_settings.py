@@ -129,7 +129,7 @@ class UserSettings(Block):
     """The most connections in each worker. The default is 32 for a `command`, and 1,024 for a `url`."""
     idle_ms: Milliseconds = 300_000
     max_calls: Annotated[Count, Field(ge=2)] = 512
-    """The most calls that each worker has at once, for all users. One user gets less than half."""
+    """The most calls that each worker has at once, for all users. One user gets at most half."""
 
 
 ConnectionCount = Annotated[

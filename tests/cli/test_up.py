@@ -52,10 +52,12 @@ def descendants(process):
 
 
 def test_the_stack_makes_a_key_that_its_commands_find(stack):
-    with stack.start() as up:
+    stack.config.write_text(json.dumps({"mcpServers": {"p": puppet(env={"TOKEN": "${user:token}"})}}))
+    with stack.start() as up, stack.client() as fleet:
         done = toolq_command("secret", "set", "token", "--user", "ann", env=stack.env, input="hers")
         key = stack.folder / "data dir/secret.key"
         assert done.returncode == 0, done.stderr
+        assert fleet.call("mcp__p__echo", user="ann")
         assert key.stat().st_mode & 0o077 == 0
         assert key.read_text() not in up.log
         up.stop()

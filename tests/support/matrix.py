@@ -17,6 +17,7 @@ ON_A_CLUSTER = (
     *(f"tests/{name}/" for name in ("broker", "cli", "client", "dashboard", "gateway", "registry", "system")),
     *(f"tests/worker/test_{name}.py" for name in ("recovery", "reload", "results", "scaling", "sessions", "warden")),
     "tests/worker/test_login",
+    "tests/worker/test_user",
 )
 
 

@@ -7,6 +7,7 @@ import pytest
 
 import toolq
 from tests.support.harness import Fleet, is_alive
+from tests.support.mcp_over_http import Wire
 from tests.support.producers import USES_CELERY, producer
 from tests.support.users import own_puppet, process_of, remove_secret, set_script
 from tests.support.waiting import until
@@ -15,12 +16,13 @@ from toolq_broker.catalog.manifests import read_manifest
 pytestmark = USES_CELERY
 
 AGENTS = {
-    "default": {"allow": ["*"]},
+    "default": {"allow": ["*"], "actsFor": ["*"]},
     "reader": {"allow": ["*"], "risks": ["read"]},
     "outsider": {"allow": ["mcp__*__typed"]},
 }
 # Each test has a server of its own, whose secret has the server's name.
 NAMES = ("waiting", "stored", "called", "broken", "differing", "leaving", "guarded", "edited")
+NAMES += ("restarted", "upgraded", "relayed")
 
 
 def tool(name, **definition):
@@ -85,6 +87,13 @@ def test_a_call_works_as_soon_as_the_first_secret_is_stored(running):
     assert running.client.call("mcp__called__echo", {"a": 1}, user="ann").text == '{"a": 1}'
 
 
+def test_an_mcp_client_can_call_an_unlisted_tool(running):
+    with Wire(f"{running.start_gateway().url}/mcp/relayed", headers={"Toolq-User": "ann"}) as wire:
+        assert "the secret 'relayed' of user 'ann'" in str(wire.call("echo"))
+        set_script(running, "ann", "relayed")
+        assert wire.call("echo", {"a": 1})["structuredContent"]["arguments"] == {"a": 1}
+
+
 def test_a_first_user_who_cannot_connect_does_not_keep_the_tools_unlisted(running):
     set_script(running, "ann", "broken", exit=True, stderr="ann's own trouble")
     until(lambda: "ann's own trouble" in str(running.server("broken")["warnings"]))
@@ -104,6 +113,30 @@ def test_users_whose_lists_differ_leave_the_catalog_alone(running):
     assert running.client.tools().generation == generation
     with pytest.raises(toolq.UnknownTool, match="offers user 'bob' no tool"):
         running.client.call("mcp__differing__anns", user="bob")
+
+
+def test_a_restart_lists_as_the_same_user(running):
+    set_script(running, "ann", "restarted", stderr="started")
+    generation = until_listed(running, "mcp__restarted__echo").generation
+    for user in ("bob", "cy", "dee"):
+        set_script(running, user, "restarted", stderr="started", tools=[tool(user)])
+    until_all_closed(running, "restarted")
+    before = len(running.server("restarted")["stderr"])
+    running.run("restart", "restarted")
+    until(lambda: len(running.server("restarted")["stderr"]) >= before + 2)
+    until_all_closed(running, "restarted")
+    assert set(running.server("restarted")["stderr"]) == {"[ann] started"}
+    assert running.client.tools().generation == generation
+
+
+def test_a_change_that_another_user_meets_is_listed_as_the_first_user(running):
+    set_script(running, "ann", "upgraded", toolsIn="upgrade.json")
+    until_listed(running, "mcp__upgraded__echo")
+    until_all_closed(running, "upgraded")
+    (running.folder / "upgrade.json").write_text(json.dumps([tool("new")]))
+    set_script(running, "bob", "upgraded", toolsIn="upgrade.json", tools=[tool("bobs")])
+    running.client.call("mcp__upgraded__echo", user="bob")
+    assert "mcp__upgraded__bobs" not in until_listed(running, "mcp__upgraded__new")
 
 
 def test_an_announced_change_reaches_the_catalog(running):

@@ -3,6 +3,7 @@
 import json
 import os
 import signal
+import time
 
 import pytest
 
@@ -243,9 +244,10 @@ def test_at_the_bound_a_call_waits_until_a_connection_is_idle(running):
     held = [running.hold(user, "mcp__two__wait", user=user) for user in ("yan", "zed")]
     waiting = running.client.submit("mcp__two__echo", {"tag": "third"}, user="abe")
     until(lambda: running.status()["workers"][0]["running"] == 3)
-    assert (running.runs("third"), len(running.server("two")["replicas"][0]["pids"])) == (0, 2)
+    released_at = time.time()
     running.release("yan")
     assert waiting.result()
+    assert running.journal("start")[-1]["time"] > released_at
     running.release("zed")
     assert all(call.result() for call in held)
 
@@ -260,7 +262,7 @@ def test_at_the_bound_a_connection_that_is_never_idle_gives_way(running):
         """Cal's next call starts before the last one ends, for as long as her connection takes any."""
         tag = f"relay{latest[0] + 1}"
         call = running.client.submit("mcp__two__wait", {"tag": tag}, user="cal")
-        until(lambda: running.runs(tag) or running.status()["workers"][0]["running"] == 4, patience=10)
+        until(lambda: running.runs(tag) or running.status()["workers"][0]["running"] == 4)
         running.release(f"relay{latest[0]}")
         latest[0] += 1
         return waiting.info().state.final and call

@@ -54,7 +54,7 @@ async def save_messages(old: OldFleet) -> AsyncIterator[SavedCall]:
             continue
         if await celery.command("TYPE", celery.keys.inlet + name) != b"list":
             continue
-        queue_limits = manifest.listed[server].queue_limits if server in manifest.listed else QueueLimits()
+        queue_limits = manifest.queue_limits_of(server) or QueueLimits()
         async for page in paging.entries_in(celery, celery.keys.inlet + name, from_the_right=True):
             for read in (read_message(each, server, queue_limits, manifest.limits) for each in page):
                 if read.id:

@@ -63,6 +63,8 @@ class Puppet:
         self.write = write
         self.revision = script.get("revision", "2025-11-25")
         self.tools = TOOLS + script.get("tools", [])
+        if "toolsIn" in script and (more := folder / script["toolsIn"]).exists():
+            self.tools += json.loads(more.read_text())
         self.subscription = None
         self.is_deaf = False
         self.answers = {}

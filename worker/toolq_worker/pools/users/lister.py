@@ -144,6 +144,8 @@ class Lister:
         elif not listing:
             self.published = {}
         self._listing, self._has_read_listing = listing, True
+        if not listing or listing.listed_by != self._passed_over:
+            self._passed_over = None
         own = self.latest and self.latest.tools.published.digest, self.user
         if listing and listing != before and (listing.digest, listing.listed_by) != own:
             self._doubt()
@@ -175,7 +177,8 @@ class Lister:
             return
         if user == self._incumbent and not isinstance(error, MustWait | BrokerUnavailable):
             if user == self.user:
-                self._credentials = None
+                self._credentials = self.latest = None
+                self._on_change()
             if self._listing and user == self._listing.listed_by:
                 self._passed_over = user
             self._search_at = 0.0

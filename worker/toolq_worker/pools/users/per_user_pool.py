@@ -99,7 +99,7 @@ class PerUserPool(ServerPool):
 
     def report(self) -> tuple[Replica, ToolList | None]:
         lister, connections = self.lister, list(self._connections)
-        self._latest = lister.latest or self._latest
+        self._latest = lister.latest  # while it has none, the registry keeps the list that it has, and its user
         report, tools = super().report()
         state = ServerState.CONNECTED if connections or report.sessions else ServerState.IDLE
         return replace(

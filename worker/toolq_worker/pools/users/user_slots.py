@@ -6,11 +6,12 @@ from itertools import chain, islice
 
 from toolq_config.server_settings import ServerSettings
 
+_LONGEST_HOLD_SECONDS = 1.0  # new credentials may end the cause
 _MOST_NAMED = 2048  # in one take. Calls of any others are taken, and handed back
 
 
 class UserSlots:
-    """A user with `each` calls is full. Until then a take may bring `each` more, so nobody gets half of the slots."""
+    """A user with `each` calls is full. Until then a take may bring `each` more, so nobody gets over half of the slots."""
 
     def __init__(self, settings: ServerSettings) -> None:
         self.total = settings.users.max_calls
@@ -43,6 +44,7 @@ class UserSlots:
             del self._by_user[user]
 
     def hold_back(self, user: str | None, seconds: float) -> None:
-        """Leaves the user's calls in Redis for this long, since each would only be handed back."""
+        """Leaves the user's calls in Redis for a while, since each would only be handed back."""
         if user and seconds and user not in self._held_back:
+            seconds = min(seconds, _LONGEST_HOLD_SECONDS)
             self._held_back[user] = asyncio.get_running_loop().call_later(seconds, self._held_back.pop, user)
