@@ -6,17 +6,21 @@ import os
 from collections.abc import Awaitable, Callable
 from dataclasses import dataclass, replace
 from functools import cached_property, wraps
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from toolq import AsyncClient
 from toolq_broker.backend.redis_backend import RedisBackend
 from toolq_broker.credentials import SECRET_KEY_VARIABLE
+from toolq_broker.history.settings import NO_HISTORY, URL_VARIABLE, HistoryUrl
 from toolq_broker.redis.address import Address
 from toolq_broker.redis.discovery import DataFolder, locate
 from toolq_broker.redis.link import Link
 from toolq_cli import options
-from toolq_core.errors import UsageError
+from toolq_core.errors import BrokerUnavailable, UsageError
 from toolq_core.network import gateway_url
+
+if TYPE_CHECKING:
+    from toolq_broker.history.reader import HistoryReader
 
 OUTAGE_SECONDS = 30
 
@@ -43,6 +47,28 @@ class Target:
     def link(self) -> Link:
         return self.backend.link
 
+    @property
+    def history_url(self) -> HistoryUrl | None:
+        """Without one, a reader uses the URL that the registry reports."""
+        text = os.environ.get(URL_VARIABLE, "")
+        return None if text in ("", NO_HISTORY) else HistoryUrl.parse(text)
+
+    @cached_property
+    def history(self) -> "HistoryReader":
+        from toolq_broker.history.reader import HistoryReader
+
+        try:
+            return HistoryReader(self.link, self.history_url)
+        except BrokerUnavailable:  # the local stack is stopped
+            if not (folder := DataFolder(self.data_dir)).history.exists():
+                raise
+            given = os.environ.get("TOOLQ_NAMESPACE") if self.namespace is None else self.namespace
+            namespace = folder.read().namespace if given is None else given
+            return HistoryReader(None, self.history_url or HistoryUrl.of_file(folder.history), namespace)
+
+    async def whole_id(self, id_or_prefix: str, *, to_act: bool) -> str:
+        return await self.history.resolve(id_or_prefix, to_act=to_act)
+
     async def run(self, work: Awaitable[None]) -> None:
         try:
             await work
@@ -50,6 +76,8 @@ class Target:
             await self.aclose()
 
     async def aclose(self) -> None:
+        if "history" in vars(self):
+            self.history.close()
         if "backend" in vars(self):
             await self.backend.aclose()
 
@@ -66,6 +94,10 @@ class AgentTarget(Target):
         if self.url is not None and (is_redis_meant or not gateway_url(self.url, is_redis_meant=True)):
             raise UsageError("--url takes a gateway's http:// or https:// URL, in place of --redis and its options.")
         return gateway_url(self.url, is_redis_meant=is_redis_meant)
+
+    async def whole_id(self, id_or_prefix: str, *, to_act: bool) -> str:
+        """A gateway takes only whole ids."""
+        return id_or_prefix if self.gateway else await super().whole_id(id_or_prefix, to_act=to_act)
 
     def client(self, agent: str | None = None, user: str | None = None) -> AsyncClient:
         """A command has one agent and one user, and so one client."""

@@ -125,6 +125,8 @@ def server_entries(document: Any, path: Path) -> Iterator[tuple[str, Any, Dialec
         for name, entry in table.items():
             if dialect is GOOSE and _runs_inside_goose(entry):
                 continue
+            if name == "history" and not dialect.wrapper and is_history(entry):
+                continue
             if not (isinstance(entry, str) or is_comment(name, entry)) and (dialect.wrapper or _is_server(entry)):
                 refuse_repeated(table, name, path)
                 yield name, entry, dialect
@@ -143,6 +145,13 @@ def dialects_of(document: Entry, path: Path) -> list[Dialect]:
 
 def _holds_servers(table: object) -> bool:
     return isinstance(table, dict) and not _is_server(table) and any(map(_is_server, table.values()))
+
+
+def is_history(block: object) -> bool:
+    """Whether a top-level `history` is toolq's, and neither Codex's nor a server in a file that lists only servers."""
+    if not isinstance(block, dict) or str(block.get("url")).lower().startswith(("http", "ws")):
+        return False
+    return bool(block) and block.keys() <= {"url", "keepMs", "maxBytes"}
 
 
 def is_comment(key: str, value: object) -> bool:

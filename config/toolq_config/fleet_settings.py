@@ -2,8 +2,9 @@
 
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import AfterValidator, BeforeValidator, Field, model_validator
+from pydantic import AfterValidator, BeforeValidator, Field, field_validator, model_validator
 
+from toolq_broker.history import settings as history_settings
 from toolq_config.server_settings import ServerSettings
 from toolq_config.urls import check_base_url, check_url
 from toolq_config.values import (
@@ -170,6 +171,23 @@ class AuditSettings(Block):
     results: bool = False
 
 
+class HistoryBlock(Block):
+    """Where the registry keeps ended calls and the audit trail."""
+
+    url: Text | None = None
+    """Such as sqlite:///history.db or postgresql://toolq@db/toolq, or `none`. TOOLQ_HISTORY_URL overrides it."""
+    keep_ms: Span = history_settings.KEEP_MS
+    max_bytes: Annotated[Count, Field(le=10**15)] = history_settings.MAX_BYTES
+    """Past this size, the oldest entries go before their time."""
+
+    @field_validator("url")
+    @classmethod
+    def _is_a_url(cls, url: str | None) -> str | None:
+        if url not in (None, history_settings.NO_HISTORY) and not has_placeholder(url):
+            history_settings.HistoryUrl.parse(url)
+        return url
+
+
 class FlowerSettings(Block):
     arguments: bool = False
     """Whether Flower shows the start of each call's arguments."""
@@ -208,6 +226,7 @@ class FleetSettings(Block):
     metrics_token: Text | None = None
     """The bearer token for the gateway's /metrics. Without one, /metrics is served only on loopback."""
     audit: AuditSettings = Field(default_factory=AuditSettings)
+    history: HistoryBlock = Field(default_factory=HistoryBlock)
     flower: FlowerSettings = Field(default_factory=FlowerSettings)
     plugins: list[PluginSettings] = []
     retention: RetentionSettings = Field(default_factory=RetentionSettings)

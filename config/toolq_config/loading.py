@@ -54,6 +54,7 @@ class Config:
     policy: Policy  # without the pins, which live in Redis
     plugin_folder: Path
     skills_folder: Path
+    history_folder: Path
     problems: list[Problem]
 
     @property
@@ -88,6 +89,7 @@ def load(paths: Sequence[Path]) -> Config:
     drafts: dict[str, _Draft] = {}
     fleet: dict[str, Any] = {}
     settings, plugin_folder, skills_folder = FleetSettings(), Path.cwd(), Path.cwd()
+    history_folder = Path.cwd()
     problems: list[Problem] = []
     for path in paths:
         document = read_document(path, settings.limits.config_bytes)
@@ -105,6 +107,7 @@ def load(paths: Sequence[Path]) -> Config:
         fleet = _merge(fleet, agents.add_earlier_patterns(fleet, own))
         plugin_folder = _folder_of(path) if "plugins" in own else plugin_folder
         skills_folder = _folder_of(path) if "skills" in own else skills_folder
+        history_folder = _folder_of(path) if _has_url(own.get("history")) else history_folder
         try:
             refuse_user_secrets(own)
             settings = FleetSettings.model_validate(fleet)
@@ -121,7 +124,7 @@ def load(paths: Sequence[Path]) -> Config:
     problems += [Problem(None, "warning", doubt) for doubt in agents.doubts(settings, servers)]
     if not servers and not settings.plugins and not settings.skills:
         problems.append(Problem(None, "warning", "No server is configured. List them under `mcpServers`"))
-    return Config(tuple(paths), servers, settings, policy, plugin_folder, skills_folder, problems)
+    return Config(tuple(paths), servers, settings, policy, plugin_folder, skills_folder, history_folder, problems)
 
 
 def _folder_of(path: Path) -> Path:
@@ -190,6 +193,7 @@ def _fleet_keys(document: dict[str, Any], path: Path, servers: set[str], problem
             continue
         # Only toolq's `skills` and `plugins` are lists of mappings. Keep those, since a plugin may guard calls.
         is_theirs = key in theirs and not (key in ours and _lists_mappings(value))
+        is_theirs |= key == "history" and (is_foreign or path.suffix == ".toml") and not dialects.is_history(value)
         if dialects.is_comment(key, None) or is_theirs or (key in servers and not found[0].wrapper):
             continue
         if key in ours or key in dialects.WRAPPERS:
@@ -200,6 +204,10 @@ def _fleet_keys(document: dict[str, Any], path: Path, servers: set[str], problem
         elif not is_foreign:
             problems.append(Problem(None, "warning", _unknown_key(key, [*ours, "mcpServers"]) + "; it is ignored"))
     return own
+
+
+def _has_url(block: object) -> bool:
+    return isinstance(block, dict) and "url" in block
 
 
 def _lists_mappings(value: object) -> bool:

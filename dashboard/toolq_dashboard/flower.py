@@ -11,6 +11,8 @@ from tornado.ioloop import IOLoop
 
 from toolq_broker.backend.redis_backend import RedisBackend
 from toolq_broker.celery.app import make_app
+from toolq_broker.history.reader import HistoryReader
+from toolq_broker.history.settings import HistoryUrl
 from toolq_broker.operate.status import FleetStatus
 from toolq_broker.redis.address import Address
 from toolq_broker.redis.keys import QUEUE_PREFIX
@@ -29,7 +31,7 @@ log = logging.getLogger("toolq.flower")
 _REFRESH_SECONDS = 2.0
 
 
-def run_flower(address: Address, host: str, port: int) -> None:
+def run_flower(address: Address, host: str, port: int, history_url: HistoryUrl | None) -> None:
     """Returns on SIGTERM or SIGINT. Flower's own FLOWER_* variables apply."""
     logging.getLogger("tornado.access").disabled = True
     flower, link = FlowerApp(make_app(address), host, port), Link(address, outage_timeout=2)
@@ -38,7 +40,8 @@ def run_flower(address: Address, host: str, port: int) -> None:
         raise UsageError("Flower needs Celery's events, and Celery can't use a Cluster. Set TOOLQ_CELERY_URL.")
     reader, events = FleetReader(link), EventBuffer(flower.apply_event)
     flower.divert_events(events.put)
-    arguments = {"backend": RedisBackend(link), "reader": reader, "events": events}
+    history = HistoryReader(link, history_url)
+    arguments = {"backend": RedisBackend(link), "reader": reader, "events": events, "history": history}
     flower.add_routes([*tab.routes(arguments), *stock_pages.routes(arguments)])
     try:
         flower.listen()

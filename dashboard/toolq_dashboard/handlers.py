@@ -8,6 +8,7 @@ import msgspec
 from tornado.web import Finish
 
 from toolq_broker.backend.redis_backend import RedisBackend
+from toolq_broker.history.reader import HistoryReader
 from toolq_core.errors import BrokerUnavailable, ToolqError, UsageError
 from toolq_core.text import one_line
 from toolq_dashboard.event_buffer import EventBuffer
@@ -16,10 +17,13 @@ from toolq_dashboard.overview import FleetReader
 
 
 class Handler(Page):
-    def initialize(self, backend: RedisBackend, reader: FleetReader, events: EventBuffer) -> None:
+    def initialize(
+        self, backend: RedisBackend, reader: FleetReader, events: EventBuffer, history: HistoryReader
+    ) -> None:
         self._backend, self._link = backend, backend.link
         self._reader = reader
         self._events = events
+        self._history = history
 
     def acting_operator(self) -> str:
         """Returns the operator's name for the audit trail, or refuses the request if Flower is read-only."""

@@ -197,3 +197,26 @@ tests:
           - exp_labels: {node: "a:6379", severity: critical}
             exp_annotations:
               summary: Redis at a:6379 lacks healthy replicas, so calls are at risk or refused. See `toolq status`.
+
+  - name: the history lags, recovers, and then goes down and misses entries
+    interval: 1m
+    input_series:
+      - {series: toolq_history_lag_seconds, values: 0x99 70x4 0x20}
+      - {series: toolq_history_up, values: 1x109 0x15}
+      - {series: toolq_history_gap_timestamp_seconds, values: 0x119 7200x5}
+    alert_rule_test:
+      - {alertname: ToolqHistoryBehind, eval_time: 101m}
+      - alertname: ToolqHistoryBehind
+        eval_time: 103m
+        exp_alerts: &behind
+          - exp_labels: {severity: warning}
+            exp_annotations:
+              summary: The history is down or behind, and will miss what Redis trims meanwhile. Run `toolq doctor`.
+      - {alertname: ToolqHistoryBehind, eval_time: 108m}
+      - {alertname: ToolqHistoryBehind, eval_time: 113m, exp_alerts: *behind}
+      - {alertname: ToolqHistoryGap, eval_time: 119m}
+      - alertname: ToolqHistoryGap
+        eval_time: 120m
+        exp_alerts:
+          - exp_labels: {severity: warning}
+            exp_annotations: {summary: The history has missed entries of the audit trail. See `toolq audit --type gap`.}

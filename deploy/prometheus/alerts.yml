@@ -88,6 +88,19 @@ groups:
         annotations:
           summary: A damaged record or key was found in Redis within the last hour. Run `toolq doctor`.
 
+      - alert: ToolqHistoryBehind
+        expr: max by (fleet) (toolq_history_lag_seconds) > 60 or max by (fleet) (toolq_history_up) == 0
+        for: 2m
+        labels: {severity: warning}
+        annotations:
+          summary: The history is down or behind, and will miss what Redis trims meanwhile. Run `toolq doctor`.
+
+      - alert: ToolqHistoryGap
+        expr: max by (fleet) (toolq_history_gap_timestamp_seconds) > time() - 3600
+        labels: {severity: warning}
+        annotations:
+          summary: The history has missed entries of the audit trail. See `toolq audit --type gap`.
+
       - alert: ToolqServerPaused
         expr: max by (fleet, server) (toolq_server_paused) == 1
         for: 1h

@@ -5,6 +5,7 @@ import signal
 from collections.abc import Awaitable, Callable
 from contextlib import aclosing
 from functools import partial
+from pathlib import Path
 
 import anyio
 from anyio.abc import TaskGroup
@@ -12,12 +13,14 @@ from anyio.abc import TaskGroup
 from toolq_broker.catalog import reports
 from toolq_broker.celery.inlets import Rules
 from toolq_broker.celery.revocations import follow_revocations
+from toolq_broker.history.keeper import HistoryKeeper
 from toolq_broker.maintenance.janitor import Janitor
 from toolq_broker.maintenance.queues import QueueKeeper
 from toolq_broker.operate.refused_configs import keep_reporting
 from toolq_broker.partitions import placement
 from toolq_broker.redis.address import Address
 from toolq_broker.redis.link import Link
+from toolq_config.history import history_of
 from toolq_config.loading import Config
 from toolq_config.watching import ConfigWatcher
 from toolq_core.fleet import Manifest
@@ -31,10 +34,11 @@ _SWEEP_SECONDS = 0.25
 _PLACEMENTS_SECONDS = 1.0
 
 
-async def run_registry(config: Config, address: Address) -> None:
-    """Returns on SIGTERM or SIGINT."""
+async def run_registry(config: Config, address: Address, default_history: Path | None = None) -> None:
+    """Returns on SIGTERM or SIGINT. `default_history` is a SQLite file, for a config that names no history."""
     async with aclosing(Link(address)) as link, anyio.create_task_group() as tasks:
         watcher, publisher = ConfigWatcher(config), Publisher(link, config)
+        history = HistoryKeeper(link, publisher.id, history_of(config, default_history))
         loop = asyncio.get_running_loop()
         loop.add_signal_handler(signal.SIGHUP, watcher.reload)
         for kind in (signal.SIGTERM, signal.SIGINT):
@@ -44,12 +48,14 @@ async def run_registry(config: Config, address: Address) -> None:
         skills = SkillPublisher(link, publisher, tasks)
 
         async def apply(changed: Config) -> None:
+            history.settings = history_of(changed, default_history)
             publisher.config = changed
             publisher.wakeup.set()
             await skills.configure(changed)
 
         tasks.start_soon(publisher.run)
         tasks.start_soon(skills.run)
+        tasks.start_soon(_keep_history, publisher, history)
         tasks.start_soon(keep_running, "Listening for reports", reports.listen, link, publisher.wakeup.set)
         tasks.start_soon(keep_running, "Reloading the config", watcher.run, apply)
         report = partial(keep_reporting, link, "registry", process_name(), lambda: watcher.refusal)
@@ -76,6 +82,13 @@ async def _repeat_as_leader(publisher: Publisher, step: Callable[[Manifest], Awa
     while True:
         has_more = publisher.is_leading and publisher.has_published and await step(publisher.manifest)
         await anyio.sleep(0 if has_more else _SWEEP_SECONDS)
+
+
+async def _keep_history(publisher: Publisher, history: HistoryKeeper) -> None:
+    try:
+        await keep_running("Keeping the history", _repeat_as_leader, publisher, lambda _: history.step())
+    finally:
+        await history.finish()
 
 
 async def _keep_janitors(link: Link, tasks: TaskGroup, started: set[Link]) -> None:

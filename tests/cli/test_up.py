@@ -238,3 +238,10 @@ def test_the_demo(stack):
     done = stack.run(*stack.arguments, "--", sys.executable, ROOT / "examples/demo.py")
     assert done.returncode == 0
     assert all(part in done.stdout for part in ("14 tools", "Asia/Tokyo", "notes.txt", "required property"))
+
+
+def test_a_stack_keeps_a_history_that_commands_find_even_once_it_has_stopped(stack):
+    call_id = json.loads(stack.run(*stack.arguments, "--", "toolq", "call", "mcp__p__echo", "--json").stdout)["id"]
+    shown = stack.run("show", call_id[:8])
+    assert (shown.returncode, call_id in shown.stdout, "completed" in shown.stdout) == (0, True, True)
+    assert "No local stack is running" in shown.stderr

@@ -6,6 +6,7 @@ import subprocess
 import sys
 import tarfile
 from importlib.metadata import version
+from pathlib import Path
 
 import anyio
 
@@ -29,6 +30,9 @@ DEBIAN = {
     "chromium": "chromium",
     "prometheus": "prometheus",
     "promtool": "prometheus",
+    "initdb": "postgresql",
+    "postgres": "postgresql",
+    "pg_isready": "postgresql",
 }
 CONFORMANCE_FIXTURE = HOME / "conformance_fixture.py"
 OLD_SDK_PYTHON = HOME / "python-sdk-1.12/bin/python"
@@ -45,7 +49,8 @@ def redis_program(name):
 
 
 def system_program(name):
-    return shutil.which(name, path=f"{os.environ['PATH']}:/usr/sbin:/sbin")
+    of_postgres = sorted(map(str, Path("/usr/lib/postgresql").glob("*/bin")), reverse=True)
+    return shutil.which(name, path=os.pathsep.join([*of_postgres, os.environ["PATH"], "/usr/sbin", "/sbin"]))
 
 
 def debian_program(name):

@@ -65,7 +65,7 @@ def running(tmp_path_factory, redis_server):
     with Fleet(tmp_path_factory.mktemp("metrics"), redis_server) as fleet:
         agents = {"default": {"allow": ["*"]}, "triage": {"token": "an agent's"}}
         servers = {"p": puppet(script={"library": "lib"}), "q": puppet(connections=2, concurrency=5)}
-        fleet.start(servers, agents=agents, metricsToken="scraper")
+        fleet.start(servers, agents=agents, metricsToken="scraper", history={"url": "sqlite:///history.db"})
         fleet.guarded = fleet.start_gateway()
         fleet.config = fleet.configure({}, fleet.folder / "open.json")
         fleet.open = fleet.start_gateway()

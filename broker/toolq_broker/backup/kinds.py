@@ -42,7 +42,7 @@ IN_THE_SUMMARY = "retention partitions servers"
 DERIVED = """
     format upgrade old_sweep_stop restoring restored placements absent inlet_marks lane queue parked littered staged
     open open_counts held interrupted outbox damaged_calls usage retained holdings oldest segments sizes unmeasured
-    disposable unused_content content_users reading_pushed pushes offsets backing_up pending_copy bundle
+    disposable unused_content content_users reading_pushed pushes offsets backing_up pending_copy bundle history
 """
 # These are about processes that are gone after a restore, or are only there to be watched.
 LEFT_OUT = """

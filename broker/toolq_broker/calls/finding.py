@@ -1,6 +1,7 @@
 """Finding stored calls by the fields of a `CallFilter`."""
 
 import heapq
+import re
 from collections.abc import AsyncIterator, Callable, Iterable
 
 from toolq_broker.calls.record import Record
@@ -26,7 +27,7 @@ class _Newest:
 
     async def consider(self, link: Link, ids: Iterable[str]) -> None:
         for call_id, record in (await read_records(link, ids)).items():
-            info = matching(self._wanted, call_id, record) if record.created >= self.since_ms else None
+            info = _matching(self._wanted, call_id, record) if record.created >= self.since_ms else None
             if info and self._may_show(info):
                 self._found[call_id] = info
         if self._limit and len(self._found) >= self._limit:
@@ -35,10 +36,10 @@ class _Newest:
 
     def sorted(self) -> list[CallInfo]:
         count = len(self._found) if self._limit is None else self._limit
-        return heapq.nlargest(count, self._found.values(), key=lambda info: info.created)
+        return heapq.nlargest(count, self._found.values(), key=lambda info: (info.created, info.id))
 
 
-def matching(wanted: CallFilter, call_id: str, record: Record) -> CallInfo | None:
+def _matching(wanted: CallFilter, call_id: str, record: Record) -> CallInfo | None:
     if wanted.key is not None and not _has_key(record, wanted.key):
         return None
     return info if wanted.matches(info := record.info(call_id)) else None
@@ -51,16 +52,35 @@ def _has_key(record: Record, key: str) -> bool:
 
 
 async def find(
-    link: Link, wanted: CallFilter, limit: int | None, may_show: Callable[[CallInfo], bool] = lambda _: True
+    link: Link,
+    wanted: CallFilter,
+    limit: int | None,
+    may_show: Callable[[CallInfo], bool] = lambda _: True,
+    *,
+    is_whole: bool = True,
 ) -> list[CallInfo]:
-    """The matching calls, the newest first."""
+    """The matching calls, the newest first. Unless the search `is_whole`, the only ended ones are the interrupted."""
     newest = _Newest(wanted, limit, may_show)
     for each in [await placement.of_server(link, wanted.server)] if wanted.server else await placement.in_use(link):
-        await _search(each, wanted, newest)
+        await _search(each, wanted, newest, is_whole)
     return newest.sorted()
 
 
-async def _search(link: Link, wanted: CallFilter, newest: _Newest) -> None:
+async def ids_starting(link: Link, prefix: str, *, only_open: bool) -> set[str]:
+    """The ids with this prefix, or some if there are many. Unless `only_open`, it goes through all of Redis's keys."""
+    ids, pattern = set[str](), re.sub(r"[*?\[\\]", r"\\\g<0>", prefix) + "*"
+    for each in await placement.in_use(link):
+        records = each.keys.record
+        scan = ("ZSCAN", each.keys.open) if only_open else ("SCAN",)
+        cursor, skip = None, 0 if only_open else len(each.name_of(records))
+        while cursor != b"0" and len(ids) < _ENTRIES_AT_ONCE:
+            match = pattern if only_open else records + pattern
+            cursor, found = await each.command(*scan, cursor or 0, "MATCH", match, "COUNT", 1000)
+            ids.update(name.decode(errors="replace")[skip:] for name in found[:: 2 if only_open else 1])
+    return ids
+
+
+async def _search(link: Link, wanted: CallFilter, newest: _Newest, is_whole: bool) -> None:
     """Open calls are read first, so one that ends meanwhile is still found."""
     keys, state = link.keys, wanted.state
     async for ids in _members(
@@ -68,7 +88,8 @@ async def _search(link: Link, wanted: CallFilter, newest: _Newest) -> None:
     ):
         await newest.consider(link, ids)
     kinds = {"interrupted": state in (None, State.INTERRUPTED)}
-    kinds |= dict.fromkeys(("results", "keyed", "oversize"), not state or (state.final and not kinds["interrupted"]))
+    may_be_other = not state or (state.final and not kinds["interrupted"])
+    kinds |= dict.fromkeys(("results", "keyed", "oversize"), is_whole and may_be_other)
     for kind in filter(kinds.get, kinds):
         if wanted.agent and kind != "oversize":
             await _search_retained(link, keys.retained + f"{kind}:{wanted.agent}", newest)

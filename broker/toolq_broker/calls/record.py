@@ -70,12 +70,15 @@ class Record(msgspec.Struct, omit_defaults=True, kw_only=True):
     attempt: int = 0
     worker: str | None = None
     started: int | None = None
+    cut_short: list[dict[str, Any]] = []  # each attempt that was sent again: its `worker`, `started` and `ended`
+    held_at: int | None = None
     held_digest: str | None = None
     decided_by: str | None = None
     finished: int | None = None
     generation: int = 0
     outcome_bytes: int = 0
     is_error: bool = False  # its result has `isError`
+    was_refused: bool = False  # at its submission, so only the logs have a record of it
     code: str | None = None
     message: str | None = None
     retry_after: float | None = None

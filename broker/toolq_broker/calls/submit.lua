@@ -24,7 +24,7 @@ local function refuse(call, request, code, message, retry_after, id)
   if not is_full then
     call.state, call.code, call.finished, call.was_refused, call.waiters = 'failed', code, now, true, nil
     call.arguments = type(request.arguments) == 'string' and request.arguments or nil
-    account_for(call)
+    account_for(call, nil, message)
   end
   return {code, id or call.id, message or '', retry_after and tostring(retry_after) or false}
 end

@@ -18,6 +18,7 @@ local function run(request)
     attach(call, 'approved', request.arguments)
   end
   call.state, call.lease, call.summary, call.held_digest = 'held', nil, request.summary, request.digest
+  call.held_at = now
   set_deadline(call, now + request.life_ms)
   save(call)
   emit(about(call, {type = 'tool_held'}), call.id)

@@ -49,6 +49,7 @@ class _Reading(NamedTuple):
         yield from _fleet_gauges(self.status)
         yield from _storage_gauges(self.status)
         yield from _replication_gauges(self.status.replication)
+        yield from _history_gauges(self.status)
         yield from _server_gauges(self.status.servers)
         yield from _counted(self.counters)
 
@@ -95,6 +96,19 @@ def _replication_gauges(masters: list[Replication]) -> Iterator[Metric]:
         healthy.add_metric([master.node], master.healthy)
         wanted.add_metric([master.node], master.wanted)
     yield from (healthy, wanted)
+
+
+def _history_gauges(status: FleetStatus) -> Iterator[Metric]:
+    if not (history := status.history):
+        return
+    for name, meaning, value in (
+        ("up", "1 if a registry leads and reaches the history's database", status.registry and not history.error),
+        ("lag_seconds", "The age of the oldest audit entry that the history lacks", history.lag_seconds),
+        ("lag_entries", "Audit entries that the history has yet to get", history.lag_entries),
+        ("bytes", "About how much the history takes", history.bytes),
+        ("gap_timestamp_seconds", "When the history last missed entries, or 0", history.last_gap / 1000),
+    ):
+        yield GaugeMetricFamily(f"toolq_history_{name}", meaning, value)
 
 
 def _server_gauges(servers: list[ServerStatus]) -> Iterator[Metric]:

@@ -10,6 +10,7 @@ from toolq_broker.catalog.manifests import has_registry, read_manifest
 from toolq_broker.catalog.reports import read_reports
 from toolq_broker.delivery.lease import inbox_of
 from toolq_broker.operate import logs
+from toolq_broker.operate.history import HistoryStatus, read_history_status
 from toolq_broker.operate.refused_configs import RefusedConfig, read_refused_configs
 from toolq_broker.operate.replication import Replication, read_replication
 from toolq_broker.partitions import logs as partition_logs
@@ -68,6 +69,7 @@ class FleetStatus(msgspec.Struct, rename="camel"):
     damage: list[Damage]
     replication: list[Replication]
     refused_configs: list[RefusedConfig]
+    history: HistoryStatus | None
 
 
 async def read_status(link: Link) -> FleetStatus:
@@ -104,6 +106,7 @@ async def read_status(link: Link) -> FleetStatus:
         damage=await read_damage(link, links),
         replication=await read_replication(links),
         refused_configs=await read_refused_configs(link),
+        history=await read_history_status(link, links),
     )
 
 

@@ -6,7 +6,7 @@ plain Redis gives, stands for that moment in all of them.
 
 import asyncio
 import re
-from collections.abc import AsyncGenerator, Callable, Sequence
+from collections.abc import AsyncGenerator, Callable, Iterable, Sequence
 from contextlib import aclosing
 from typing import NamedTuple
 
@@ -48,13 +48,13 @@ async def end_of(link: Link, stream: Key) -> str:
     """The cursor after all that the log has now."""
     links = await placement.in_use(link)
     ends = await asyncio.gather(*(streams.latest(each, stream, 1) for each in links))
-    return _as_cursor({each.partition: last[0].id if last else "0" for each, last in zip(links, ends, strict=True)})
+    return as_cursor({each.partition: last[0].id if last else "0" for each, last in zip(links, ends, strict=True)})
 
 
 async def cursors_for(link: Link, since_ms: int) -> Callable[[str], str]:
     """Returns what makes a cursor of an entry's id in this partition. The other partitions go on from `since_ms`."""
     positions = {each.partition: f"{since_ms}-0" for each in await placement.in_use(link)}
-    return lambda entry_id: _as_cursor(positions | {link.partition: entry_id})
+    return lambda entry_id: as_cursor(positions | {link.partition: entry_id})
 
 
 async def latest(links: Sequence[Link], stream: Key, count: int) -> list[streams.Entry]:
@@ -64,24 +64,22 @@ async def latest(links: Sequence[Link], stream: Key, count: int) -> list[streams
 
 
 async def read(link: Link, names: Sequence[Key], after: str, *, follow: bool) -> AsyncGenerator[Read, None]:
-    start, *others = after.split("_")
-    positions: _Positions = {None: start} | {int(each.partition("-")[0]): each.partition("-")[2] for each in others}
+    positions = positions_in(after)
     if not await placement.is_cluster(link):
-        async with aclosing(streams.read(link, names, start, follow=follow)) as entries:
+        async with aclosing(streams.read(link, names, start := positions[None], follow=follow)) as entries:
             async for entry in entries:
-                yield Read(entry, entry.id, start)
+                yield Read(entry, entry.id, None if start.endswith("-0") else start)
                 start = entry.id
         return
-    unplaced = "0" if others else f"{streams.position(start)[0]}-0".removeprefix("0-")
     while True:
         links, count = await placement.in_use(link), 0
-        positions = {each.partition: unplaced for each in links} | positions
+        positions = positions_in(after, (each.partition for each in links)) | positions
         readers = [streams.read(each, names, positions[each.partition], follow=False) for each in links]
         async with aclosing(streams.merged(readers, lambda entry: entry.id)) as merged:
             async for index, entry in merged:
                 partition = links[index].partition
                 previous, positions[partition] = positions[partition], entry.id
-                yield Read(entry, _as_cursor(positions), None if previous.endswith("-0") else previous)
+                yield Read(entry, as_cursor(positions), None if previous.endswith("-0") else previous)
                 if (count := count + 1) == _ENTRIES_IN_A_ROUND:
                     break
         if count < _ENTRIES_IN_A_ROUND:
@@ -90,5 +88,13 @@ async def read(link: Link, names: Sequence[Key], after: str, *, follow: bool) ->
             await asyncio.sleep(_POLL_SECONDS)
 
 
-def _as_cursor(positions: _Positions) -> str:
+def positions_in(cursor: str, partitions: Iterable[int | None] = ()) -> _Positions:
+    """Each of `partitions` gets a position, even if the cursor doesn't name it."""
+    home, *others = cursor.split("_")
+    unnamed = "0" if others else f"{streams.position(home)[0]}-0".removeprefix("0-")
+    named = {int(each.partition("-")[0]): each.partition("-")[2] for each in others}
+    return dict.fromkeys((None, *partitions), unnamed) | {None: home} | named
+
+
+def as_cursor(positions: _Positions) -> str:
     return "".join(place if partition is None else f"_{partition}-{place}" for partition, place in positions.items())

@@ -223,6 +223,8 @@ class Keys:
         # Each is bounded by auditEntries and by the budget.
         self.audit = own + "audit"
         self.refusals = own + "refusals"
+        # String: what the leading registry says of the history, as JSON. Deleted by one that keeps no history.
+        self.history = own + "history"
         # Stream of events. Keeps about the last 20,000, within the budget.
         self.events = own + "events"
         # Stream of inlets' entries that weren't calls, each with the reason. Keeps the last 200. Disposable.

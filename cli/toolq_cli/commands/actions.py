@@ -54,6 +54,7 @@ def _decision_command(decision: type[Decision]) -> Callable[..., None]:
         dry_run: options.DryRun = False,
         as_json: options.Json = False,
     ) -> None:
+        call_id = await target.whole_id(call_id, to_act=True)
         info, arguments = await require_held(target.link, call_id), await target.backend.arguments(call_id) or b"{}"
         shown = readable_json(msgspec.json.format(arguments).decode())
         caller = (info.agent or "A caller with no name") + (f", for {info.user}," if info.user else "")
@@ -83,7 +84,7 @@ async def dismiss(
     by: options.By = None,
 ) -> None:
     """Say that an interrupted call has been dealt with, and needs no retry."""
-    await _perform(Dismiss(call_id, reason), target, by)
+    await _perform(Dismiss(await target.whole_id(call_id, to_act=True), reason), target, by)
 
 
 @app.command()

@@ -1,12 +1,11 @@
 """`toolq audit`"""
 
-import fnmatch
 import json
 from typing import Annotated, Any
 
 import typer
 
-from toolq_broker.operate import audit as trail
+from toolq_broker.operate.audit import AuditFilter
 from toolq_cli import options
 from toolq_cli.output import clock, print_json, print_text, say
 from toolq_cli.target import Target, with_target
@@ -38,30 +37,21 @@ async def audit(
 
     --json gives JSON Lines. A gap in the trail is reported whatever the filters are.
     """
-    start = options.moment(since)
-    wanted = {"agent": agent, "user": user, "state": state, "code": code, "type": kind, "isError": tool_errors}
-
-    def matches(entry: dict[str, Any]) -> bool:
-        return (
-            all(entry.get(name) == value for name, value in wanted.items() if value)
-            and server in (None, entry.get("mcpServer") or entry.get("server"))
-            and call in (None, entry.get("callId") or entry["id"])
-            and (tool is None or fnmatch.fnmatchcase(entry.get("tool", ""), tool))
-            and entry["time"] >= (start or 0) - 0.001
-        )
-
-    async for entry in trail.read(target.link, after=after, since=start, follow=follow):
+    call = call and await target.whole_id(call, to_act=False)
+    wanted = AuditFilter(agent, user, server, tool, state, code, tool_errors, call, kind, options.moment(since))
+    async for entry in target.history.audit(wanted, lambda text: say(f"toolq: {text}"), after=after, follow=follow):
         if entry["type"] == "gap":
             say(f"toolq: {_describe_gap(entry)}")
             print_json(entry) if as_json else None
-        elif matches(entry):
+        else:
             print_json(entry) if as_json else print_text(one_line(f"{clock(entry['time'])} {_describe(entry)}"))
 
 
 def _describe_gap(gap: dict[str, Any]) -> str:
+    place = f"after {gap['after']}, up to {clock(gap['time'])},"
     if gap["missing"] is None:
-        return f"Redis lost the trail that {gap['after']} is in, and this is a new one."
-    return f"{gap['missing']:,} entries after {gap['after']} were trimmed unread. See retention.auditEntries."
+        return f"Entries {place} may be missing: Redis lost the trail or was restored, or the history has pruned them."
+    return f"{gap['missing']:,} entries {place} were trimmed unread. See retention.auditEntries."
 
 
 def _describe(entry: dict[str, Any]) -> str:

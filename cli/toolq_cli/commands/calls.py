@@ -92,7 +92,7 @@ async def result(
     """Wait for a call, and print its result."""
 
     async def get() -> AsyncCall:
-        return target.client().get(call_id)
+        return target.client().get(await target.whole_id(call_id, to_act=False))
 
     await _follow(get, wait=not no_wait, as_json=as_json, is_own=None)
 
@@ -113,19 +113,14 @@ async def calls(
     limit: Annotated[int, typer.Option(min=1)] = 100,
     as_json: options.Json = False,
 ) -> None:
-    """List stored calls, the newest first."""
-    found = await target.client().calls(
-        state=state,
-        server=server,
-        agent=agent,
-        user=user,
-        since=options.moment(since),
-        tool=tool,
-        key=key,
-        code=code,
-        tool_errors=tool_errors,
-        limit=limit,
-    )
+    """List calls, the newest first: those that Redis has, and those in the history."""
+    wanted = CallFilter(state, server, agent, options.moment(since), user, tool, key, code, tool_errors)
+    if target.gateway:
+        found = await _find(target, wanted, limit)
+    else:
+        found, _, warnings = await target.history.find(wanted, limit)
+        for warning in warnings:
+            say(f"toolq: {warning}")
     _print_calls(found, as_json)
 
 
@@ -143,6 +138,7 @@ async def cancel(
     as_json: options.Json = False,
 ) -> None:
     """Cancel a call, or all the open calls that match the filters."""
+    call_id = call_id and await target.whole_id(call_id, to_act=True)
     found = await _choose(target, call_id, CallFilter(state, server, agent, options.moment(since), user))
     chosen = [each.id for each in sorted(found, key=_furthest_from_running) if not each.state.final]
     await _act_on(target, [call_id] if call_id else chosen, None if dry_run else _cancel, as_json)
@@ -163,6 +159,7 @@ async def retry(
     as_json: options.Json = False,
 ) -> None:
     """Run an interrupted or failed call again as a new one, or all that match the filters."""
+    call_id = call_id and await target.whole_id(call_id, to_act=True)
     found = await _choose(target, call_id, CallFilter(state, server, agent, options.moment(since), user))
     chosen = [each.id for each in sorted(found, key=_oldest_first) if _awaits_retry(each, state)]
 
@@ -183,8 +180,12 @@ async def _choose(target: AgentTarget, call_id: str | None, wanted: CallFilter) 
     """The calls that match a command's filters, the oldest first. With an id instead of filters, there are none."""
     if bool(call_id) == any(wanted):
         raise UsageError("Give either a call's id, or filters: --state, --server, --agent, --user, --since.")
+    return [] if call_id else (await _find(target, wanted, None))[::-1]
+
+
+async def _find(target: AgentTarget, wanted: CallFilter, limit: int | None) -> list[CallInfo]:
     given = {name: value for name, value in wanted._asdict().items() if value not in (None, False)}
-    return [] if call_id else (await target.client().calls(**given, limit=None))[::-1]
+    return await target.client().calls(**given, limit=limit)
 
 
 async def _act_on(

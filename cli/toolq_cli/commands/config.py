@@ -6,6 +6,7 @@ import typer
 
 from toolq_cli import options
 from toolq_cli.output import print_json, print_table, print_text
+from toolq_core.errors import UsageError
 
 app = typer.Typer()
 
@@ -14,6 +15,7 @@ app = typer.Typer()
 def check(configs: options.Configs, as_json: options.Json = False) -> None:
     """Read the config, and report its servers and its problems."""
     from toolq_config.documents import ConfigError
+    from toolq_config.history import history_of
     from toolq_config.launch import LaunchError, resolve
     from toolq_config.loading import Problem, load
 
@@ -33,6 +35,10 @@ def check(configs: options.Configs, as_json: options.Json = False) -> None:
         except LaunchError as error:
             # A missing program is only a warning, since it may exist where the worker runs.
             problems.append(Problem(name, "warning" if launch else "error", str(error)))
+    try:
+        history_of(config)
+    except UsageError as error:
+        problems.append(Problem(None, "error", str(error)))
     servers = [
         {
             "name": name,

@@ -86,15 +86,20 @@ def worker(
 
 @app.command()
 @with_target
-def registry(target: Target, configs: options.Configs, log_level: options.LogLevel = "info") -> None:
-    """Run the registry, which publishes the catalog. Several may run; one leads."""
+def registry(
+    target: Target,
+    configs: options.Configs,
+    default_history: Annotated[Path | None, typer.Option(hidden=True, help="For `toolq up`.")] = None,
+    log_level: options.LogLevel = "info",
+) -> None:
+    """Run the registry, which publishes the catalog and keeps the history. Several may run; one leads."""
     import anyio
 
     from toolq_config.loading import load
     from toolq_registry.service import run_registry
 
     start_logging(log_level)
-    anyio.run(run_registry, load(configs), target.address, backend_options={"use_uvloop": True})
+    anyio.run(run_registry, load(configs), target.address, default_history, backend_options={"use_uvloop": True})
 
 
 @app.command()
@@ -155,7 +160,7 @@ def flower(
 
     start_logging(log_level)
     garbage.collect_promptly()  # each task that Flower drops is a reference cycle
-    run_flower(target.address, host, port)
+    run_flower(target.address, host, port, target.history_url)
 
 
 @app.command("redis-url")

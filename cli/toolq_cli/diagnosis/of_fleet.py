@@ -1,6 +1,7 @@
 """Checks the fleet itself: its storage, its registry, its servers and its pauses."""
 
 import shlex
+import time
 from collections import defaultdict
 from collections.abc import Collection, Iterator
 from importlib.metadata import version
@@ -16,7 +17,7 @@ _NAMES_SHOWN = 5
 
 def check(fleet: FleetStatus, registrys_version: str | None) -> list[Finding]:
     findings = [*_damage(fleet), _registry(fleet), *_configs(fleet), *_servers(fleet)]
-    return [*findings, _versions(fleet, registrys_version), *_pauses_and_pins(fleet)]
+    return [*findings, _versions(fleet, registrys_version), *_pauses_and_pins(fleet), *_history(fleet)]
 
 
 def _damage(fleet: FleetStatus) -> Iterator[Finding]:
@@ -102,6 +103,20 @@ def _pauses_and_pins(fleet: FleetStatus) -> Iterator[Finding]:
     for agent in fleet.paused_agents:
         remedy = f"Run `toolq resume --agent {shlex.quote(agent)}`."
         yield Finding("warn", "pauses", f"The agent {agent} is paused.", remedy)
+
+
+def _history(fleet: FleetStatus) -> Iterator[Finding]:
+    if not (history := fleet.history):
+        return
+    if problem := history.problem():
+        yield Finding("fail" if history.error else "warn", "history", *problem)
+    else:
+        size = f"about {history.bytes / 2**20:,.0f} of {history.max_bytes / 2**20:,.0f} MiB"
+        yield Finding("ok", "history", f"It is up to date, at {history.url}, and takes {size}.")
+    if time.time() - history.last_gap / 1000 < 86_400:
+        missed = f"It missed entries of the audit trail at {clock(history.last_gap / 1000)}."
+        remedy = "See `toolq audit --type gap`. A larger retention.auditEntries bridges a longer outage."
+        yield Finding("warn", "history", missed, remedy)
 
 
 def _first_names(names: Collection[str]) -> str:

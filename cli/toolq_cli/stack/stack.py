@@ -180,10 +180,11 @@ class _Stack:
             return Child(name, [*TOOLQ, *arguments], {"TOOLQ_LOG_LEVEL": "error", **environment}, self._warden)
 
         configs = [str(path.absolute()) for path in self._plan.config.paths]
+        history = "--default-history", str(self._folder.history)
         names = [f"toolq-{os.getpid()}-{number + 1}" for number in range(self._plan.workers)]
         for name in names:
             self._start(self._workers, part(f"worker {name}", "worker", "--name", name, *configs))
-        self._start(self._services, part("registry", "registry", *configs))
+        self._start(self._services, part("registry", "registry", *history, *configs))
         self._start(self._services, part("gateway", "gateway", "--port", str(port), *configs))
         if flower_port:
             self._start(self._services, part("Flower server", "flower", "--port", str(flower_port)))

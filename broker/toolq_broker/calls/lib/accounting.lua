@@ -98,8 +98,10 @@ local function result_label(call, is_error)
   return is_error and call.raise_on_error and ',"tool_result":' or ',"result":'
 end
 
-local function with_disclosures(call, packed, outcome)
+-- An error's message counts as a result, since it may quote what the server said.
+local function with_disclosures(call, packed, outcome, message)
   local item = unpack_call(call.id, packed)
+  item.message = policy('audit_results') and message or nil
   item.arguments = policy('audit_arguments') and start_of_arguments(call)
   item.result = outcome and policy('audit_results')
     and start_of(outcome, key.outcome .. call.id, result_label(call, call.is_error))
@@ -108,14 +110,14 @@ end
 
 -- The log's item is the final record itself, without its payloads. Returns that.
 local generation, discloses
-local function account_for(call, outcome)
+local function account_for(call, outcome, message)
   if not generation then
     discloses = policy('audit_arguments') or policy('audit_results')
     generation = tonumber(redis.pcall('HGET', key.catalog, 'generation')) or 0
   end
   call.generation = generation
   local id, packed = call.id, pack(call, true)
-  local item = discloses and with_disclosures(call, packed, outcome) or packed
+  local item = discloses and with_disclosures(call, packed, outcome, message) or packed
   count_end(call, metrics[call.server] or metrics_of(call.server))
   append(call.code and is_refusal(call) and LOGS.refusals or LOGS.audit, id, item)
   append(LOGS.events, id, packed)

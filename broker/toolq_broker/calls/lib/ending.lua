@@ -80,7 +80,7 @@ local function end_call(call, ending)
   end
   local name, is_staged = key.outcome .. id, outcome[1]
   call.outcome_bytes = is_staged and store(name, outcome) or string_cost(#outcome)
-  local packed = account_for(call, not message and outcome)
+  local packed = account_for(call, not message and outcome, message)
   strings[name] = not is_staged and outcome or nil
 
   -- The outbox has what a script can't send. That needs the outcome, so retention starts only after it.

@@ -16,6 +16,8 @@ local function abandon(call, cause)
     fail(call, 'server_error',
       'All ' .. MAX_ATTEMPTS .. ' attempts were cut short; in the last, ' .. cause .. '. See `toolq logs`.')
   else
+    call.cut_short = call.cut_short or {}
+    table.insert(call.cut_short, {worker = call.worker or nil, started = call.started or now, ended = now})
     set_deadline(call, now + call.wait)
     requeue(call)
   end

@@ -1,0 +1,77 @@
+"""`toolq show`"""
+
+import json
+import shlex
+from collections.abc import Iterator
+from typing import TYPE_CHECKING
+
+import typer
+
+from toolq_cli import options
+from toolq_cli.output import clock, print_json, print_text, say
+from toolq_cli.target import Target, with_target
+from toolq_core.results import TOOL_ERROR
+from toolq_core.text import one_line, readable_json
+
+if TYPE_CHECKING:
+    from toolq_broker.history.story import CallStory
+
+app = typer.Typer()
+
+
+@app.command()
+@with_target
+async def show(target: Target, call_id: options.CallId, as_json: options.Json = False) -> None:
+    """Show all about one call, at any time. The start of its id is enough."""
+    story = await target.history.show(call_id)
+    if as_json:
+        print_json(story.to_json())
+    else:
+        print_text("\n".join([*_facts(story), *_timeline(story), *_payloads(story), *_actions(story)]))
+    for warning in story.warnings:
+        say(f"toolq: {warning}")
+
+
+def _facts(story: "CallStory") -> Iterator[str]:
+    info = story.info
+    facts = {
+        "Call": info.id,
+        "State": info.state + (f", with a {TOOL_ERROR}: the tool reported its own failure" if info.is_error else ""),
+        "Error": info.code and f"{info.code}: {story.error_text}",
+        "Tool": info.tool,
+        "Server": info.server,
+        "Agent": info.agent,
+        "User": info.user,
+        "Attempts": info.attempt,
+        "Held until": info.held_until and clock(info.held_until / 1000),
+        "Decided by": info.decided_by,
+        "Retry of": info.retry_of,
+        "Retried as": info.retried_as,
+        "Same as": info.same_as,
+        "Late result": info.has_late_result and "Its worker came back with the result, so the tool did run.",
+        "Dismissed by": info.dismissed_by,
+    }
+    return (f"{name:13}{one_line(str(value))}" for name, value in facts.items() if value)
+
+
+def _timeline(story: "CallStory") -> Iterator[str]:
+    yield ""
+    for each in story.timeline:
+        by = each.by and f"{'on' if each.event in ('started', 'cut_short') else 'by'} {each.by}"
+        event = " ".join(filter(None, [each.event.removeprefix("call_").replace("_", " "), by]))
+        words = one_line(f"{event}: {each.note}" if each.note else event)
+        yield f"{clock(each.time / 1000)}.{each.time % 1000:03}  {words}"
+
+
+def _payloads(story: "CallStory") -> Iterator[str]:
+    for name, value in {"Arguments": story.arguments, "Result": story.result, "Late result": story.late_result}.items():
+        if isinstance(value, str):
+            yield from ("", f"{name}, cut short:", readable_json(one_line(value, 5000)))
+        elif value is not None:
+            yield from ("", f"{name}:", readable_json(json.dumps(value, indent=2)))
+
+
+def _actions(story: "CallStory") -> Iterator[str]:
+    if story.actions:
+        yield ""
+    yield from (f"toolq {action} {shlex.quote(story.info.id)}" for action in story.actions)
