@@ -1,6 +1,6 @@
 # A fleet for the example servers, each in containers of its own.
 #
-#   for name in REDIS_PASSWORD FLOWER_PASSWORD GATEWAY_TOKEN METRICS_TOKEN TOOLQ_SECRET_KEY; do
+#   for name in REDIS_PASSWORD POSTGRES_PASSWORD FLOWER_PASSWORD GATEWAY_TOKEN METRICS_TOKEN TOOLQ_SECRET_KEY; do
 #     echo $name=$(openssl rand -hex 24)
 #   done > .env
 #   docker compose up --build --scale worker-git=3
@@ -75,6 +75,20 @@ services:
       <<: *timing
       test: [CMD, redis-cli, -e, ping]
 
+  postgres:
+    image: postgres:17
+    restart: unless-stopped
+    command: [docker-entrypoint.sh, postgres]
+    environment:
+      POSTGRES_USER: toolq
+      POSTGRES_PASSWORD: ${POSTGRES_PASSWORD:-${REDIS_PASSWORD}}
+      PGDATA: /var/lib/postgresql/data/toolq
+    expose: ["5432"]
+    volumes: ["postgres-data:/var/lib/postgresql/data"]
+    healthcheck:
+      <<: *timing
+      test: [CMD, pg_isready, --username, toolq]
+
   shard-1:
     <<: *shard
     volumes: ["shard-1-data:/data"]
@@ -107,6 +121,10 @@ services:
   registry:
     <<: *toolq
     command: [toolq, registry, /etc/toolq/mcp.json, /etc/toolq/agents.yaml]
+    environment:
+      <<: *environment
+      # It doesn't wait for the database, and catches up once that answers.
+      TOOLQ_HISTORY_URL: &history postgresql://toolq:${POSTGRES_PASSWORD:-${REDIS_PASSWORD}}@postgres:5432/toolq
     healthcheck:
       <<: *timing
       test: [CMD, toolq, health, registry]
@@ -138,6 +156,7 @@ services:
     command: [toolq, flower, --host, 0.0.0.0, --port, "5555"]
     environment:
       <<: *environment
+      TOOLQ_HISTORY_URL: *history
       FLOWER_BASIC_AUTH: admin:${FLOWER_PASSWORD:?set FLOWER_PASSWORD}
     ports: ["127.0.0.1:5555:5555"]
     healthcheck:
@@ -146,6 +165,7 @@ services:
 
 volumes:
   redis-data:
+  postgres-data:
   shard-1-data:
   shard-2-data:
   shard-3-data:

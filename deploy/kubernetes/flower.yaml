@@ -22,6 +22,10 @@ spec:
               valueFrom: {secretKeyRef: {name: toolq, key: REDIS_PASSWORD}}
             - name: TOOLQ_REDIS_URL
               value: redis://:$(REDIS_PASSWORD)@redis:6379/0
+            - name: POSTGRES_PASSWORD
+              valueFrom: {secretKeyRef: {name: toolq, key: POSTGRES_PASSWORD}}
+            - name: TOOLQ_HISTORY_URL
+              value: postgresql://toolq:$(POSTGRES_PASSWORD)@postgres:5432/toolq
             - name: FLOWER_PASSWORD
               valueFrom: {secretKeyRef: {name: toolq, key: FLOWER_PASSWORD}}
             - name: FLOWER_BASIC_AUTH

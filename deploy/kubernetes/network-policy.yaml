@@ -1,4 +1,4 @@
-# No pod takes a connection, but for the two exceptions below. Workers and the registry only call out, and Flower is
+# No pod takes a connection, but for the three exceptions below. Workers and the registry only call out, and Flower is
 # reached by `kubectl port-forward`.
 apiVersion: networking.k8s.io/v1
 kind: NetworkPolicy
@@ -35,3 +35,19 @@ spec:
   ingress:
     # From anywhere: agents, Prometheus and KEDA each bring a token.
     - ports: [{port: 8720}]
+---
+apiVersion: networking.k8s.io/v1
+kind: NetworkPolicy
+metadata:
+  name: toolq-postgres
+spec:
+  podSelector:
+    matchLabels: {app: toolq, part: postgres}
+  policyTypes: [Ingress]
+  ingress:
+    - from:
+        - podSelector:
+            matchLabels: {app: toolq, part: registry}
+        - podSelector:
+            matchLabels: {app: toolq, part: flower}
+      ports: [{port: 5432}]

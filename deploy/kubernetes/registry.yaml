@@ -24,6 +24,10 @@ spec:
               valueFrom: {secretKeyRef: {name: toolq, key: REDIS_PASSWORD}}
             - name: TOOLQ_REDIS_URL
               value: redis://:$(REDIS_PASSWORD)@redis:6379/0
+            - name: POSTGRES_PASSWORD
+              valueFrom: {secretKeyRef: {name: toolq, key: POSTGRES_PASSWORD}}
+            - name: TOOLQ_HISTORY_URL
+              value: postgresql://toolq:$(POSTGRES_PASSWORD)@postgres:5432/toolq
           startupProbe:
             exec: {command: [toolq, health, registry]}
             periodSeconds: 5
@@ -35,7 +39,7 @@ spec:
             periodSeconds: 60
             timeoutSeconds: 30
           resources:
-            requests: {cpu: 100m, memory: 128Mi}
+            requests: {cpu: 100m, memory: 192Mi}
           securityContext: {allowPrivilegeEscalation: false, readOnlyRootFilesystem: true, capabilities: {drop: [ALL]}}
           volumeMounts:
             - {name: config, mountPath: /etc/toolq, readOnly: true}

@@ -13,6 +13,7 @@ from tests.support.programs import HOME
 
 SECRETS = {
     "REDIS_PASSWORD": "redis-secret",
+    "POSTGRES_PASSWORD": "postgres-secret",
     "FLOWER_PASSWORD": "flower-secret",
     "GATEWAY_TOKEN": "t0ken",
     "METRICS_TOKEN": "scraper",

@@ -8,6 +8,7 @@ import os
 import re
 import subprocess
 from contextlib import ExitStack, suppress
+from pathlib import Path
 
 import httpx2
 import psutil
@@ -17,7 +18,8 @@ import toolq
 from tests.support.deployments import MOUNT, SECRETS, compose_services, pods, secret, specs
 from tests.support.harness import ROOT, SCRIPTS, Process, clean_environment, is_listening, toolq_command
 from tests.support.mcp_over_http import Wire
-from tests.support.programs import redis_program
+from tests.support.postgres import FAST, Postgres
+from tests.support.programs import debian_program, redis_program
 from tests.support.waiting import PATIENCE, until
 from toolq_cli.stack.ports import free_port
 
@@ -32,11 +34,12 @@ class Machine(ExitStack):
         self.folder, self.services = folder, compose_services(on_cluster)
         self._port = None
         self.passed = set()  # most probes are the same few commands, and each costs a process
-        self.ports = {port: free_port() for port in (6379, 5555, 8720)}
+        self.ports = {port: free_port() for port in (6379, 5432, 5555, 8720)}
         self._local = {str(port): str(free) for port, free in self.ports.items()}
         self._local |= {"@redis:": "@127.0.0.1:", "gateway.toolq.svc": "127.0.0.1", "0.0.0.0": "127.0.0.1"}
         self._local |= {MOUNT: str(ROOT / "examples"), "/etc/form-cluster.sh": str(ROOT / "deploy/form-cluster.sh")}
-        self._listening = {"redis": ("127.0.0.1", self.ports[6379])}
+        self._listening = {"redis": ("127.0.0.1", self.ports[6379]), "postgres": ("127.0.0.1", self.ports[5432])}
+        self._local |= {"@postgres:": "@127.0.0.1:"}
 
     def give_addresses(self, network):
         """Each shard gets a host of its own, as a container would. The Cluster's bus is 10,000 ports above."""
@@ -50,11 +53,17 @@ class Machine(ExitStack):
         return re.sub("|".join(map(re.escape, self._local)), lambda found: self._local[found[0]], text)
 
     def environment(self, name):
-        path = os.pathsep.join([str(SCRIPTS), str(redis_program("redis-8").parent), os.environ["PATH"]])
+        folders = SCRIPTS, redis_program("redis-8").parent, Path(debian_program("pg_isready")).parent
+        path = os.pathsep.join([*map(str, folders), os.environ["PATH"]])
         given = self.services[name]["environment"]
         return clean_environment(PATH=path, **{key: self.localize(value) for key, value in given.items()})
 
     def start(self, name):
+        if name == "postgres":  # as its image's entry point would
+            user, password = (self.environment(name)[f"POSTGRES_{each}"] for each in ("USER", "PASSWORD"))
+            server = self.enter_context(Postgres(*FAST, user=user, password=password, port=self.ports[5432]))
+            server.new_database(user)
+            return server.process
         command = list(map(self.localize, self.services[name]["command"]))
         if name in self._listening:
             host, port = self._listening[name]
@@ -103,7 +112,9 @@ def test_workers_can_be_scaled_and_nothing_runs_as_root_or_listens_in_public():
     assert {port["host_ip"] for service in services.values() for port in service.get("ports", ())} == {"127.0.0.1"}
     assert re.findall(r"^USER (\S+)", (ROOT / "Dockerfile").read_text(), re.MULTILINE) == ["10001"]
     mounts = {
-        (each["source"], each["target"]) for name in services.keys() - {"redis"} for each in services[name]["volumes"]
+        (each["source"], each["target"])
+        for name in services.keys() - {"redis", "postgres"}
+        for each in services[name]["volumes"]
     }
     assert mounts == {(str(ROOT / "examples"), MOUNT)}
 
@@ -180,6 +191,10 @@ def test_the_services_own_commands_make_a_healthy_fleet(machine, tmp_path):
     with Wire(machine.localize("http://127.0.0.1:8720/mcp"), headers=bearer) as agent:
         assert "UTC" in agent.call(call[1], {"timezone": "UTC"})["content"][0]["text"]
     assert (tmp_path / "redis/appendonlydir").is_dir()
+    shown = toolq_command("calls", "--code", "denied", env=shell)
+    assert ("mcp__time__get_current_time" in shown.stdout, shown.stderr) == (True, ""), (
+        "only the history lists refusals"
+    )
 
     for [trigger] in (scaled["triggers"] for scaled in specs("ScaledObject").values()):
         [token] = specs("TriggerAuthentication")[trigger["authenticationRef"]["name"]]["secretTargetRef"]

@@ -15,6 +15,7 @@ from toolq_gateway.service import _DRAIN_SECONDS
 from toolq_worker.runtime import _SHUTDOWN_SECONDS
 
 CONFIG = load([ROOT / "examples/mcp.json"])
+PASSWORDS = {"REDIS_PASSWORD", "POSTGRES_PASSWORD", "FLOWER_PASSWORD"}
 
 
 def selected(labels):
@@ -40,9 +41,10 @@ def test_each_pod_runs_what_compose_does():
         service = compose_services()[name]
         assert pod.command == service["command"]
         assert pod.environment.items() >= {each for each in service["environment"].items() if each[1]}
-        assert pod.environment.keys() - service["environment"].keys() <= {"REDIS_PASSWORD", "FLOWER_PASSWORD"}
+        assert pod.environment.keys() - service["environment"].keys() <= PASSWORDS
         assert pod.container["image"] == service.get("image", f"toolq:{version('toolq')}")
-        assert list(pod.ports.values()) == [port["target"] for port in service.get("ports", ())]
+        published = [port["target"] for port in service.get("ports", ())]
+        assert list(pod.ports.values()) == published + list(map(int, service.get("expose", ())))
         assert pod.spec["enableServiceLinks"] is False  # they would add variables that Compose doesn't
         for folder, _, file in (word.rpartition("/") for word in pod.command if word.startswith(MOUNT)):
             [mount] = (each for each in pod.container["volumeMounts"] if each["mountPath"] == folder)
@@ -64,16 +66,19 @@ def test_redis_keeps_its_data_on_its_claim():
     assert container["volumeMounts"] == [{"name": claim["metadata"]["name"], "mountPath": container["workingDir"]}]
 
 
-def test_only_redis_and_the_gateways_take_connections():
+def test_only_the_stores_and_the_gateways_take_connections():
     open_ports = {}
     for policy in specs("NetworkPolicy").values():
         assert policy["policyTypes"] == ["Ingress"]
         for name in selected(policy["podSelector"]["matchLabels"]):
             ports = [port["port"] for rule in policy.get("ingress", ()) for port in rule["ports"]]
             open_ports[name] = open_ports.get(name, []) + ports
-    assert open_ports == {name: [] for name in pods()} | {"redis": [6379], "gateway": [8720]}
+    assert open_ports == {name: [] for name in pods()} | {"redis": [6379], "postgres": [5432], "gateway": [8720]}
     [rule] = specs("NetworkPolicy")["toolq-redis"]["ingress"]
     assert selected(rule["from"][0]["podSelector"]["matchLabels"]) == list(pods())
+    [rule] = specs("NetworkPolicy")["toolq-postgres"]["ingress"]
+    admitted = {name for source in rule["from"] for name in selected(source["podSelector"]["matchLabels"])}
+    assert admitted == {name for name, pod in pods().items() if "TOOLQ_HISTORY_URL" in pod.environment}
 
 
 def test_grace_periods_outlast_the_drains():
