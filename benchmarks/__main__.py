@@ -33,6 +33,7 @@ NAMES = (
     "slow_catalog",
     "upgrade",
     "backup",
+    "history",
 )
 COMPARISONS = {">=": operator.ge, "<=": operator.le}
 
