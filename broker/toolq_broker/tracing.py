@@ -12,12 +12,14 @@ from contextlib import AbstractContextManager, contextmanager, nullcontext
 from functools import partial
 from types import SimpleNamespace
 from typing import TYPE_CHECKING
+from urllib.parse import urlsplit
 
+import msgspec
 from msgspec.structs import replace
 
 from toolq_broker.calls.submit import Submission
 from toolq_broker.delivery.deliveries import Delivery
-from toolq_core.calls import DEFAULT_CONTEXT, CallRequest
+from toolq_core.calls import DEFAULT_CONTEXT, TOOLS_CALL, CallRequest
 from toolq_core.errors import ToolqError, UsageError
 from toolq_core.tools import Tool
 
@@ -32,20 +34,22 @@ _switch = SimpleNamespace(is_off=False)
 def configure(service: str) -> None:
     """Sets up tracing in one of toolq's own processes, from OpenTelemetry's standard variables."""
     has_endpoint = any(os.environ.get(f"OTEL_EXPORTER_OTLP_{kind}ENDPOINT") for kind in ("", "TRACES_"))
-    if not has_endpoint or os.environ.get("OTEL_SDK_DISABLED", "").lower() == "true":
+    exporter = os.environ.get("OTEL_TRACES_EXPORTER", "").strip().lower() or ("otlp" if has_endpoint else "none")
+    if "otlp" not in exporter or os.environ.get("OTEL_SDK_DISABLED", "").lower() == "true":
         _switch.is_off = True
         return
     try:
         from opentelemetry import trace
         from opentelemetry.exporter.otlp.proto.http.trace_exporter import OTLPSpanExporter
+        from opentelemetry.sdk.resources import SERVICE_NAME, OTELResourceDetector, Resource
         from opentelemetry.sdk.trace import TracerProvider
         from opentelemetry.sdk.trace.export import BatchSpanProcessor
     except ImportError:
         raise UsageError(
-            "An OTLP endpoint is set, and tracing needs toolq's `otel` extra. Install it, or unset the endpoint."
+            "Tracing is set up, and needs toolq's `otel` extra. Install it, or set OTEL_TRACES_EXPORTER=none."
         ) from None
-    os.environ.setdefault("OTEL_SERVICE_NAME", f"toolq-{service}")
-    provider = TracerProvider()
+    named = OTELResourceDetector().detect().attributes.get(SERVICE_NAME)
+    provider = TracerProvider(resource=Resource.create({SERVICE_NAME: named or f"toolq-{service}"}))
     provider.add_span_processor(BatchSpanProcessor(OTLPSpanExporter()))
     trace.set_tracer_provider(provider)
 
@@ -78,7 +82,7 @@ def _calling(request: CallRequest, tool: Tool) -> Iterator["Span"]:
 
 @contextmanager
 def running(call: Delivery) -> Iterator["Span"]:
-    """Records the call's wait in the queue, and opens the worker's span. The server gets that span's context."""
+    """Records the call's wait in the queue, and opens the worker's span, which takes in its hooks."""
     given, record = call.context.meta, call.record
     attributes = _attributes(call.id, record.method, record.server, record.tool, record.agent, record.user)
     queued_at_ns = min(record.created * 10**6, time.time_ns())
@@ -86,6 +90,27 @@ def running(call: Delivery) -> Iterator["Span"]:
         pass
     with _span(f"run {record.tool}", "CONSUMER", given, attributes) as (span, onward):
         call.context = replace(call.context, meta=onward)
+        yield span
+
+
+@contextmanager
+def requesting(call: Delivery, tool: Tool, revision: str | None, url: str | None) -> Iterator["Span"]:
+    """Opens the MCP client span, around the request to the server. The server gets that span's context."""
+    attributes = _mcp_attributes(call.record.method, tool.remote_name, call.arguments, revision)
+    attributes |= {"toolq.call.id": call.id} | _network_attributes(tool.transport, url)
+    with _span(_mcp_name(attributes), "CLIENT", call.context.meta, attributes) as (span, onward):
+        call.context = replace(call.context, meta=onward)
+        yield span
+
+
+@contextmanager
+def serving(request: CallRequest, revision: str, *, over_http: bool) -> Iterator["Span"]:
+    """Opens the MCP server span, around the gateway's handling of a client's request."""
+    context = request.context or DEFAULT_CONTEXT
+    attributes = _mcp_attributes(request.method, request.name, request.arguments, revision)
+    attributes |= _network_attributes("streamable-http" if over_http else "stdio", None)
+    with _span(_mcp_name(attributes), "SERVER", context.meta, attributes) as (span, onward):
+        request.context = replace(context, meta=onward)
         yield span
 
 
@@ -99,7 +124,7 @@ def note_error(span: "Span", code: str) -> None:
 
 @contextmanager
 def _span(
-    name: str, kind: str, given: Mapping[str, str], attributes: dict[str, str], start_ns: int | None = None
+    name: str, kind: str, given: Mapping[str, str], attributes: Mapping[str, str | int], start_ns: int | None = None
 ) -> Iterator[tuple["Span", dict[str, str]]]:
     from opentelemetry import context, propagate, trace
 
@@ -112,7 +137,15 @@ def _span(
         try:
             yield span, context_in(onward)
         except ToolqError as error:
-            note_error(span, error.code)
+            if kind == "CLIENT" and isinstance(status := (error.upstream or {}).get("code"), int):
+                span.set_attribute("rpc.response.status_code", str(status))
+                note_error(span, str(status))
+            else:
+                note_error(span, error.code)
+            raise
+        except BaseException as error:
+            if kind == "CLIENT":  # the connection broke, or the call was cancelled or timed out
+                note_error(span, type(error).__name__)
             raise
 
 
@@ -121,3 +154,32 @@ def _attributes(
 ) -> dict[str, str]:
     known = {"toolq.call.id": call_id, "mcp.method.name": method, "toolq.server": server, "gen_ai.tool.name": tool}
     return known | ({"toolq.agent": agent} if agent else {}) | ({"user.id": user} if user else {})
+
+
+def _mcp_attributes(method: str, tool: str, params: object, revision: str | None) -> dict[str, str | int]:
+    """These follow OpenTelemetry's conventions for MCP. A resource's URI is left out, like any other argument."""
+    attributes: dict[str, str | int] = {"mcp.method.name": method}
+    if revision:
+        attributes["mcp.protocol.version"] = revision
+    if method == TOOLS_CALL:
+        attributes |= {"gen_ai.operation.name": "execute_tool", "gen_ai.tool.name": tool}
+    elif method == "prompts/get":
+        given = msgspec.json.decode(params) if isinstance(params, bytes) else params
+        attributes["gen_ai.prompt.name"] = str(given.get("name"))[:200] if isinstance(given, dict) else ""
+    return attributes
+
+
+def _mcp_name(attributes: Mapping[str, str | int]) -> str:
+    target = attributes.get("gen_ai.tool.name") or attributes.get("gen_ai.prompt.name", "")
+    return f"{attributes['mcp.method.name']} {target}".rstrip()
+
+
+def _network_attributes(transport: str | None, url: str | None) -> dict[str, str | int]:
+    if transport in (None, "python", "stdio"):
+        return {"network.transport": "pipe"} if transport == "stdio" else {}
+    protocol = "websocket" if transport == "websocket" else "http"
+    attributes: dict[str, str | int] = {"network.transport": "tcp", "network.protocol.name": protocol}
+    if url and (parts := urlsplit(url)).hostname:
+        port = parts.port or (443 if parts.scheme in ("https", "wss") else 80)
+        attributes |= {"server.address": parts.hostname, "server.port": port}
+    return attributes

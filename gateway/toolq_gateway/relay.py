@@ -6,11 +6,12 @@ from collections.abc import Awaitable, Callable
 import anyio
 from mcp_types import INVALID_PARAMS, INVALID_REQUEST
 
+from toolq_broker import tracing
 from toolq_broker.calls.submit import key_digest, session_digest
 from toolq_broker.mcp_clients.sessions import McpSessions
 from toolq_core.calls import CallContext, CallRequest
 from toolq_core.errors import BrokerUnavailable, SessionLost, Timeout
-from toolq_core.results import Result
+from toolq_core.results import TOOL_ERROR, Result
 from toolq_core.wakeup import Wakeup
 from toolq_gateway.access import trace_context
 from toolq_gateway.exchange import ROUND_PARAMS, Exchange, Json, RpcError, discard, forwarded_capabilities, notification
@@ -90,23 +91,12 @@ class _Relay:
             resumed = await self._resume(request.name) if exchange.is_modern else None
             request.context, request.owner = self._context(request), exchange.session
             exchange.call_id = resumed or request.id
-            if not exchange.is_modern:
-                # With a key, a session may take over a call that was made with other capabilities.
-                if request.context.capabilities or (request.options.key and exchange.session):
-                    return await self._wait_while_asking(self._fleet.call(request, self._on_update))
-                return await self._fleet.call(request, self._on_update)
-            while True:
-                with anyio.CancelScope() as self._waiting:
-                    self._on_question = self._waiting.cancel
-                    if not self._call_id:
-                        return await self._fleet.call(request, self._on_update)
-                    self._start_task_clock()
-                    return await self._fleet.wait(self._call_id, self._on_update)
-                if self._waiting.deadline <= anyio.current_time():
-                    return await self._tasks.created(self._call_id)
-                if questions := await self._fleet.questions(self._call_id):
-                    state = STATE_PREFIX + self._call_id
-                    return {"resultType": "input_required", "inputRequests": questions, "requestState": state}
+            if not tracing.is_on():
+                return await self._call(request)
+            with tracing.serving(request, exchange.revision, over_http=exchange.headers is not None) as span:
+                if isinstance(outcome := await self._call(request), Result) and outcome.is_error:
+                    tracing.note_error(span, TOOL_ERROR)
+                return outcome
         finally:
             if self._progress:
                 self._progress.stop()
@@ -115,6 +105,26 @@ class _Relay:
                 self._record_timer.cancel()
                 if self._is_recorded:
                     self._sessions.note_call(exchange.session, exchange.id, "")
+
+    async def _call(self, request: CallRequest) -> Result | Json:
+        exchange = self._exchange
+        if not exchange.is_modern:
+            # With a key, a session may take over a call that was made with other capabilities.
+            if (request.context and request.context.capabilities) or (request.options.key and exchange.session):
+                return await self._wait_while_asking(self._fleet.call(request, self._on_update))
+            return await self._fleet.call(request, self._on_update)
+        while True:
+            with anyio.CancelScope() as self._waiting:
+                self._on_question = self._waiting.cancel
+                if not self._call_id:
+                    return await self._fleet.call(request, self._on_update)
+                self._start_task_clock()
+                return await self._fleet.wait(self._call_id, self._on_update)
+            if self._waiting.deadline <= anyio.current_time():
+                return await self._tasks.created(self._call_id)
+            if questions := await self._fleet.questions(self._call_id):
+                state = STATE_PREFIX + self._call_id
+                return {"resultType": "input_required", "inputRequests": questions, "requestState": state}
 
     def _record_call(self, session: str) -> None:
         self._is_recorded = True

@@ -26,6 +26,7 @@ class Collector(BaseHTTPRequestHandler):
         self.server.spans += [
             span for each in export.resource_spans for scope in each.scope_spans for span in scope.spans
         ]
+        self.server.services |= {attributes_of(each.resource)["service.name"] for each in export.resource_spans}
         self.send_response(200)
         self.end_headers()
 
@@ -36,7 +37,7 @@ class Collector(BaseHTTPRequestHandler):
 @pytest.fixture(scope="module")
 def running(tmp_path_factory, redis_server):
     with ThreadingHTTPServer(("127.0.0.1", 0), Collector) as collector:
-        collector.spans = []
+        collector.spans, collector.services = [], set()
         threading.Thread(target=collector.serve_forever).start()
         with Fleet(tmp_path_factory.mktemp("observed"), redis_server) as fleet:
             endpoint = f"http://127.0.0.1:{collector.server_port}"
@@ -51,19 +52,27 @@ def running(tmp_path_factory, redis_server):
         collector.shutdown()
 
 
+def role_of(span):
+    return {span.SPAN_KIND_CLIENT: "client", span.SPAN_KIND_SERVER: "server"}.get(span.kind, span.name.split()[0])
+
+
+def attributes_of(owner):
+    return {each.key: each.value.string_value for each in owner.attributes}
+
+
 def trace_of(fleet, tag, kinds):
-    """The spans, by the first word of their names, of the trace that the server was told of."""
+    """The spans, by their roles, of the trace that the server was told of."""
     [request] = [
         each["params"] for each in fleet.journal("tools/call") if each["params"]["arguments"].get("tag") == tag
     ]
     _, trace_id, parent_id, _ = request["_meta"]["traceparent"].split("-")
 
     def spans():
-        found = {span.name.split()[0]: span for span in fleet.collector.spans if span.trace_id.hex() == trace_id}
-        return found.keys() == kinds and found
+        found = {role_of(span): span for span in fleet.collector.spans if span.trace_id.hex() == trace_id}
+        return found.keys() == kinds | {"client"} and found
 
     found = until(spans)
-    assert found["run"].span_id.hex() == parent_id
+    assert (found["client"].span_id.hex(), found["client"].parent_span_id) == (parent_id, found["run"].span_id)
     assert found["wait"].parent_span_id == found["run"].parent_span_id
     assert found["wait"].start_time_unix_nano < found["wait"].end_time_unix_nano <= found["run"].start_time_unix_nano
     return found
@@ -73,7 +82,7 @@ def test_one_trace_from_a_client_to_the_server(running):
     call_id = running.json("call", "mcp__p__act", "tag=traced", "error=no")["id"]
     spans = trace_of(running, "traced", {"call", "wait", "run"})
     assert spans["run"].parent_span_id == spans["call"].span_id
-    attributes = {each.key: each.value.string_value for each in spans["run"].attributes}
+    attributes = attributes_of(spans["run"])
     assert (attributes["toolq.call.id"], attributes["error.type"]) == (call_id, "server_error")
 
 
@@ -85,8 +94,8 @@ with toolq.Client() as fleet:
     fleet.call("mcp__p__act", {arguments})"""
     subprocess.run([sys.executable, "-c", program], env=running.env, check=True)
     spans = trace_of(running, "declined", {"call", "wait", "run"})
-    for span in (spans["call"], spans["run"]):
-        assert {each.key: each.value.string_value for each in span.attributes}["error.type"] == "tool_error"
+    for span in (spans["call"], spans["run"], spans["client"]):
+        assert attributes_of(span)["error.type"] == "tool_error"
 
 
 @pytest.mark.parametrize(("way", "number"), [("_meta", 1), ("headers", 2), ("celery", 3)])
@@ -97,9 +106,33 @@ def test_a_callers_trace_is_continued(running, way, number):
             app.send_task("toolq.call", ["mcp__p__echo", {"tag": way}], queue="toolq.p", headers=given).get(PATIENCE)
         else:
             wire.call("mcp__p__echo", {"tag": way}, **{way: given})
-    spans = trace_of(running, way, {"wait", "run"} | (set() if way == "celery" else {"call"}))
-    first = spans.get("call", spans["run"])
+    spans = trace_of(running, way, {"wait", "run"} | (set() if way == "celery" else {"server", "call"}))
+    first = spans.get("server", spans["run"])
     assert (first.trace_id.hex(), first.parent_span_id.hex()) == (f"{number:032}", f"{7:016}")
+
+
+def test_the_mcp_spans_follow_the_conventions(running):
+    with Wire(f"{running.gateway.url}/mcp") as wire:
+        wire.call("mcp__p__act", {"tag": "conventions", "error": "no"})
+    spans = trace_of(running, "conventions", {"server", "call", "wait", "run"})
+    assert (spans["server"].name, spans["client"].name) == ("tools/call mcp__p__act", "tools/call act")
+    common = {"mcp.method.name": "tools/call", "gen_ai.operation.name": "execute_tool"}
+    assert attributes_of(spans["server"]).items() > (common | {"network.transport": "tcp"}).items()
+    client = attributes_of(spans["client"])
+    assert client.items() > (common | {"gen_ai.tool.name": "act", "network.transport": "pipe"}).items()
+    assert int(client["error.type"]) == int(client["rpc.response.status_code"]) < 0
+    assert client["mcp.protocol.version"] == running.server("p")["replicas"][0]["protocol"]
+
+
+def test_the_service_has_the_name_that_the_environment_gives(running):
+    running.run("call", "mcp__p__echo", env={"OTEL_RESOURCE_ATTRIBUTES": "service.name=billing"})
+    until(lambda: running.collector.services >= {"billing", "toolq-worker"})
+
+
+def test_the_exporter_none_turns_tracing_off(running):
+    done = running.run("call", "mcp__p__echo", env={"OTEL_TRACES_EXPORTER": "none", "OTEL_SERVICE_NAME": "silent"})
+    assert done.returncode == 0
+    assert "silent" not in running.collector.services  # a command sends its spans before it exits
 
 
 def test_when_it_is_off_nothing_of_it_is_loaded(running):

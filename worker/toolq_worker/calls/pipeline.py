@@ -234,7 +234,18 @@ class Pipeline:
             result = await self._run_hook(after, call, result) or result
         return self._from_hook(result)
 
-    async def _execute(self, entry: ToolEntry, arguments: bytes) -> bytes:
+    def _execute(self, entry: ToolEntry, arguments: bytes) -> Awaitable[bytes]:
+        return self._send_traced(entry, arguments) if tracing.is_on() else self._send(entry, arguments)
+
+    async def _send_traced(self, entry: ToolEntry, arguments: bytes) -> bytes:
+        delivery, revision = self.job.delivery, self.pooled.connection.protocol
+        with tracing.requesting(delivery, entry.tool, revision, self.pool.launch.settings.url) as span:
+            result = await self._send(entry, arguments)
+            if self.job.is_error:
+                tracing.note_error(span, TOOL_ERROR)
+            return result
+
+    async def _send(self, entry: ToolEntry, arguments: bytes) -> bytes:
         # If this worker froze after the claim, the call may have been marked interrupted and retried. Don't send it.
         if not self.lease.covers(self.job.delivery.record.lease):
             raise Unsent("its worker's lease ran out")
