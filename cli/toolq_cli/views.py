@@ -106,6 +106,7 @@ def _notes_on_fleet(fleet: FleetStatus) -> list[str]:
     notes += [" ".join(problem) for master in fleet.replication if (problem := master.problem())]
     if fleet.history and (problem := fleet.history.problem()):
         notes.append(" ".join(problem))
+    notes += [" ".join(problem) for webhook in fleet.webhooks if (problem := webhook.problem())]
     if fleet.damage:
         last = fleet.damage[-1]
         notes.append(f"Damage found in Redis: {len(fleet.damage)}. The last, in {last.subject}: {last.reason}")

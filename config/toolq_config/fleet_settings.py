@@ -6,7 +6,7 @@ from pydantic import AfterValidator, BeforeValidator, Field, field_validator, mo
 
 from toolq_broker.history import settings as history_settings
 from toolq_config.server_settings import ServerSettings
-from toolq_config.urls import check_base_url, check_url
+from toolq_config.urls import check_base_url, check_site_url, check_url
 from toolq_config.values import (
     LONGEST_MS,
     Block,
@@ -22,6 +22,7 @@ from toolq_config.values import (
     not_boolean,
 )
 from toolq_config.variables import has_placeholder
+from toolq_config.webhook_settings import WebhookSettings
 from toolq_core import limits
 from toolq_core.limits import DEFAULT_LEASE_MS
 from toolq_core.policy import AgentPolicy, Policy
@@ -189,6 +190,8 @@ class HistoryBlock(Block):
 
 
 class FlowerSettings(Block):
+    url: Annotated[Text, AfterValidator(check_site_url)] | None = None
+    """The address at which operators open Flower, for the links in webhooks."""
     arguments: bool = False
     """Whether Flower shows the start of each call's arguments."""
     results: bool = False
@@ -228,6 +231,7 @@ class FleetSettings(Block):
     audit: AuditSettings = Field(default_factory=AuditSettings)
     history: HistoryBlock = Field(default_factory=HistoryBlock)
     flower: FlowerSettings = Field(default_factory=FlowerSettings)
+    webhooks: Annotated[list[WebhookSettings], Field(max_length=16)] = []
     plugins: list[PluginSettings] = []
     retention: RetentionSettings = Field(default_factory=RetentionSettings)
     limits: LimitSettings = Field(default_factory=LimitSettings)

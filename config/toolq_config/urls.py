@@ -30,6 +30,11 @@ def check_base_url(url: str) -> str:
     return url
 
 
+def check_site_url(url: str) -> str:
+    check_url(url, "streamable-http")
+    return check_base_url(url)
+
+
 def check_url(url: str, transport: str | None) -> None:
     """Raises ValueError, without quoting the URL: it may hold a secret."""
     schemes = _SCHEMES[transport or transport_of_url(url)]

@@ -15,7 +15,7 @@ from toolq_broker.partitions.copies import Copier, retention_of
 from toolq_broker.redis.link import Link
 from toolq_config.loading import Config
 from toolq_core.errors import BrokerUnavailable
-from toolq_core.fleet import Manifest
+from toolq_core.fleet import Manifest, Replica
 from toolq_core.loops import keep_running
 from toolq_core.wakeup import Wakeup
 from toolq_registry.manifest import build_manifest
@@ -34,6 +34,7 @@ class Publisher:
         self.config = config
         self.wakeup = Wakeup()
         self.is_leading = False
+        self.replicas: list[Replica] = []  # the workers' reports, as the leader last read them
         self._link = link
         self.id = secrets.token_hex(8)
         self._cache = manifests.CatalogCache(link)
@@ -75,7 +76,7 @@ class Publisher:
         cache = self._cache
         await cache.refresh()
         now, replicas = await reports.read_reports(self._link)
-        previous = cache.manifest
+        previous, self.replicas = cache.manifest, replicas
         if not cache.stamp:
             # Redis is new, or restarted empty. Continue from the last generation that readers may have seen.
             previous = Manifest(previous.generation + bool(previous.listed))

@@ -27,8 +27,10 @@ from toolq_core.fleet import Manifest
 from toolq_core.limits import QueueLimits
 from toolq_core.loops import keep_running
 from toolq_core.names import process_name
+from toolq_registry.conditions import ConditionWatch
 from toolq_registry.publisher import Publisher
 from toolq_registry.skills.publisher import SkillPublisher
+from toolq_registry.webhooks.service import Webhooks
 
 _SWEEP_SECONDS = 0.25
 _PLACEMENTS_SECONDS = 1.0
@@ -39,6 +41,7 @@ async def run_registry(config: Config, address: Address, default_history: Path |
     async with aclosing(Link(address)) as link, anyio.create_task_group() as tasks:
         watcher, publisher = ConfigWatcher(config), Publisher(link, config)
         history = HistoryKeeper(link, publisher.id, history_of(config, default_history))
+        webhooks, conditions = Webhooks(link, publisher, config), ConditionWatch(link, publisher.id)
         loop = asyncio.get_running_loop()
         loop.add_signal_handler(signal.SIGHUP, watcher.reload)
         for kind in (signal.SIGTERM, signal.SIGINT):
@@ -48,14 +51,22 @@ async def run_registry(config: Config, address: Address, default_history: Path |
         skills = SkillPublisher(link, publisher, tasks)
 
         async def apply(changed: Config) -> None:
-            history.settings = history_of(changed, default_history)
+            settings = history_of(changed, default_history)  # this and the next may refuse the config, so they go first
+            webhooks.configure(changed)
+            history.settings = settings
             publisher.config = changed
             publisher.wakeup.set()
             await skills.configure(changed)
 
+        async def watch_conditions(manifest: Manifest) -> bool:
+            await conditions.step(manifest, publisher.replicas)
+            return False
+
         tasks.start_soon(publisher.run)
         tasks.start_soon(skills.run)
         tasks.start_soon(_keep_history, publisher, history)
+        tasks.start_soon(keep_running, "Sending webhooks", webhooks.run)
+        tasks.start_soon(keep_running, "Watching the servers", _repeat_as_leader, publisher, watch_conditions)
         tasks.start_soon(keep_running, "Listening for reports", reports.listen, link, publisher.wakeup.set)
         tasks.start_soon(keep_running, "Reloading the config", watcher.run, apply)
         report = partial(keep_reporting, link, "registry", process_name(), lambda: watcher.refusal)

@@ -47,5 +47,6 @@ DERIVED = """
 # These are about processes that are gone after a restore, or are only there to be watched.
 LEFT_OUT = """
     leases taken hosted capacity standby reports digests last_sweep registry agent_sessions watched
+    notices webhooks conditions
     events logs malformed damaged refused_configs login_step login_steps token_marks
 """

@@ -61,6 +61,9 @@ local function run(request)
   end
   if request.action then
     audit_action(request.action)
+    if request.action.type == 'login_lost' then
+      notify(request.action)
+    end
   end
   return 1
 end

@@ -22,6 +22,7 @@ local function run(request)
   set_deadline(call, now + request.life_ms)
   save(call)
   emit(about(call, {type = 'tool_held'}), call.id)
+  notify(about(call, {type = 'call_held'}), call.id)
   tell_waiters(call.waiters, call.id, '!{"type":"held"}')
   if call.session then
     advance(call.session)  -- the session may have been lost while the worker had the call

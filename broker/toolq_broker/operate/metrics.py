@@ -50,6 +50,7 @@ class _Reading(NamedTuple):
         yield from _storage_gauges(self.status)
         yield from _replication_gauges(self.status.replication)
         yield from _history_gauges(self.status)
+        yield from _webhook_metrics(self.status)
         yield from _server_gauges(self.status.servers)
         yield from _counted(self.counters)
 
@@ -109,6 +110,18 @@ def _history_gauges(status: FleetStatus) -> Iterator[Metric]:
         ("gap_timestamp_seconds", "When the history last missed entries, or 0", history.last_gap / 1000),
     ):
         yield GaugeMetricFamily(f"toolq_history_{name}", meaning, value)
+
+
+def _webhook_metrics(status: FleetStatus) -> Iterator[Metric]:
+    labels = ["webhook"]
+    lag = GaugeMetricFamily(
+        "toolq_webhook_lag_seconds", "The age of the oldest notice that it failed on", labels=labels
+    )
+    dropped = CounterMetricFamily("toolq_webhook_dropped", "Notices that it never got", labels=labels)
+    for webhook in status.webhooks:
+        lag.add_metric([webhook.receiver], webhook.lag_seconds)
+        dropped.add_metric([webhook.receiver], webhook.dropped)
+    yield from (lag, dropped)
 
 
 def _server_gauges(servers: list[ServerStatus]) -> Iterator[Metric]:

@@ -9,6 +9,7 @@ import msgspec
 from toolq_broker.catalog.manifests import has_registry, read_manifest
 from toolq_broker.catalog.reports import read_reports
 from toolq_broker.delivery.lease import inbox_of
+from toolq_broker.notices.progress import WebhookProgress, read_progress
 from toolq_broker.operate import logs
 from toolq_broker.operate.history import HistoryStatus, read_history_status
 from toolq_broker.operate.refused_configs import RefusedConfig, read_refused_configs
@@ -70,6 +71,7 @@ class FleetStatus(msgspec.Struct, rename="camel"):
     replication: list[Replication]
     refused_configs: list[RefusedConfig]
     history: HistoryStatus | None
+    webhooks: list[WebhookProgress]
 
 
 async def read_status(link: Link) -> FleetStatus:
@@ -107,6 +109,7 @@ async def read_status(link: Link) -> FleetStatus:
         replication=await read_replication(links),
         refused_configs=await read_refused_configs(link),
         history=await read_history_status(link, links),
+        webhooks=sorted((await read_progress(link)).values(), key=lambda each: each.receiver),
     )
 
 

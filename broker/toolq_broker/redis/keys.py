@@ -227,6 +227,12 @@ class Keys:
         self.history = own + "history"
         # Stream of events. Keeps about the last 20,000, within the budget.
         self.events = own + "events"
+        # Stream of the events that webhooks send on. Keeps about the last 100,000, within the budget.
+        self.notices = own + "notices"
+        # Hash: the digest of a webhook's URL, to how far it has got. A field goes with its webhook.
+        self.webhooks = own + "webhooks"
+        # Hash: `down SERVER` or `withheld SERVER`, while that holds and has been told. A field goes with its server.
+        self.conditions = own + "conditions"
         # Stream of inlets' entries that weren't calls, each with the reason. Keeps the last 200. Disposable.
         self.malformed = own + "malformed"
         # Stream of the damage that scripts have found. Keeps the last 100, for a week.

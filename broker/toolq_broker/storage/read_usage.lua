@@ -14,7 +14,8 @@ local function run()
     },
     bytes = {
       open = open_counts.bytes, results = totals.results + totals.keyed + totals.oversize, keys = totals.keys,
-      interrupted = totals.interrupted, audit = totals.audit + totals.refusals, events = totals.events,
+      interrupted = totals.interrupted, audit = totals.audit + totals.refusals,
+      events = totals.events + totals.notices,
       catalog = totals.permanent, other = totals.disposable + totals.sessions,
     },
   })

@@ -16,7 +16,7 @@ _NAMES_SHOWN = 5
 
 
 def check(fleet: FleetStatus, registrys_version: str | None) -> list[Finding]:
-    findings = [*_damage(fleet), _registry(fleet), *_configs(fleet), *_servers(fleet)]
+    findings = [*_damage(fleet), _registry(fleet), *_configs(fleet), *_servers(fleet), *_webhooks(fleet)]
     return [*findings, _versions(fleet, registrys_version), *_pauses_and_pins(fleet), *_history(fleet)]
 
 
@@ -71,6 +71,10 @@ def _problem_with(server: ServerStatus) -> Finding | None:
     if server.unavailable:
         return Finding("warn", "servers", f"{name} publishes no tools: {server.unavailable}.", "See `toolq status`.")
     return None
+
+
+def _webhooks(fleet: FleetStatus) -> list[Finding]:
+    return [Finding("warn", "webhooks", *problem) for each in fleet.webhooks if (problem := each.problem())]
 
 
 def _versions(fleet: FleetStatus, of_registry: str | None) -> Finding:

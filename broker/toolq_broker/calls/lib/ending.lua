@@ -110,6 +110,7 @@ local function end_call(call, ending)
   end
   if call.state == 'interrupted' and not call.same_as then
     set_member(key.interrupted, id, digits[now])
+    notify(about(call, {type = 'call_interrupted'}), id)
   end
   announce(call, waiters, name, outcome)
 end

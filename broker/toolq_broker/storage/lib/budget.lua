@@ -40,7 +40,8 @@ local function has_room_for_a_key(agent)
 end
 
 local COUNTED_KINDS = {
-  'results', 'keyed', 'interrupted', 'sessions', 'keys', 'audit', 'refusals', 'events', 'disposable', 'permanent',
+  'results', 'keyed', 'interrupted', 'sessions', 'keys', 'audit', 'refusals', 'events', 'notices', 'disposable',
+  'permanent',
 }
 
 -- Oversize results are left out. They are kept for seconds, and making room for one would cost all the other results.

@@ -3,8 +3,8 @@
 
 -- Each kind in turn is cut down to this share, until the rest fits.
 local EVICTION_ORDER = {
-  {'refusals', 0.02}, {'events', 0.03}, {'disposable', 0.1}, {'audit', 0.35}, {'results', 0.15},
-  {'sessions', 0.05}, {'interrupted', INTERRUPTED_SHARE}, {'audit', 0.05}, {'results', 0.05},
+  {'refusals', 0.02}, {'events', 0.03}, {'notices', 0.02}, {'disposable', 0.1}, {'audit', 0.35},
+  {'results', 0.15}, {'sessions', 0.05}, {'interrupted', INTERRUPTED_SHARE}, {'audit', 0.05}, {'results', 0.05},
 }
 
 local function first_of(index, kinds, ...)

@@ -1,4 +1,4 @@
--- Writes and trims the three logs, which are streams: the audit trail, its refusals, and the events.
+-- Writes and trims the four logs, which are streams: the audit trail, its refusals, the events and the notices.
 -- A batch's items share one stream entry, whose id has the number of the last. The numbers run on without a break, so
 -- a reader sees how many items it missed. Refusals are numbered with the audit trail, and stored apart so that a flood
 -- of them pushes out nothing else.
@@ -7,7 +7,8 @@
 local LOGS = {
   {kind = 'audit', stream = key.audit, series = 'audit'},
   {kind = 'refusals', stream = key.refusals, series = 'audit'},
-  {kind = 'events', stream = key.events, series = 'events'},
+  {kind = 'events', stream = key.events, series = 'events', most = 20000},
+  {kind = 'notices', stream = key.notices, series = 'notices', most = 100000},
 }
 for _, log in ipairs(LOGS) do
   LOGS[log.kind] = log
@@ -29,6 +30,11 @@ local function emit(event, call_id)
   append(LOGS.events, call_id or '', cmsgpack.pack(event))
 end
 
+-- Webhooks send these on.
+local function notify(event, call_id)
+  append(LOGS.notices, call_id or '', cmsgpack.pack(event))
+end
+
 -- An operator's action goes to the events as well as to the audit trail.
 local function audit_action(action, call_id)
   local item = cmsgpack.pack(action)
@@ -42,7 +48,7 @@ local function about(call, event)
 end
 
 local function most_items(log)
-  return log.kind == 'events' and 20000 or retention().audit_entries
+  return log.most or retention().audit_entries
 end
 
 -- A log is trimmed a segment at a time. Each is noted as {the id of its last entry, its bytes, its items}, so trimming

@@ -1,0 +1,1 @@
+"""Tells people, by webhooks, of what needs them."""
