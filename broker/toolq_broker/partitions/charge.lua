@@ -7,20 +7,19 @@
 
 local function run(request)
   local id, agent, user = request.id, request.agent, request.user
-  local quota, user_quota = quota_of(agent), user and user_quota_of(agent)
+  local quota, own = quota_of(agent), user and limits_of_user(agent, user)
   local window = key.agent_rate .. digits[quota.span_ms] .. ':' .. (agent or '')
-  local own_window = user and user_window(user_quota, agent, user)
   if request.refund then
     redis.call('ZREM', window, id)
     if user then
-      redis.call('ZREM', own_window, id)
+      redis.call('ZREM', own.window, id)
     end
     return
   end
   -- A call that is in a window already was sent twice.
-  local is_users_due = user and not redis.call('ZSCORE', own_window, id)
+  local is_users_due = user and not redis.call('ZSCORE', own.window, id)
   if is_users_due then
-    local message, wait_ms = user_rate_excess(user_quota, agent, user)
+    local message, wait_ms = own.rate_excess()
     if message then
       return {math.max(1, wait_ms), message}
     end
@@ -33,6 +32,6 @@ local function run(request)
     enter_window(now + quota.span_ms, window, id)
   end
   if is_users_due then
-    charge_user(user_quota, agent, user, id)
+    own.charge(id)
   end
 end

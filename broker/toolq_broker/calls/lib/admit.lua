@@ -54,18 +54,6 @@ local function excess(call, quota, request)
   end
 end
 
-local function user_excess(call, quota, request)
-  local field = counts_by_common[call.common].of_user.calls
-  if quota.pending > 0 and open_counts[field] + (request.user_pending_elsewhere or 0) >= quota.pending then
-    return "The user '" .. call.user .. "' has " .. quota.pending
-      .. " open calls, which is the agent's perUser.maxPending.", 1000
-  elseif request.user_rate_refusal then
-    return unpack(request.user_rate_refusal)
-  elseif not request.is_prepaid then
-    return user_rate_excess(quota, call.agent, call.user)
-  end
-end
-
 -- A paused agent's calls are in the backlog, but mustn't keep other agents out of the queue.
 local parked_calls = {}
 local function is_queue_full(call, most)
@@ -93,20 +81,10 @@ local function replica_shortage()
   return shortage
 end
 
--- As an agent does with the budget, a user leaves others a part of the queue and of its agent's share.
-local function user_overload(call, request, bytes)
-  local waiting = open_counts[counts_by_common[call.common].of_user.backlog]
-  if is_queue_full(call, request.max_queued - math.ceil(waiting / HELD_PER_FREE)) then
-    return "The user's calls fill their share of the queue of server '" .. call.server .. "' (maxQueued is "
-      .. request.max_queued .. '). Wait for some of them.'
-  elseif not has_room_for_user(call, bytes) then
-    return "The user's open calls fill their share of retention.maxBytes. Wait for some of them."
-  end
-end
-
 local function overload(call, request)
   local bytes = TYPICAL_BYTES + length_of(request.arguments) + length_of(request.context)
     + length_of(request.continuation)
+  local of_user = counts_by_common[call.common].of_user
   if call.session and mending('LLEN', key.session_calls .. call.session) >= MOST_WAITING_IN_A_SESSION then
     return 'The session has ' .. MOST_WAITING_IN_A_SESSION .. ' open calls. Wait for some of them.'
   elseif is_queue_full(call, request.max_queued) then
@@ -116,8 +94,16 @@ local function overload(call, request)
     return "The agent's open calls fill their share of retention.maxBytes. Try again later, or raise it."
   elseif call.key and not has_room_for_a_key(call.agent) then
     return 'Idempotency keys fill their share of retention.maxBytes. Raise it, or lower retention.keysMs.'
+  elseif not of_user then
+    return
   end
-  return call.user and user_overload(call, request, bytes)
+  -- As an agent does with the budget, a user leaves others a part of the queue and of its agent's share.
+  if is_queue_full(call, request.max_queued - math.ceil(open_counts[of_user.backlog] / HELD_PER_FREE)) then
+    return "The user's calls fill their share of the queue of server '" .. call.server .. "' (maxQueued is "
+      .. request.max_queued .. '). Wait for some of them.'
+  elseif not has_room_for(call, bytes + open_counts[of_user.bytes] / HELD_PER_FREE) then
+    return "The user's open calls fill their share of retention.maxBytes. Wait for some of them."
+  end
 end
 
 -- Counts a new call against the rates. If a limit refuses it, returns a code, a message and the seconds to wait.
@@ -126,10 +112,10 @@ local function charge(call, request)
   if message then
     return 'session_lost', message
   end
-  local quota, user_quota = quota_of(call.agent), call.user and user_quota_of(call.agent)
+  local quota, own = quota_of(call.agent), call.user and limits_of_user(call.agent, call.user)
   local limit, wait_ms = excess(call, quota, request)
-  if user_quota and not limit then
-    limit, wait_ms = user_excess(call, user_quota, request)
+  if own and not limit then
+    limit, wait_ms = own.excess(open_counts[counts_by_common[call.common].of_user.calls], request)
   end
   if limit then
     return 'rate_limited', limit .. ' Try again in ' .. wait_ms / 1000 .. ' s.', wait_ms / 1000
@@ -142,8 +128,8 @@ local function charge(call, request)
     quota.remaining = quota.remaining - 1
     enter_window(now + quota.span_ms, quota.window, call.id)
   end
-  if user_quota and not request.is_prepaid then
-    charge_user(user_quota, call.agent, call.user, call.id)
+  if own and not request.is_prepaid then
+    own.charge(call.id)
   end
 end
 

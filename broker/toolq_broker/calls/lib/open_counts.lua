@@ -25,21 +25,13 @@ after_batch(function()
   return zeros[1] and redis.call('HDEL', key.open_counts, unpack(zeros))
 end)
 
--- Returns the fields of an agent's counts, and of its counts on a server.
-local function counts_of(agent, server)
-  agent, server = agent or '', server or ''
+-- Returns the fields of an agent's counts, and of its counts on a server. With a `user` they are that user's, and with
+-- an empty one those of all the agent's users together.
+local function counts_of(agent, server, user)
+  local caller = (agent or '') .. (user and '\t' .. user or '')
   return {
-    calls = 'calls\t' .. agent, bytes = 'bytes\t' .. agent, backlog = 'backlog\t' .. server,
-    running = 'running\t' .. server .. '\t' .. agent,
-  }
-end
-
--- The same for one user of the agent or, if `user` is empty, for all its users together.
-local function counts_of_user(agent, server, user)
-  local caller = (agent or '') .. '\t' .. user
-  return {
-    calls = 'calls\t' .. caller, bytes = 'bytes\t' .. caller, backlog = 'backlog\t' .. server .. '\t' .. caller,
-    running = 'running\t' .. server .. '\t' .. caller,
+    calls = 'calls\t' .. caller, bytes = 'bytes\t' .. caller, running = 'running\t' .. server .. '\t' .. caller,
+    backlog = 'backlog\t' .. server .. (user and '\t' .. caller or ''),
   }
 end
 
@@ -47,7 +39,7 @@ end
 local function counts_for(agent, server, user)
   local fields = counts_of(agent, server)
   if user then
-    fields.narrower, fields.of_user = counts_of_user(agent, server, ''), counts_of_user(agent, server, user)
+    fields.narrower, fields.of_user = counts_of(agent, server, ''), counts_of(agent, server, user)
     fields.narrower.narrower = fields.of_user
   end
   return fields

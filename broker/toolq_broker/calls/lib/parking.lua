@@ -24,7 +24,7 @@ local function count_parked(server)
       sum, userless_lanes[userless] = sum + redis.call('LLEN', key.lane .. userless), true
     end
     if user and not agents[agent] then
-      sum, agents[agent] = sum + open_counts[counts_of_user(agent, server, '').backlog], true
+      sum, agents[agent] = sum + open_counts[counts_of(agent, server, '').backlog], true
     end
   end
   return sum

@@ -8,19 +8,17 @@ local function policy(field)
   return policy_fields[field]
 end
 
--- The most calls that may be open, and a rate's count and span. 0 is no limit.
-local function parse_quota(text)
-  local pending, count, span_ms, weight = (text or '0 0 0'):match('(%d+) (%d+) (%d+)(.*)')
-  return {pending = pending + 0, count = count + 0, span_ms = span_ms + 0, weight = tonumber(weight) or 1}
-end
-
+-- An agent's limits: the most calls that it may have open, and its rate's count and span. 0 is no limit.
 local quotas = {}
 local function quota_of(agent)
   agent = agent or ''
   if not quotas[agent] then
     local own = policy('quota ' .. agent)
-    quotas[agent] = parse_quota(own or policy('quota default'))
-    quotas[agent].falls_under_default = not own
+    local pending, count, span_ms, weight = (own or policy('quota default') or '0 0 0'):match('(%d+) (%d+) (%d+)(.*)')
+    quotas[agent] = {
+      pending = pending + 0, count = count + 0, span_ms = span_ms + 0, weight = tonumber(weight) or 1,
+      falls_under_default = not own,
+    }
   end
   return quotas[agent]
 end

@@ -15,8 +15,7 @@ local function slots_of(lane, user)
   if lane.class == OPENING then
     return redis.call('SCARD', key.agent_sessions .. lane.server .. '\t' .. lane.agent .. (user and '\t' .. user or ''))
   end
-  local fields = user and counts_of_user(lane.agent, lane.server, user) or counts_of(lane.agent, lane.server)
-  return open_counts[fields.running]
+  return open_counts[counts_of(lane.agent, lane.server, user).running]
 end
 
 local function slots_held(lane)

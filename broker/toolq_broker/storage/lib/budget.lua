@@ -26,12 +26,6 @@ local function has_room_for(call, bytes)
   return held + bytes <= HELD_PER_FREE * (open_share() - open_counts.bytes - bytes)
 end
 
--- A user is to its agent's room as an agent is to the share. One that holds nothing gets whatever its agent would.
-local function has_room_for_user(call, bytes)
-  local held = open_counts[counts_by_common[call.common].of_user.bytes]
-  return has_room_for(call, bytes + held / HELD_PER_FREE)
-end
-
 local key_holdings = {}
 local function has_room_for_a_key(agent)
   agent = agent or ''
