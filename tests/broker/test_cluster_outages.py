@@ -45,13 +45,16 @@ def shard_of(fleet, server):
     return shard
 
 
-def test_the_open_calls_of_a_shard_that_is_down_count_towards_max_pending(fleet):
-    fleet.start({"p": puppet(), "q": puppet()}, agents={"default": ALL | {"maxPending": 2}}).hold("on p")
+@pytest.mark.parametrize(
+    "limit", [{"maxPending": 2}, pytest.param({"perUser": {"maxPending": 2}}, marks=pytest.mark.exhaustive)]
+)
+def test_the_open_calls_of_a_shard_that_is_down_count_towards_max_pending(fleet, limit):
+    fleet.start({"p": puppet(), "q": puppet()}, agents={"default": ALL | limit}).hold("on p", user="ann")
     until(lambda: keys_like(fleet.redis, f"{fleet.namespace}*pending-copy*"))
     shard_of(fleet, "p").kill()
-    fleet.hold("on q", "mcp__q__wait")
+    fleet.hold("on q", "mcp__q__wait", user="ann")
     with pytest.raises(toolq.RateLimited, match="maxPending"):
-        fleet.client.submit("mcp__q__echo")
+        fleet.client.submit("mcp__q__echo", user="ann")
 
 
 @pytest.mark.exhaustive

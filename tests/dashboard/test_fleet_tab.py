@@ -144,6 +144,14 @@ def test_a_failing_server_comes_first_with_its_cause_and_its_calls_and_can_be_re
     assert audited(running, "restarted").items() >= {"by": OPERATOR, "server": "shaky"}.items()
 
 
+def test_a_held_call_shows_its_user_as_text(running, page):
+    call = running.client_of(WATCHED).submit("mcp__p__echo", user=MARKUP)
+    until(lambda: call.state() == "held")
+    look_again(page)
+    expect(row(page, "held", call.id)).to_contain_text(f"for {MARKUP}")
+    call.cancel()
+
+
 def test_held_calls_are_approved_and_denied_and_their_arguments_need_opting_in(running, flower, page):
     good, bad = hold_for_approval(running, word="hunter2"), hold_for_approval(running, word=MARKUP)
     look_again(page)

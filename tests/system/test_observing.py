@@ -79,11 +79,12 @@ def trace_of(fleet, tag, kinds):
 
 
 def test_one_trace_from_a_client_to_the_server(running):
-    call_id = running.json("call", "mcp__p__act", "tag=traced", "error=no")["id"]
+    call_id = running.json("call", "mcp__p__act", "tag=traced", "error=no", "--user", "ann")["id"]
     spans = trace_of(running, "traced", {"call", "wait", "run"})
     assert spans["run"].parent_span_id == spans["call"].span_id
     attributes = attributes_of(spans["run"])
     assert (attributes["toolq.call.id"], attributes["error.type"]) == (call_id, "server_error")
+    assert attributes["user.id"] == "ann"
 
 
 def test_a_tools_own_failure_marks_its_spans(running):
