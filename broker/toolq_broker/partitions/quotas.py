@@ -3,9 +3,8 @@
 import asyncio
 import heapq
 from contextlib import suppress
-from typing import Any
+from typing import Any, Protocol
 
-from toolq_broker.calls.record import Record
 from toolq_broker.redis.keys import Key
 from toolq_broker.redis.link import Link
 from toolq_core.errors import BrokerUnavailable
@@ -19,8 +18,15 @@ _CALLS = "calls\t"  # + agent (+ tab + user): a field of `open_counts`
 _NO_LIMITS = UserLimits()
 
 
+class Charged(Protocol):
+    """Whose call it is."""
+
+    agent: str | None
+    user: str | None
+
+
 async def charge(
-    link: Link, call_id: str, call: Record, limits: AgentPolicy | None, *, is_prepaid: bool = False
+    link: Link, call_id: str, call: Charged, limits: AgentPolicy | None, *, is_prepaid: bool = False
 ) -> dict[str, Any]:
     """Returns what the script that admits the call to this partition must know of the other partitions."""
     fields: dict[str, Any] = {"is_prepaid": True} if is_prepaid else {}
@@ -42,7 +48,7 @@ async def charge(
     return fields
 
 
-async def refund(link: Link, call_id: str, call: Record, charged: dict[str, Any]) -> None:
+async def refund(link: Link, call_id: str, call: Charged, charged: dict[str, Any]) -> None:
     """For a call that was refused, or turned out to repeat another."""
     if "is_charged" in charged:
         with suppress(BrokerUnavailable):
