@@ -39,6 +39,16 @@ export type Applied = {
   applied: boolean;
 };
 
+export type Approval = {
+  id: string;
+  status: "approved" | "denied" | "expired" | "held" | "withdrawn";
+  message: string;
+  decidedBy?: string | null | undefined;
+  info?: CallInfo | null | undefined;
+  digest?: string | null | undefined;
+  arguments?: unknown | undefined;
+};
+
 export type Batch = {
   call?: Array<NewCall> | undefined;
   submit?: Array<NewCall> | undefined;
@@ -92,6 +102,11 @@ export type CallStatus = {
   info?: CallInfo | null | undefined;
 };
 
+export type Decided = {
+  applied: boolean;
+  approval: Approval;
+};
+
 export type ApiError = {
   code: string;
   message: string;
@@ -101,6 +116,11 @@ export type ApiError = {
   upstream?: Json | null | undefined;
   loginUrl?: string | null | undefined;
   isUrlForModels?: boolean | undefined;
+};
+
+export type HeldCalls = {
+  calls: Array<CallInfo>;
+  next?: string | null | undefined;
 };
 
 export type ListedAccounts = {
@@ -139,6 +159,12 @@ export type NewCall = {
   requestId?: string | null | undefined;
   resentAfterMs?: number | null | undefined;
   trace?: Record<string, string> | undefined;
+};
+
+export type NewDecision = {
+  digest?: string | null | undefined;
+  reason?: string | null | undefined;
+  requestId?: string | null | undefined;
 };
 
 export type NewLink = {

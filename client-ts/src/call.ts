@@ -1,4 +1,4 @@
-import type { Answers, Applied, BatchLine, CallInfo, CallStatus, Json, State } from "./api.js";
+import type { Answers, Applied, Approval, BatchLine, CallInfo, CallStatus, Decided, Json, NewDecision, State } from "./api.js";
 import type { Batches } from "./batches.js";
 import { ToolqError } from "./errors.js";
 import { type Gateway, naming } from "./gateway.js";
@@ -8,6 +8,13 @@ import { Result } from "./result.js";
 export interface Abortable {
   /** Ends the wait, which then throws the signal's reason. */
   signal?: AbortSignal | undefined;
+}
+
+export interface DecisionOptions extends Abortable {
+  /** For the audit trail. The agent is told a denial's. */
+  reason?: string | undefined;
+  /** That of the arguments that the person saw. By default, of those that this handle's `approval` last gave. */
+  digest?: string | undefined;
 }
 
 export function resultIn(line: BatchLine): Result {
@@ -24,6 +31,7 @@ export class Call {
   readonly #user: string | undefined;
   /** A batch has many users' calls, so another request has to show first that this one is the user's. */
   #mayWait: boolean;
+  #shownDigest: string | undefined;
 
   constructor(id: string, gateway: Gateway, batches: Batches, user: string | undefined, mayWait: boolean) {
     this.id = id;
@@ -85,8 +93,35 @@ export class Call {
     return new Call(id as string, this.#gateway, this.#batches, this.#user, true);
   }
 
-  async #ask<T = CallStatus>(method: "GET" | "POST", part: string, options?: Abortable, body?: string): Promise<T> {
-    const path = `/v1/calls/${encodeURIComponent(this.id)}/${part}`;
+  /** For an approver: a held call with the arguments that would run, or why it is no longer held. */
+  async approval(options?: Abortable): Promise<Approval> {
+    const approval = await this.#send<Approval>("GET", `/v1/approvals/${encodeURIComponent(this.id)}`, options);
+    this.#shownDigest = approval.digest ?? this.#shownDigest;
+    return approval;
+  }
+
+  /** Lets a held call run, under the token's name. It gives false if the call isn't held, or has other arguments. */
+  async approve(options: DecisionOptions = {}): Promise<boolean> {
+    if (!(options.digest ?? this.#shownDigest)) await this.approval(options);
+    return this.#decide("approve", options);
+  }
+
+  /** Refuses a held call, which then fails with `denied`. It gives false as `approve` does. */
+  async deny(options: DecisionOptions = {}): Promise<boolean> {
+    return this.#decide("deny", options);
+  }
+
+  async #decide(how: "approve" | "deny", { reason, digest = this.#shownDigest, signal }: DecisionOptions) {
+    const path = `/v1/approvals/${encodeURIComponent(this.id)}/${how}`;
+    const decision: NewDecision = { digest, reason, requestId: crypto.randomUUID() };
+    return (await this.#send<Decided>("POST", path, { signal }, asJson(decision))).applied;
+  }
+
+  #ask<T = CallStatus>(method: "GET" | "POST", part: string, options?: Abortable, body?: string): Promise<T> {
+    return this.#send<T>(method, `/v1/calls/${encodeURIComponent(this.id)}/${part}`, options, body);
+  }
+
+  async #send<T>(method: "GET" | "POST", path: string, options?: Abortable, body?: string): Promise<T> {
     try {
       const headers = naming(this.#user);
       return (await this.#gateway.ask<T>({ method, path, body, headers, signal: options?.signal })).body;

@@ -1,4 +1,4 @@
-import type { AccountInfo, Applied, ListedAccounts, ListedTools, NewCall, NewLink } from "./api.js";
+import type { AccountInfo, Applied, CallInfo, HeldCalls, ListedAccounts, ListedTools, NewCall, NewLink } from "./api.js";
 import { Batches } from "./batches.js";
 import { type Abortable, Call, resultIn } from "./call.js";
 import { refusal, ToolqError } from "./errors.js";
@@ -123,6 +123,16 @@ export class Client {
   /** A handle on a call that any process of this agent submitted. Whether it exists shows when the handle is used. */
   get(id: string): Call {
     return new Call(checkedName("call's id", id), this.#gateway, this.#batches, this.user, !this.user);
+  }
+
+  /** For an approver: the held calls that this token may decide on, the oldest first. It reads a page at a time. */
+  async *heldCalls({ signal }: Abortable = {}): AsyncGenerator<CallInfo> {
+    for (let after: string | null | undefined = ""; typeof after === "string"; ) {
+      const path: string = `/v1/approvals?after=${encodeURIComponent(after)}`;
+      const { body } = await this.#gateway.ask<HeldCalls>({ method: "GET", path, headers: naming(this.user), signal });
+      yield* body.calls;
+      after = body.next;
+    }
   }
 
   /** A session, for servers that keep state. Give a name to go on with one, also from another process. */

@@ -1,5 +1,5 @@
-export type { AccountInfo, CallInfo, ErrorCode, Json, ListedTool, ListedTools, State, ToolSummary } from "./api.js";
-export type { Abortable, Call } from "./call.js";
+export type { AccountInfo, Approval, CallInfo, ErrorCode, Json, ListedTool, ListedTools, State, ToolSummary } from "./api.js";
+export type { Abortable, Call, DecisionOptions } from "./call.js";
 export type {
   AccountOptions,
   Arguments,

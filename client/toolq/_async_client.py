@@ -361,7 +361,8 @@ class AsyncClient:
     ) -> list[CallInfo]:
         """Finds stored calls, the newest first: any agent's on Redis, and this agent's through a gateway.
 
-        It may read every record, so it isn't meant to be called often.
+        With `state="held"`, an approver's token also finds the calls that wait for it. It may read every record, so it
+        isn't meant to be called often.
 
         Args:
             state: Only calls in this state.

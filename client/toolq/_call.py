@@ -40,6 +40,7 @@ class AsyncCall:
         self._tool = tool
         self._user = user
         self._may_be_anothers = may_be_anothers  # until the record has shown that the call is for `user`
+        self._shown_digest: str | None = None  # of the held arguments that `arguments` last gave
 
     def __repr__(self) -> str:
         return f"<Call {self.id}>"
@@ -137,7 +138,11 @@ class AsyncCall:
 
         It returns None for a completed call, whose arguments aren't kept, and for an unknown one.
         """
-        stored = await self._backend.arguments(self.id) if await self._is_own() else None
+        try:
+            self._shown_digest = (await self.info()).held_digest
+        except UnknownCall:
+            return None
+        stored = await self._backend.arguments(self.id)
         arguments = msgspec.json.decode(stored) if stored else None
         return arguments if isinstance(arguments, dict) else None  # a Celery message may have had something else
 
@@ -145,13 +150,14 @@ class AsyncCall:
         """Lets a held call run, with exactly the arguments that `arguments` shows.
 
         Args:
-            by: Who approves it, for the audit trail. By default it is USER@HOST.
+            by: Who approves it, for the audit trail. By default it is USER@HOST. A gateway takes the token's name.
             reason: Why, for the audit trail.
 
         Returns:
             False if the call isn't held.
 
         Raises:
+            Denied: At a gateway, the token is no approver's, or the call may be its own.
             UnknownCall: The id is wrong, or the call is past retention.
         """
         return await self._decide(True, by, reason)
@@ -160,13 +166,14 @@ class AsyncCall:
         """Refuses a held call, which then fails with `Denied`.
 
         Args:
-            by: Who denies it, for the audit trail. By default it is USER@HOST.
+            by: Who denies it, for the audit trail. By default it is USER@HOST. A gateway takes the token's name.
             reason: Why. The agent gets it in the error's message.
 
         Returns:
             False if the call isn't held.
 
         Raises:
+            Denied: At a gateway, the token is no approver's, or the call may be its own.
             UnknownCall: The id is wrong, or the call is past retention.
         """
         return await self._decide(False, by, reason)
@@ -213,7 +220,8 @@ class AsyncCall:
 
     async def _decide(self, approve: bool, by: str | None, reason: str | None) -> bool:
         await self._require_own()
-        decided = await self._backend.decide(self.id, approve=approve, by=operator_name(by), reason=reason)
+        by, digest = operator_name(by), self._shown_digest
+        decided = await self._backend.decide(self.id, approve=approve, by=by, reason=reason, digest=digest)
         if decided is None:
             raise unknown_call(self.id)
         return decided

@@ -353,7 +353,8 @@ class Client:
     ) -> list[CallInfo]:
         """Finds stored calls, the newest first: any agent's on Redis, and this agent's through a gateway.
 
-        It may read every record, so it isn't meant to be called often.
+        With `state="held"`, an approver's token also finds the calls that wait for it. It may read every record, so it
+        isn't meant to be called often.
 
         Args:
             state: Only calls in this state.
@@ -627,13 +628,14 @@ class Call:
         """Lets a held call run, with exactly the arguments that `arguments` shows.
 
         Args:
-            by: Who approves it, for the audit trail. By default it is USER@HOST.
+            by: Who approves it, for the audit trail. By default it is USER@HOST. A gateway takes the token's name.
             reason: Why, for the audit trail.
 
         Returns:
             False if the call isn't held.
 
         Raises:
+            Denied: At a gateway, the token is no approver's, or the call may be its own.
             UnknownCall: The id is wrong, or the call is past retention.
         """
         return self._portal.run(self._call.approve(by=by, reason=reason))
@@ -642,13 +644,14 @@ class Call:
         """Refuses a held call, which then fails with `Denied`.
 
         Args:
-            by: Who denies it, for the audit trail. By default it is USER@HOST.
+            by: Who denies it, for the audit trail. By default it is USER@HOST. A gateway takes the token's name.
             reason: Why. The agent gets it in the error's message.
 
         Returns:
             False if the call isn't held.
 
         Raises:
+            Denied: At a gateway, the token is no approver's, or the call may be its own.
             UnknownCall: The id is wrong, or the call is past retention.
         """
         return self._portal.run(self._call.deny(by=by, reason=reason))

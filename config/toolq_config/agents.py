@@ -12,8 +12,8 @@ from toolq_config.fleet_settings import AgentSettings, FleetSettings, PerUserSet
 from toolq_config.values import parse_rate
 from toolq_core.policy import AgentPolicy, Disclosure, Policy, UserLimits, could_match
 
-_TOOL_PATTERNS = {"allow": "allow", "deny": "deny", "requireApproval": "require_approval"}
-_PATTERNS = _TOOL_PATTERNS | {"actsFor": "acts_for"}
+_TOOL_PATTERNS = {"allow": "allow", "deny": "deny", "requireApproval": "require_approval", "approves": "approves"}
+_PATTERNS = _TOOL_PATTERNS | {"actsFor": "acts_for", "approvers": "approvers"}
 _OUR_KEYS = set(map(to_camel, AgentSettings.model_fields))
 
 
@@ -80,6 +80,8 @@ def _resolve(nearest_first: list[AgentSettings]) -> AgentPolicy:
     stated = dict(ChainMap(*(layer.model_dump(include=fields, exclude_unset=True) for layer in nearest_first)))
     for name in _PATTERNS.values():
         stated[name] = tuple(dict.fromkeys(pattern for layer in nearest_first for pattern in getattr(layer, name)))
+    if not any("approvers" in layer.model_fields_set for layer in nearest_first):
+        stated["approvers"] = None  # an empty list means nobody
     if stated.get("risks") is not None:
         stated["risks"] = tuple(stated["risks"])
     if stated.get("rate"):

@@ -94,6 +94,11 @@ class AgentSettings(Block):
     """Its bearer token at the gateway, or a list of several while one replaces another."""
     acts_for: list[Pattern] = []
     """Patterns of the users that it may name at the gateway, such as *@example.com. They add up as `allow` does."""
+    approves: list[Pattern] = []
+    """Patterns of the tools whose held calls it may see and decide at the gateway. They add up as `allow` does."""
+    approvers: list[Pattern] = []
+    """Patterns of the users who approve for it, as a token's `userClaim` or `connect.signIn` names them. If it is left
+    out, each token of the agent approves, and nobody by signing in."""
     discovery: Literal["list", "search"] = "list"
     """With `search`, the gateway shows a model three tools that find, describe and call the others."""
     short_names: bool = False

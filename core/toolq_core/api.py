@@ -7,7 +7,7 @@ import hashlib
 from typing import Annotated, Any, Literal, Self
 
 import msgspec
-from msgspec import Meta, Raw
+from msgspec import UNSET, Meta, Raw, UnsetType
 
 from toolq_core.accounts import AccountInfo
 from toolq_core.calls import CallInfo, State, ToolSummary, as_uuid
@@ -25,10 +25,12 @@ MOST_WAIT_SECONDS = 300
 MOST_NEW_CALLS = 1000  # in one batch
 MOST_IDS = 100_000  # in one batch
 MOST_FOUND_CALLS = 10_000
+MOST_HELD_CALLS = 1000  # on one page
 
 Json = dict[str, Any]
 Name = Annotated[str, Meta(min_length=1, max_length=LONGEST_NAME)]
 Seconds = Annotated[float, Meta(gt=0)]
+ApprovalStatus = Literal["held", "approved", "denied", "expired", "withdrawn"]
 
 
 def call_id_for(request_id: str, tool: str) -> str:
@@ -168,6 +170,50 @@ class StoredArguments(_Response):
     """The arguments that the agent sent. They are null once the call has completed."""
 
     arguments: Any
+
+
+class HeldCalls(_Response):
+    """Calls that wait for this approver, the oldest first. Each expires at its `heldUntil`."""
+
+    calls: list[CallInfo]
+    next: Annotated[str, Meta(description="If there are more, the `after` of the next page.")] | None = None
+
+
+class Approval(_Response):
+    """What an approver may know of a call that was held. `message` says its `status` in a sentence.
+
+    - `withdrawn` means that it ended in another way before anyone decided, as when its agent cancelled it.
+    - `arguments` are those that would run, and `digest` stands for them. They come while this approver may decide.
+    - `info` comes then too, and after their own decision, without anything that the server said.
+    """
+
+    id: str
+    status: ApprovalStatus
+    message: str
+    decided_by: str | None = None
+    info: CallInfo | None = None
+    digest: str | None = None
+    arguments: Raw | UnsetType = UNSET
+
+
+class NewDecision(_Request):
+    """An approver's answer.
+
+    - `digest` is that of the arguments that they saw. An approval needs it.
+    - `reason` goes to the audit trail, and a denial's also to the agent.
+    - `requestId` is a random UUID. A request that is sent again with the same one gets the same answer.
+    """
+
+    digest: str | None = None
+    reason: str | None = None
+    request_id: Annotated[str, Meta(min_length=32, max_length=LONGEST_NAME)] | None = None
+
+
+class Decided(_Response):
+    """Whether this decision took effect. If it didn't, `approval` says what happened instead."""
+
+    applied: bool
+    approval: Approval
 
 
 class ListedTool(_Response):

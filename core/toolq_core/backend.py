@@ -98,8 +98,10 @@ class Backend(Protocol):
     async def cancel(self, call_id: str, by: str | None = None) -> State | None:
         """Returns the call's state afterwards, or None if it is unknown. If it arrives later, it won't run."""
 
-    async def decide(self, call_id: str, *, approve: bool, by: str, reason: str | None) -> bool | None:
-        """Returns False if the call wasn't held, and None if it is unknown."""
+    async def decide(
+        self, call_id: str, *, approve: bool, by: str, reason: str | None, digest: str | None = None
+    ) -> bool | None:
+        """Returns False if the call wasn't held, or not with this `digest`, and None if it is unknown."""
 
     async def retry(self, call_id: str, by: str) -> str: ...
 

@@ -67,6 +67,8 @@ class AgentPolicy(msgspec.Struct, frozen=True, dict=True, rename="camel", omit_d
     resumable_streams: bool = True
     default_session: str | None = None
     acts_for: tuple[str, ...] = ()
+    approves: tuple[str, ...] = ()
+    approvers: tuple[str, ...] | None = None  # None if the config doesn't say, and then each of its tokens approves
 
     def decide(self, tool: Tool) -> Verdict:
         allow, deny, require_approval = self._patterns
@@ -93,6 +95,14 @@ class AgentPolicy(msgspec.Struct, frozen=True, dict=True, rename="camel", omit_d
     def may_act_for(self, user: str) -> bool:
         return self._users.matches(user)
 
+    def has_approver(self, user: str | None) -> bool:
+        """Whether this agent's token may decide on held calls, if it names this user or none."""
+        is_named = self.approvers is None or (user is not None and self._approvers.matches(user))
+        return bool(self.approves) and is_named
+
+    def may_approve(self, tool: Tool) -> bool:
+        return self._approves.first_for(tool) is not None
+
     @property
     def rules(self) -> Hashable:
         """A value that two agents have in common only if they are allowed the same tools."""
@@ -110,6 +120,14 @@ class AgentPolicy(msgspec.Struct, frozen=True, dict=True, rename="camel", omit_d
     @cached_property
     def _users(self) -> _Patterns:
         return _Patterns(self.acts_for)
+
+    @cached_property
+    def _approves(self) -> _Patterns:
+        return _Patterns(self.approves)
+
+    @cached_property
+    def _approvers(self) -> _Patterns:
+        return _Patterns(self.approvers or ())
 
 
 def could_match(pattern: str, server: str) -> bool:

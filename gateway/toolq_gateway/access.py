@@ -2,6 +2,7 @@
 
 import hashlib
 import logging
+import math
 import os
 import re
 from collections.abc import Collection, Mapping
@@ -139,6 +140,21 @@ class Access:
             raise _InsufficientScope(INVALID_REQUEST, refusal, status=403)
         return grant.identity if grant.servers is None else grant.identity._replace(server=server)
 
+    async def voucher_for(self, token: str) -> tuple[Identity, str, float]:
+        """For a page's sign-in, which keeps no token: whom it stands for, a voucher of that, and until when."""
+        identity = await self.identify({"authorization": f"Bearer {token}"})
+        if (digest := _digest(token)) in self._agents_by_digest or not (token and self._issuer):
+            return identity, digest.hex(), math.inf
+        return identity, self._issuer_mark, (await self._issuer.grant_of(token, digest)).good_until
+
+    def still_vouches(self, voucher: str, agent: str) -> bool:
+        """False once the config has lost that token, or has changed `jwt`."""
+        return voucher == self._issuer_mark or self._agents_by_digest.get(bytes.fromhex(voucher)) == agent
+
+    @property
+    def _issuer_mark(self) -> str:
+        return _digest(self._issuer.settings.model_dump_json()).hex() if self._issuer else ""
+
     def challenge(self, refusal: RpcError, headers: Mapping[str, str], path: str) -> list[tuple[bytes, bytes]]:
         """The WWW-Authenticate header, if another token would get past this refusal."""
         if isinstance(refusal, _InsufficientScope):
@@ -150,7 +166,7 @@ class Access:
         if self._issuer:
             if scopes := self._issuer.settings.scopes:
                 params.append(f'scope="{" ".join(scopes)}"')
-            params.append(f'resource_metadata="{self._public_url(headers)}{METADATA_PATH}{quote(path)}"')
+            params.append(f'resource_metadata="{self.public_url(headers)}{METADATA_PATH}{quote(path)}"')
         return [(b"www-authenticate", f"Bearer {', '.join(params)}".rstrip().encode())]
 
     def metadata(self, headers: Mapping[str, str], path: str) -> Json:
@@ -158,7 +174,7 @@ class Access:
         if self._issuer is None:
             raise RpcError(INVALID_REQUEST, "This gateway has no issuer of tokens.", status=404)
         return {
-            "resource": self._public_url(headers) + quote(path),
+            "resource": self.public_url(headers) + quote(path),
             "authorization_servers": [self._issuer.settings.issuer],
             **({"scopes_supported": scopes} if (scopes := self._issuer.settings.scopes) else {}),
             "bearer_methods_supported": ["header"],
@@ -167,7 +183,7 @@ class Access:
 
     def vouched_url(self, headers: Mapping[str, str]) -> str | None:
         """The gateway's URL, for a person's browser. A caller can send any Host, so only one that is named counts."""
-        url = self._public_url(headers)
+        url = self.public_url(headers)
         if (self._issuer and self._issuer.settings.resource) or _is_loopback(host := _host_name(url)):
             return url
         return url if host in self._hosts and url.startswith("https://") else None
@@ -185,7 +201,7 @@ class Access:
         sites |= {f"{each}://{_as_in_a_url(name)}" for name in self._hosts for each in (scheme, "https")}
         return {f"{site}/mcp" for site in sites} | {each for each in jwt.audience if each.endswith("/mcp")}
 
-    def _public_url(self, headers: Mapping[str, str]) -> str:
+    def public_url(self, headers: Mapping[str, str]) -> str:
         if self._issuer and self._issuer.settings.resource:
             return _without_mcp(self._issuer.settings.resource)
         scheme = "https" if self._has_tls or headers.get("x-forwarded-proto") == "https" else "http"

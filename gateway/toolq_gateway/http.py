@@ -21,6 +21,7 @@ from toolq_gateway import event_ids, results
 from toolq_gateway.access import METADATA_PATH, Access, unidentified
 from toolq_gateway.api.app import Api
 from toolq_gateway.api.waits import Waits
+from toolq_gateway.approvals.app import APPROVALS_PATH, ApprovalsRequest
 from toolq_gateway.batches import is_batch, start_batch
 from toolq_gateway.connect.app import ConnectApp
 from toolq_gateway.connect.links import CONNECT_PREFIX
@@ -80,6 +81,9 @@ class HttpApp:
             return await self._api.serve(scope, reply, headers)
         if path.startswith(CONNECT_PREFIX):
             return await self._connect.serve(scope, reply, headers)
+        if path == APPROVALS_PATH or path.startswith(f"{APPROVALS_PATH}/"):
+            links, sign_in = self._endpoint.links, self._connect.sign_in
+            return await ApprovalsRequest(links, self._access, sign_in, scope, reply, headers).serve()
         self._access.check_site(headers)
         if path.startswith(METADATA_PATH):
             return await reply.finish(200, self._access.metadata(headers, path.removeprefix(METADATA_PATH)))

@@ -31,6 +31,8 @@ SERVERS = {
 AGENTS = {
     "root": {"allow": ["*"], "token": "token-of-root", "actsFor": ["*"]},
     "slow": {"allow": ["*"], "token": "token-of-slow", "rate": "1/h"},
+    "careful": {"allow": ["*"], "token": "token-of-careful", "requireApproval": ["*"]},
+    "staff": {"token": "token-of-staff", "approves": ["*"]},
 }
 BLOCKS = [
     {"type": "text", "text": "plain"},
@@ -81,7 +83,9 @@ def running(tmp_path_factory, redis_server):
         fleet.check_logs()
 
 
-@pytest.mark.parametrize("name", ["client", "faults", "ai", pytest.param("outages", marks=pytest.mark.exhaustive)])
+@pytest.mark.parametrize(
+    "name", ["client", "faults", "ai", "approvals", pytest.param("outages", marks=pytest.mark.exhaustive)]
+)
 def test_in_node(running, name):
     print(run(running, "node", "--test", "--test-reporter=spec", f"test/{name}.test.ts"))
 

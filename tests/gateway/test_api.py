@@ -92,9 +92,11 @@ def test_every_route_answers_as_it_is_described(running, api):
     assert "completion" in api.post("completions", json={"params": typed}).json()
     # The stream of events has no end, so it can't be read whole. A call's stream has the same schema.
     # The routes of accounts need other servers, and test_connect_links.py checks them in the same way.
+    # So does test_approvals.py for those of approvers.
     assert {api.operations[name][1] for name in api.operations.keys() - api.succeeded} == {
         "/v1/events",
         *("/v1/accounts", "/v1/accounts/{server}", "/v1/accounts/{server}/link"),
+        *("/v1/approvals", "/v1/approvals/{id}", "/v1/approvals/{id}/approve", "/v1/approvals/{id}/deny"),
     }
 
 

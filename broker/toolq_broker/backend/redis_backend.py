@@ -129,8 +129,10 @@ class RedisBackend:
     async def cancel(self, call_id: str, by: str | None = None) -> State | None:
         return await control.cancel(self.link, call_id, by=by)
 
-    async def decide(self, call_id: str, *, approve: bool, by: str, reason: str | None) -> bool | None:
-        return await control.decide(self.link, call_id, approve=approve, by=by, reason=reason)
+    async def decide(
+        self, call_id: str, *, approve: bool, by: str, reason: str | None, digest: str | None = None
+    ) -> bool | None:
+        return await control.decide(self.link, call_id, approve=approve, by=by, reason=reason, digest=digest)
 
     async def retry(self, call_id: str, by: str) -> str:
         stored = await records.require_record(self.link, call_id)

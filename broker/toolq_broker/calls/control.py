@@ -5,6 +5,7 @@ from collections.abc import Iterable, Mapping
 
 import msgspec
 
+from toolq_broker.calls.record import Record
 from toolq_broker.calls.submit import session_digest
 from toolq_broker.partitions import placement
 from toolq_broker.redis import large_values
@@ -59,19 +60,36 @@ async def answer(
 
 
 async def decide(
-    link: Link, call_id: str, *, approve: bool, by: str, reason: str | None = None, digest: str | None = None
+    link: Link,
+    call_id: str,
+    *,
+    approve: bool,
+    by: str,
+    reason: str | None = None,
+    digest: str | None = None,
+    decision: str | None = None,
 ) -> bool | None:
     """Approves or denies a held call. Returns None if it has no record.
 
     It returns False if the call wasn't held, or if `digest` is given and isn't that of the held arguments.
+    A request that is sent again with the same id as `decision` gets the same answer.
     """
     reason = reason and one_line(reason, 500)
-    refusal = None if approve else f"{by} denied the call" + (f": {reason.rstrip('.')}." if reason else ".")
+    refusal = None if approve else _denial_by(by) + (f": {reason.rstrip('.')}." if reason else ".")
     link = await placement.of_call(link, call_id)
-    fields = {"id": call_id, "decision": new_id(), "by": by, "reason": reason, "refusal": refusal, "digest": digest}
+    fields = {"id": call_id, "by": by, "reason": reason, "refusal": refusal, "digest": digest}
     with doubting(f"call {call_id} was {'approved' if approve else 'denied'}"):
-        reply = await link.run("calls/decide", **fields)
+        reply = await link.run("calls/decide", decision=decision or new_id(), **fields)
     return None if reply is None else bool(reply)
+
+
+def was_denied(record: Record) -> bool:
+    """Whether a person denied it. The policy or a hook may still refuse a call that was approved."""
+    return record.decided_by is not None and (record.message or "").startswith(_denial_by(record.decided_by))
+
+
+def _denial_by(name: str) -> str:
+    return f"{name} denied the call"
 
 
 async def close_session(link: Link, agent: str | None, name: str, servers: Iterable[str], user: str | None) -> bool:

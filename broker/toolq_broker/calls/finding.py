@@ -99,6 +99,15 @@ async def _search(link: Link, wanted: CallFilter, newest: _Newest, is_whole: boo
                 await _search_retained(link, keys.retained + f"{kind}:{agent}", newest)
 
 
+async def held_records(link: Link) -> AsyncIterator[tuple[str, Record]]:
+    """Yields each held call, in no order, and perhaps twice."""
+    for each in await placement.in_use(link):
+        async for ids in _members(each, each.keys.held):
+            for call_id, record in (await read_records(each, ids)).items():
+                if record.state is State.HELD:
+                    yield call_id, record
+
+
 async def _members(link: Link, index: str) -> AsyncIterator[list[str]]:
     async for pairs in link.pages("ZSCAN", index):
         yield [member.decode(errors="replace") for member, _ in pairs]

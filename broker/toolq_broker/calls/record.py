@@ -44,6 +44,7 @@ class Record(msgspec.Struct, omit_defaults=True, kw_only=True):
     owner: str | None = None  # the MCP session that alone may answer its questions
     waiters: str | None = None  # the channels of the clients that wait for it
     retry_of: str | None = None
+    retried_by: str | None = None  # who made this retry
 
     # What a Celery message adds.
     is_task: bool = False

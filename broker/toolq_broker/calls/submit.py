@@ -73,6 +73,7 @@ async def submit(link: Link, call: Submission, notify: str | None) -> tuple[str,
         owner=request.owner,
         waiters=notify,
         retry_of=call.retry_of,
+        retried_by=call.retried_by,
     )
     payloads: dict[str, Parts] = {"arguments": (call.arguments.json,)}
     if request.context:

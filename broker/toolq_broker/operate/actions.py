@@ -72,7 +72,7 @@ class Decision(Action):
         if await control.decide(link, self.id, approve=approve, by=by, reason=self.reason or None, digest=self.digest):
             return
         await require_held(link, self.id)
-        raise ToolqError(f"Call {self.id} has other arguments than those that were shown. Review it again.")
+        raise other_arguments(self.id)
 
 
 class Approve(Decision):
@@ -221,10 +221,18 @@ async def require_held(link: Link, call_id: str) -> CallInfo:
     """The record of a call that an operator is about to approve or deny."""
     if (info := await records.read_info(link, call_id)) is None:
         raise UnknownCall(f"Redis has no call {call_id}. `toolq calls --state held` lists those that wait.")
+    return checked_held(info)
+
+
+def checked_held(info: CallInfo) -> CallInfo:
     if info.state is not State.HELD:
         why = f"It was decided by {info.decided_by}." if info.decided_by else info.message or ""
-        raise ToolqError(f"Call {call_id} isn't held: it is {info.state}. {why}".rstrip())
+        raise ToolqError(f"Call {info.id} isn't held: it is {info.state}. {why}".rstrip())
     return info
+
+
+def other_arguments(call_id: str) -> ToolqError:
+    return ToolqError(f"Call {call_id} has other arguments than those that were shown. Review it again.")
 
 
 async def set_paused(link: Link, kind: Pausable, name: str, *, paused: bool, by: str) -> bool:

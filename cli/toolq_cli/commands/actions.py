@@ -1,12 +1,12 @@
 """Commands with which an operator steers the fleet. The broker package performs and audits each action."""
 
 from collections.abc import Callable, Iterator
+from contextlib import suppress
 from typing import Annotated
 
 import msgspec
 import typer
 
-from toolq_broker.calls import records
 from toolq_broker.catalog import pins
 from toolq_broker.operate.actions import (
     Accept,
@@ -19,14 +19,17 @@ from toolq_broker.operate.actions import (
     Receipt,
     Restart,
     Resume,
+    checked_held,
+    other_arguments,
     require_held,
 )
 from toolq_broker.operate.status import require_server
 from toolq_cli import options
 from toolq_cli.output import confirm_on_a_terminal, print_json, print_text, say
-from toolq_cli.target import Target, with_target
+from toolq_cli.target import AgentTarget, Target, with_target
+from toolq_core.calls import CallInfo
 from toolq_core.diffs import mark_words
-from toolq_core.errors import UsageError
+from toolq_core.errors import UnknownCall, UsageError
 from toolq_core.names import operator_name
 from toolq_core.text import readable_json
 
@@ -43,10 +46,49 @@ async def _perform(action: Action, target: Target, by: str | None, *, question: 
     return receipt
 
 
+class _OnRedis:
+    """A held call, for an operator."""
+
+    def __init__(self, target: Target, call_id: str) -> None:
+        self._target = target
+        self._id = call_id
+
+    async def info(self) -> CallInfo:
+        return await self._target.backend.info(self._id)
+
+    async def read(self) -> tuple[CallInfo, bytes]:
+        return await require_held(self._target.link, self._id), await self._target.backend.arguments(self._id) or b"{}"
+
+    async def decide(self, decision: Decision, by: str | None) -> None:
+        await _perform(decision, self._target, by)
+
+
+class _AtGateway:
+    """A held call, for an approver. Its handle binds the decision to the arguments that it has given."""
+
+    def __init__(self, target: AgentTarget, call_id: str) -> None:
+        self._call = target.client().get(call_id)
+
+    async def info(self) -> CallInfo:
+        return await self._call.info()
+
+    async def read(self) -> tuple[CallInfo, bytes]:
+        arguments = await self._call.arguments()
+        return checked_held(await self.info()), msgspec.json.encode(arguments)
+
+    async def decide(self, decision: Decision, by: str | None) -> None:
+        if by is not None:
+            say("toolq: --by is ignored. A gateway takes the approver's name from the token.")
+        is_approval = isinstance(decision, Approve)
+        if not await (self._call.approve if is_approval else self._call.deny)(reason=decision.reason):
+            raise other_arguments(checked_held(await self.info()).id)
+        say("Approved." if is_approval else "Denied.")
+
+
 def _decision_command(decision: type[Decision]) -> Callable[..., None]:
     @with_target
     async def command(
-        target: Target,
+        target: AgentTarget,
         call_id: options.CallId,
         reason: Annotated[str | None, typer.Option(help="For the audit trail. A denial's reaches the agent.")] = None,
         by: options.By = None,
@@ -55,15 +97,18 @@ def _decision_command(decision: type[Decision]) -> Callable[..., None]:
         as_json: options.Json = False,
     ) -> None:
         call_id = await target.whole_id(call_id, to_act=True)
-        info, arguments = await require_held(target.link, call_id), await target.backend.arguments(call_id) or b"{}"
+        kind = _AtGateway if target.gateway else _OnRedis
+        info, arguments = await (held := kind(target, call_id)).read()
         shown = readable_json(msgspec.json.format(arguments).decode())
         caller = (info.agent or "A caller with no name") + (f", for {info.user}," if info.user else "")
         (say if as_json else print_text)(f"{caller} calls {info.tool} with\n{shown}")
         if not dry_run:
-            action = decision(call_id, reason, info.held_digest)
-            await _perform(action, target, by, question=None if yes else f"{decision.__name__} it?")
+            if not yes:
+                confirm_on_a_terminal(f"{decision.__name__} it?")
+            await held.decide(decision(call_id, reason, info.held_digest), by)
         if as_json:
-            info = await records.read_info(target.link, call_id) or info
+            with suppress(UnknownCall):
+                info = await held.info()
             print_json(info.to_json() | {"arguments": msgspec.json.decode(arguments)})
 
     return command

@@ -8,6 +8,7 @@ import msgspec
 
 from toolq._http import events
 from toolq._http.accounts import HttpAccounts
+from toolq._http.approvals import HttpApprovals
 from toolq._http.batches import Batches
 from toolq._http.gateway import Gateway, naming, segment
 from toolq._http.published import PublishedCopy
@@ -17,7 +18,7 @@ from toolq_core.api import CallStatus, NewCall
 from toolq_core.arguments import WIDEST_LIMITS, NotAnObject, as_json, read_object
 from toolq_core.backend import Json, OnUpdate
 from toolq_core.calls import CallFilter, CallInfo, CallRequest, State, ToolSummary, new_id
-from toolq_core.errors import Denied, TooLarge, UnknownCall
+from toolq_core.errors import TooLarge, UnknownCall
 from toolq_core.events import Event
 from toolq_core.names import checked_name
 from toolq_core.results import Result
@@ -32,6 +33,7 @@ class HttpBackend:
         self.accounts = HttpAccounts(gateway)
         self.skills = HttpSkills(gateway)
         self._gateway = gateway
+        self._approvals = HttpApprovals(gateway)
         self._batches = Batches(gateway)
         self._catalog = PublishedCopy(gateway, "/v1/tools", api.ListedTools, _as_catalog)
 
@@ -71,11 +73,25 @@ class HttpBackend:
         return (await self._gateway.ask("DELETE", path, api.Applied, headers=naming(user))).applied
 
     async def info(self, call_id: str) -> CallInfo:
-        info = (await self._status("GET", call_id, "info")).info
+        try:
+            info = (await self._status("GET", call_id, "info")).info
+        except UnknownCall:
+            if not (approval := await self._approvals.find(call_id)):
+                raise
+            if not (info := approval.info):
+                message = f"Call {call_id} doesn't wait for you. {approval.message}"
+                raise UnknownCall(message, call_id=call_id, may_have_run=True) from None
         assert info
         return info
 
     async def find(self, wanted: CallFilter, limit: int | None) -> list[CallInfo]:
+        is_for_approvers = wanted.state is State.HELD and wanted.key is None  # another's key is no approver's business
+        if not is_for_approvers or (others := await self._approvals.held()) is None:
+            return await self._find_own(wanted, limit)
+        held = [*others, *await self._find_own(wanted._replace(user=None), None)]
+        return sorted(filter(wanted.matches, held), key=lambda info: -info.created)[:limit]
+
+    async def _find_own(self, wanted: CallFilter, limit: int | None) -> list[CallInfo]:
         most = api.MOST_FOUND_CALLS
         params = wanted._asdict() | {"limit": most if limit is None else min(max(limit, 1), most), "agent": None}
         params["toolErrors"] = params.pop("tool_errors") or None
@@ -91,7 +107,8 @@ class HttpBackend:
         try:
             stored = await self._gateway.ask("GET", f"/v1/calls/{segment(call_id)}/arguments", api.StoredArguments)
         except UnknownCall:
-            return None
+            approval = await self._approvals.find(call_id)
+            return bytes(approval.arguments) if approval and approval.arguments else None
         return msgspec.json.encode(stored.arguments)
 
     async def questions(self, call_id: str) -> dict[str, Json]:
@@ -131,8 +148,10 @@ class HttpBackend:
         except UnknownCall:
             return None
 
-    async def decide(self, call_id: str, *, approve: bool, by: str, reason: str | None) -> bool | None:
-        raise Denied("An agent's token can't approve or deny calls. An operator does that, with the Redis URL.")
+    async def decide(
+        self, call_id: str, *, approve: bool, by: str, reason: str | None, digest: str | None = None
+    ) -> bool | None:
+        return await self._approvals.decide(call_id, approve=approve, reason=reason, digest=digest)
 
     async def retry(self, call_id: str, by: str) -> str:
         return str((await self._status("POST", call_id, "retry")).id)

@@ -24,7 +24,7 @@ from toolq_core.errors import (
 from toolq_core.limits import MIB
 from toolq_core.names import checked_name
 from toolq_gateway.access import Access
-from toolq_gateway.api import accounts, batch, calls, catalog, events
+from toolq_gateway.api import accounts, approvals, batch, calls, catalog, events
 from toolq_gateway.api.openapi import describe_routes
 from toolq_gateway.api.routes import JSON, ApiRequest, Route
 from toolq_gateway.api.waits import Waits, as_toolq_error
@@ -34,7 +34,7 @@ from toolq_gateway.identity import Identity, with_header_user
 from toolq_gateway.messages import ENVELOPE_BYTES
 from toolq_gateway.reply import Disconnected, Message, Reply
 
-ROUTES = [*calls.routes, *batch.routes, *catalog.routes, *events.routes, *accounts.routes]
+ROUTES = [*calls.routes, *batch.routes, *catalog.routes, *events.routes, *accounts.routes, *approvals.routes]
 
 _PATTERNS = [(re.compile(re.sub(r"{(\w+)}", r"(?P<\1>[^/]+)", route.path)), route) for route in ROUTES]
 _BATCH_BYTES = 8 * MIB  # beyond the limit on arguments
@@ -93,9 +93,9 @@ class Api:
         self._access.check_site(headers)
         if (scope["method"], scope["path"]) == ("GET", "/v1/openapi.json"):
             return await reply.finish(200, _description())
-        identity = await self._identify_agent(headers)
+        holder = await self._identify_agent(headers)
         route, named = _find_route(scope["method"], scope["raw_path"].decode("latin-1"), reply)
-        identity = await with_header_user(self._fleet, identity, scope["headers"], f"{route.method} {route.path}")
+        identity = await with_header_user(self._fleet, holder, scope["headers"], f"{route.method} {route.path}")
         # A browser lets any page send a form, but asks the gateway before it lets one send JSON.
         if route.method == "POST" and "origin" in headers and not headers.get("content-type", "").startswith(JSON):
             raise RpcError(INVALID_REQUEST, "The Content-Type must be application/json.", status=415)
@@ -103,7 +103,7 @@ class Api:
         if route.body:
             given.append(await self._read_body(route.body, reply, headers))
         reply.before_each_write = partial(self._recheck, reply, headers, identity)
-        request = ApiRequest(identity, headers, reply, self._endpoint, self._waits)
+        request = ApiRequest(identity, headers, reply, self._endpoint, self._waits, holder.user)
         try:
             if (response := await route.handle(request, *given)) is not None:
                 await reply.finish(200, response)

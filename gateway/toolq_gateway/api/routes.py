@@ -36,6 +36,7 @@ class ApiRequest:
     reply: Reply
     endpoint: Endpoint
     waits: Waits
+    user_in_token: str | None  # the identity's may be one that a header names
 
     @property
     def agent(self) -> str | None:

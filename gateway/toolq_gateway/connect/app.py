@@ -1,7 +1,7 @@
 """Takes a browser's request under /connect/ to its step, and sends the page."""
 
 from collections.abc import Mapping
-from urllib.parse import parse_qsl
+from urllib.parse import parse_qsl, urlencode
 
 from toolq_broker.credentials.keyring import Undecryptable
 from toolq_broker.credentials.logins import ISSUER_HASH
@@ -9,8 +9,8 @@ from toolq_core.errors import Denied, Overloaded, RateLimited, ToolqError
 from toolq_gateway.connect import pages
 from toolq_gateway.connect.browser import Browser
 from toolq_gateway.connect.flow import CALLBACK_PATH, SIGNED_IN_PATH, ConnectFlow
+from toolq_gateway.connect.layout import HEADERS, DeadEnd, Page, read_form, redirect
 from toolq_gateway.connect.links import CONNECT_PREFIX, ConnectLink, Links
-from toolq_gateway.connect.pages import DeadEnd, Page
 from toolq_gateway.connect.sign_in import SignIn, SignInState
 from toolq_gateway.connect.visits import Visits
 from toolq_gateway.exchange import Json
@@ -18,7 +18,6 @@ from toolq_gateway.reply import Message, Reply
 
 _CLIENT_DOCUMENT = "client.json"
 _TERMINALS_CALLBACK = "http://127.0.0.1/callback"  # that of `toolq login`, on any port
-_LONGEST_FORM = 256 * 1024
 
 
 class ConnectApp:
@@ -29,7 +28,7 @@ class ConnectApp:
         self._links = links
 
     async def serve(self, scope: Message, reply: Reply, headers: Mapping[str, str]) -> None:
-        reply.headers += pages.HEADERS
+        reply.headers += HEADERS
         try:
             base_url = self._links.base_url(headers)
             if scope["path"] == CONNECT_PREFIX + _CLIENT_DOCUMENT:
@@ -45,9 +44,7 @@ class ConnectApp:
             page = pages.busy(429, error.message)
         except ToolqError as error:  # its message may have the address of Redis
             page = pages.busy(503, error.code)
-        if page.location:
-            reply.headers.append((b"location", page.location.encode()))
-        return await reply.finish_with("text/html; charset=utf-8", page.render(), page.status)
+        return await page.send(reply)
 
     async def _route(self, scope: Message, reply: Reply, base_url: str, browser: Browser) -> Page:
         def flow(link: ConnectLink) -> ConnectFlow:
@@ -60,12 +57,12 @@ class ConnectApp:
                 reply.headers.append((b"set-cookie", browser.cookie))
                 return await flow(link).show()
             case "POST", [token, "start"] if link := self._links.unseal(token, ConnectLink):
-                if (body := await reply.read_body(_LONGEST_FORM)) is None:
-                    return pages.TOO_LARGE
-                return await flow(link).submit(dict(parse_qsl(body.decode(errors="replace"), keep_blank_values=True)))
+                return await flow(link).submit(await read_form(reply))
             case "GET", [name] if name == SIGNED_IN_PATH:
                 if state := self._links.unseal(answer.get("state", ""), SignInState):
-                    return await flow(state.link).finish_sign_in(state, answer)
+                    if isinstance(state.goal, ConnectLink):
+                        return await flow(state.goal).finish_sign_in(state, answer)
+                    return redirect(f"../approvals?{urlencode(answer)}")  # so the issuer needs only one redirect URI
             case "GET", ["callback", _]:
                 link = await Visits(self._links.vault).link_of_login(answer.get("state", ""))
                 return await flow(link).finish_login(f"{base_url}{path}?{query}", answer) if link else pages.EXPIRED

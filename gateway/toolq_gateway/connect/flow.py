@@ -15,8 +15,8 @@ from toolq_core.errors import BrokerUnavailable, InvalidArguments, Overloaded, S
 from toolq_core.fleet import UserNeeds
 from toolq_gateway.connect import pages
 from toolq_gateway.connect.browser import Browser
+from toolq_gateway.connect.layout import FORM_TOKEN, DeadEnd, Form, Page, redirect
 from toolq_gateway.connect.links import ConnectLink, Links
-from toolq_gateway.connect.pages import DeadEnd, Form, Page
 from toolq_gateway.connect.sign_in import SignIn, SignInFailed, SignInState
 from toolq_gateway.connect.visits import Outcome, Visit, Visits
 from toolq_gateway.issuer_keys import IssuerUnreachable
@@ -44,7 +44,7 @@ class ConnectFlow:
         self._base_url = base_url
         self._browser = browser
         self._link = link
-        self._form = Form(links.url_under(base_url, link), browser.form_token(link))
+        self._form = Form(links.url_under(base_url, link), browser.form_token(link.id))
 
     async def show(self) -> Page:
         """It changes nothing, since a chat app fetches a link to preview it."""
@@ -54,7 +54,7 @@ class ConnectFlow:
         return await self._confirmation(needs)
 
     async def submit(self, fields: Fields) -> Page:
-        if not self._browser.has_sent(fields.get(pages.FORM_TOKEN, ""), self._link):
+        if not self._browser.has_sent(fields.get(FORM_TOKEN, ""), self._link.id):
             return pages.OTHER_BROWSER
         visit, needs = await self._open(), await self._needs()
         if self._sign_in and not visit:
@@ -152,7 +152,7 @@ class ConnectFlow:
     async def _start_sign_in(self, sign_in: SignIn, *, afresh: bool) -> Page:
         state, back = SignInState(self._link, self._browser.id), self._base_url + SIGNED_IN_PATH
         try:
-            return pages.redirect(await sign_in.url_for(state, self._links.seal(state), back, afresh=afresh))
+            return redirect(await sign_in.url_for(state, self._links.seal(state), back, afresh=afresh))
         except IssuerUnreachable:
             return self._sign_in_is_down()
 

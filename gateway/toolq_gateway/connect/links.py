@@ -50,11 +50,8 @@ class Links:
 
     def configure(self, config: Config | None) -> None:
         self.settings = config.fleet.connect if config else ConnectSettings()
-        if config and "connect" in config.fleet.model_fields_set:
-            try:
-                self._keyring()
-            except Denied as refusal:
-                log.error("%s", refusal)
+        if config and "connect" in config.fleet.model_fields_set and (problem := self.problem_with_key()):
+            log.error("%s", problem)
 
     @property
     def are_for_models(self) -> bool:
@@ -110,11 +107,19 @@ class Links:
         except Denied as refusal:
             return retold(error, f"{error.message} {refusal}", None)
 
+    def problem_with_key(self) -> str | None:
+        """Why nothing can be sealed, if that is so."""
+        try:
+            self._keyring()
+        except Denied as refusal:
+            return refusal.message
+        return None
+
     def _keyring(self) -> Keyring:
         try:
             return self.vault.keyring
         except UsageError as error:
-            raise Denied(f"This gateway can't make or open connect links. {error}") from None
+            raise Denied(f"This gateway can't make or open connect links, or sign anyone in. {error}") from None
 
 
 def retold(error: ToolqError, message: str, url: str | None, *, is_for_models: bool = False) -> LoginRequired:

@@ -34,7 +34,7 @@ class SignInFailed(Exception):
 class SignInState(msgspec.Struct, array_like=True):
     """A sign-in under way. It goes to the issuer, sealed, as the `state`, so starting one stores nothing."""
 
-    link: ConnectLink
+    goal: ConnectLink | str  # the link to open, or the id of a call to decide on, which is empty for the list of them
     browser: str
     verifier: str = msgspec.field(default_factory=secrets.token_urlsafe)
 
