@@ -1,4 +1,15 @@
-import type { Answers, Applied, Approval, BatchLine, CallInfo, CallStatus, Decided, Json, NewDecision, State } from "./api.js";
+import type {
+  Answers,
+  Applied,
+  Approval,
+  BatchLine,
+  CallInfo,
+  CallStatus,
+  Decided,
+  Json,
+  NewDecision,
+  State,
+} from "./api.js";
 import type { Batches } from "./batches.js";
 import { ToolqError } from "./errors.js";
 import { type Gateway, naming } from "./gateway.js";

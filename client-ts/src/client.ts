@@ -1,4 +1,13 @@
-import type { AccountInfo, Applied, CallInfo, HeldCalls, ListedAccounts, ListedTools, NewCall, NewLink } from "./api.js";
+import type {
+  AccountInfo,
+  Applied,
+  CallInfo,
+  HeldCalls,
+  ListedAccounts,
+  ListedTools,
+  NewCall,
+  NewLink,
+} from "./api.js";
 import { Batches } from "./batches.js";
 import { type Abortable, Call, resultIn } from "./call.js";
 import { refusal, ToolqError } from "./errors.js";

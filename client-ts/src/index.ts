@@ -1,4 +1,14 @@
-export type { AccountInfo, Approval, CallInfo, ErrorCode, Json, ListedTool, ListedTools, State, ToolSummary } from "./api.js";
+export type {
+  AccountInfo,
+  Approval,
+  CallInfo,
+  ErrorCode,
+  Json,
+  ListedTool,
+  ListedTools,
+  State,
+  ToolSummary,
+} from "./api.js";
 export type { Abortable, Call, DecisionOptions } from "./call.js";
 export type {
   AccountOptions,

@@ -145,6 +145,7 @@ def test_signing_out_ends_the_session(running, page):
     expect_heading(page, SIGN_IN)
 
 
+@pytest.mark.exhaustive
 def test_a_session_ends_with_its_jwt(running, page):
     # The gateway allows 30 s for clocks that differ.
     open_with(page, url_of(running.gateway), running.token_of("office", LEAD, exp=time.time() - 25))
@@ -160,6 +161,7 @@ def test_a_session_ends_when_its_token_leaves_the_config(running, page):
     until(lambda: SIGN_IN in page.request.get(page.url).text())
 
 
+@pytest.mark.exhaustive
 def test_every_call_can_be_reached_by_paging(running, page):
     for _ in range(26):
         last = running.held()

@@ -59,7 +59,6 @@ def test_an_approver_sees_what_will_run_and_approves_it(running):
     assert (entry["by"], entry["message"], running.runs(call.tag)) == ("agent staff", "Checked", 1)
 
 
-@pytest.mark.cluster_too
 def test_a_denied_call_is_held_again_when_it_is_retried(running):
     call, lead = running.held(user="bob"), running.at_gateway("office", LEAD)
     assert lead.get(call.id).deny(reason="Not today")

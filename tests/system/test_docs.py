@@ -36,7 +36,7 @@ def running(tmp_path_factory, redis_server):
 def test_python_examples_run(running, program):
     program, env = (
         program.replace("https://tools.example.com", running.gateway.url),
-        running.env | {"TRIAGE_TOKEN": "t"},
+        running.env | {"TRIAGE_TOKEN": "t", "FINANCE_TOKEN": "t"},
     )
     output = subprocess.check_output([sys.executable, "-c", program], env=env, text=True, timeout=PATIENCE)
     assert ("datetime" in output) == ("print(" in program)
