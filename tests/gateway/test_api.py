@@ -222,15 +222,17 @@ def test_another_agents_call_looks_like_none(running, api_of):
     call = make(ann, tool="mcp__new__act", arguments=ASKING, answers=["roots"]).json()
     body = {"answers": {name: {"roots": []} for name in call["questions"]}}
     routes = [(method, path) for method, path in bob.operations.values() if "{id}" in path]
+    bodies = {"answers": body, "approve": {}, "deny": {}}
     for method, path in routes:
         answers = [
-            bob.request(method, path.removeprefix("/v1/").format(id=each), json=body if "answers" in path else None)
+            bob.request(method, path.removeprefix("/v1/").format(id=each), json=bodies.get(path.rpartition("/")[2]))
             for each in (call["id"], "x" * 36)
         ]
-        assert [code_of(answer) for answer in answers] == [(404, "unknown_call")] * 2
+        refusal = (403, "denied") if "approvals" in path else (404, "unknown_call")  # bob is no approver
+        assert [code_of(answer) for answer in answers] == [refusal] * 2
         assert answers[0].text.replace(call["id"], "x" * 36) == answers[1].text
     [line] = items_of(bob.post("batch", params={"wait": 1}, json={"wait": [call["id"]], "cancel": [call["id"]]}))
-    assert (len(routes), line["error"]["code"]) == (8, "unknown_call")
+    assert (len(routes), line["error"]["code"]) == (11, "unknown_call")
     assert call["id"] not in bob.get("calls").text
     assert ann.get(f"calls/{call['id']}").json()["state"] == "input_required"
 
