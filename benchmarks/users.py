@@ -17,7 +17,7 @@ from toolq_broker.credentials.vault import SECRET, VaultEntry
 from toolq_cli.stack.ports import free_port
 
 USERS, IN_FLIGHT, LONE_CALLS, ROUNDS = 1000, 64, 200, 5
-IDLE_SECONDS = 60  # longer than the time between two probes, and between two listings
+IDLE_SECONDS = 60  # in which a shared connection is probed three times, and lists its tools once
 
 
 async def store_keys(vault, users):

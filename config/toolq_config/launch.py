@@ -25,6 +25,7 @@ _INHERITED = re.compile(
     r"PATH|HOME|USER|LOGNAME|SHELL|LANG|LANGUAGE|LC_\w+|TZ|TMPDIR|TEMP|TMP|(?i:(HTTPS?|ALL|NO)_PROXY)"
     r"|SSL_CERT_(FILE|DIR)|REQUESTS_CA_BUNDLE|CURL_CA_BUNDLE|NODE_EXTRA_CA_CERTS"
 )
+_USERS_REFRESH_MS = 300_000
 _EXPANDED = ("command", "args", "env", "cwd", "url", "headers", "proxy", "tls", "oauth")
 
 
@@ -84,6 +85,14 @@ class Launch:
     def environment(self) -> dict[str, str]:
         inherited = {name: value for name, value in os.environ.items() if _INHERITED.fullmatch(name)}
         return {name: value for name, value in (inherited | self.settings.env).items() if value is not None}
+
+    @property
+    def tools_refresh_ms(self) -> float:
+        """A thousand users' connections would list the same tools all the time, so their default is longer."""
+        is_default = "tools_refresh_ms" not in self.settings.model_fields_set
+        return (
+            _USERS_REFRESH_MS if self.user and is_default and not self.settings.pin else self.settings.tools_refresh_ms
+        )
 
     @property
     def cwd(self) -> Path:

@@ -79,3 +79,9 @@ def test_a_secret_that_does_not_fit_a_header_is_named_and_not_shown(entry_of, se
     launch = resolve(entry_of({"url": URL, "headers": {"Authorization": "Bearer ${user:key}"}}))
     with pytest.raises(LaunchError, match=r"^the secret 'key' must be one line of ASCII text$"):
         launch.for_user("ann", {"key": secret})
+
+
+@pytest.mark.parametrize(("given", "ms"), [({}, 300_000), ({"pin": True}, 50_000), ({"toolsRefreshMs": 900}, 900)])
+def test_a_users_connection_lists_its_tools_less_often_by_default(entry_of, given, ms):
+    launch = resolve(entry_of({"command": "sh", "env": {"A": "${user:a}"}} | given))
+    assert launch.for_user("ann", {"a": "hers"}).tools_refresh_ms == ms

@@ -112,7 +112,8 @@ class PooledConnection:
 
         If a list differs each time, as one with a timestamp does, two connections would doubt each other without end.
         """
-        if time.monotonic() - self._doubted_at > self._refresh_seconds:
+        period = min(self._refresh_seconds, self._launch.settings.tools_refresh_ms / 1000)
+        if time.monotonic() - self._doubted_at > period:
             self._doubted_at = time.monotonic()
             self.connection.tools_changed.set()
 
@@ -128,7 +129,7 @@ class PooledConnection:
 
     @property
     def _refresh_seconds(self) -> float:
-        refresh_ms, ttl_ms = self._launch.settings.tools_refresh_ms, self.connection.tools_ttl_ms or math.inf
+        refresh_ms, ttl_ms = self._launch.tools_refresh_ms, self.connection.tools_ttl_ms or math.inf
         return min(refresh_ms, max(ttl_ms, _SHORTEST_TTL_MS, _TTL_PER_LISTING * self.listing_seconds * 1000)) / 1000
 
     async def _follow_changes(self) -> NoReturn:

@@ -11,7 +11,7 @@ _MOST_NAMED = 2048  # in one take. Calls of any others are taken, and handed bac
 
 
 class UserSlots:
-    """A user with `each` calls is full. Until then a take may bring `each` more, so nobody gets over half of the slots."""
+    """A user with `each` calls is full. Until then a take may bring `each` more, so nobody gets over half."""
 
     def __init__(self, settings: ServerSettings) -> None:
         self.total = settings.users.max_calls
