@@ -133,6 +133,7 @@ def test_a_failed_task_follows_the_same_rule(running, user, gateway, has_link):
     assert ("/connect/" in str(error)) == has_link
 
 
+@pytest.mark.exhaustive
 def test_a_wait_ends_with_a_new_link_when_an_unchecked_one_expires(running, user):
     with wire_to(gateway_with(running, uncheckedLinksToModels=True, lifetimeMs=1000), user) as wire:
         asked = wire.call(TOOL)

@@ -463,6 +463,7 @@ def test_the_gateway_has_a_client_metadata_document(http, public):
     assert document["redirect_uris"][0] == "https://example.com/tools/connect/callback/cimd"
 
 
+@pytest.mark.exhaustive
 @pytest.mark.parametrize("kind", ["clientId", "clientMetadataUrl"])
 def test_a_client_that_the_issuer_knows_needs_only_the_documented_redirect_uri(running, app, http, user, kind):
     issuer, pages = running.crm.issuer, f"{running.gateway.url}/connect"
@@ -485,6 +486,7 @@ def test_a_client_that_the_issuer_knows_needs_only_the_documented_redirect_uri(r
     assert issuer.grants[-1].client_id == client_id
 
 
+@pytest.mark.exhaustive
 def test_a_gateway_doesnt_start_without_its_sign_ins_secret(running):
     connect = {"signIn": running.sign_in | {"clientSecret": "${UNSET_SECRET}"}}
     done = running.run("gateway", running.configure({}, running.folder / "unset.json", connect=connect))
