@@ -125,7 +125,7 @@ def server_entries(document: Any, path: Path) -> Iterator[tuple[str, Any, Dialec
         for name, entry in table.items():
             if dialect is GOOSE and _runs_inside_goose(entry):
                 continue
-            if name == "history" and not dialect.wrapper and is_history(entry):
+            if not dialect.wrapper and _is_fleet_block(name, entry):
                 continue
             if not (isinstance(entry, str) or is_comment(name, entry)) and (dialect.wrapper or _is_server(entry)):
                 refuse_repeated(table, name, path)
@@ -145,6 +145,14 @@ def dialects_of(document: Entry, path: Path) -> list[Dialect]:
 
 def _holds_servers(table: object) -> bool:
     return isinstance(table, dict) and not _is_server(table) and any(map(_is_server, table.values()))
+
+
+def _is_fleet_block(name: str, block: object) -> bool:
+    """Three of toolq's own blocks have a `url`, so in a file with no `mcpServers` they look like servers."""
+    if name not in ("connect", "flower") or not isinstance(block, dict):
+        return name == "history" and is_history(block)
+    is_endpoint = str(block.get("url")).rstrip("/").endswith(("/mcp", "/sse"))
+    return not is_endpoint and not block.keys() & {"type", "transport", "command", "headers", "oauth"}
 
 
 def is_history(block: object) -> bool:

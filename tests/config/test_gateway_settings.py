@@ -39,3 +39,11 @@ def test_the_users_that_an_agent_acts_for_add_up_along_extends_and_across_files(
 def test_a_setting_that_cant_work_is_refused(tmp_path, document, complaint):
     with pytest.raises(ConfigError, match=complaint):
         loaded(tmp_path, document)
+
+
+@pytest.mark.parametrize("name", ["connect", "flower"])
+def test_in_a_file_with_no_wrapper_a_sites_url_is_a_setting_and_an_endpoints_is_a_server(tmp_path, name):
+    (path := tmp_path / "toolq.yaml").write_text(f"{name}: {{url: 'https://tools.example.com'}}")
+    assert (getattr(load([path]).fleet, name).url, load([path]).servers) == ("https://tools.example.com", {})
+    path.write_text(f"{name}: {{url: 'https://tools.example.com/mcp'}}")
+    assert list(load([path]).servers) == [name]
