@@ -1,7 +1,7 @@
 """Verifies an issuer's JWTs, and reads what each grants."""
 
 import time
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
 from typing import Any, NamedTuple
 from urllib.parse import unquote
 
@@ -90,6 +90,8 @@ class Issuer:
     def _grant(self, claims: Claims) -> Grant:
         agent_claim, user_claim = self.settings.agent_claim, self.settings.user_claim
         user = _name_in(claims, user_claim, "a user") if user_claim and user_claim in claims else None
+        if user and is_unverified(claims, user_claim):
+            raise BadToken("the issuer hasn't verified its email address")
         identity = Identity(_name_in(claims, agent_claim, "an agent"), user)
         missing = [scope for scope in self.settings.scopes if not _has_scope(claims, scope)]
         return Grant(identity, self._servers_in(claims), missing, float(claims["exp"]) + _LEEWAY_SECONDS)
@@ -101,6 +103,11 @@ class Issuer:
         starts = [f"{endpoint}/" for endpoint in self._endpoints]
         paths = (each.removeprefix(start) for each in audiences for start in starts if each.startswith(start))
         return frozenset(unquote(path.removesuffix("/")) for path in paths)
+
+
+def is_unverified(claims: Mapping[str, Any], claim: str | None) -> bool:
+    """Some issuers let anyone enter any email address, and then say that they haven't verified it."""
+    return claim == "email" and claims.get("email_verified", True) not in (True, "true")
 
 
 def _name_in(claims: Claims, claim: str, whose: str) -> str:

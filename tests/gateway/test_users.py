@@ -86,8 +86,8 @@ def signed_in(connect, issuer):
     return lambda user, *more, **options: connect(None, *more, token=jwt_of(issuer, user), **options)
 
 
-def jwt_of(issuer, user):
-    return token_from(issuer, azp="app", email=user)
+def jwt_of(issuer, user, **claims):
+    return token_from(issuer, azp="app", email=user, **claims)
 
 
 def call_as(connect, way, user, tag, **options):
@@ -142,6 +142,12 @@ def test_a_token_without_the_claim_goes_by_what_its_agent_acts_for(connect, issu
 @pytest.mark.parametrize("claim", ["", 7, ["ann"], {"name": "ann"}, False, "two\nlines", "x" * 201], ids=repr)
 def test_a_token_with_a_malformed_user_is_refused(signed_in, claim):
     assert signed_in(claim).get("/v1/tools").status_code == 401
+
+
+@pytest.mark.parametrize(("is_verified", "status"), [(True, 200), ("true", 200), (False, 401), ("false", 401)])
+def test_an_email_address_names_a_user_only_if_it_is_verified(connect, issuer, is_verified, status):
+    token = jwt_of(issuer, "ann", email_verified=is_verified)
+    assert connect(token=token).get("/v1/tools").status_code == status
 
 
 @pytest.mark.parametrize("way", ["meta", "v1 body"])

@@ -19,7 +19,7 @@ from toolq_config.loading import Config
 from toolq_config.variables import Variables
 from toolq_core.errors import UsageError, describe
 from toolq_gateway.connect.links import ConnectLink
-from toolq_gateway.issuer import BadToken, Issuer
+from toolq_gateway.issuer import BadToken, Issuer, is_unverified
 from toolq_gateway.issuer_keys import IssuerUnreachable, read_document
 
 log = logging.getLogger("toolq.gateway")
@@ -125,8 +125,7 @@ class SignIn:
 def _user_in(claims: Mapping[str, Any], claim: str) -> str:
     if not isinstance(user := claims.get(claim), str):
         raise SignInFailed(f"The ID token has no `{claim}` claim. See `connect.signIn.userClaim` and `scopes`.")
-    # Some issuers let anyone enter any address.
-    if claim == "email" and claims.get("email_verified", True) not in (True, "true"):
+    if is_unverified(claims, claim):
         raise SignInFailed("The issuer hasn't verified this email address.")
     return user
 
