@@ -99,6 +99,17 @@ def test_a_revoked_login_fails_only_its_users_calls(running, crm):
     assert whoami(running, "jo") == "jo"
 
 
+def test_a_users_calls_outwait_an_issuer_that_is_down(running, crm):
+    with_logins(running, "ned")
+    with pytest.MonkeyPatch.context() as outage:
+        outage.setattr(crm.issuer, "is_down", True)
+        crm.issuer.expire("ned")
+        call = running.client.submit("mcp__crm__whoami", user="ned")
+        failure = "the connection of user 'ned' failed"
+        until(lambda: running.worker.log.count(failure) > 10 or call.info().state == "failed")  # past maxAttempts
+    assert call.result().text == "ned"
+
+
 def test_a_users_token_is_masked(running, crm):
     with_logins(running, "kim")
     with pytest.raises(toolq.ServerError, match=r"The token is \*\*\*"):

@@ -100,7 +100,7 @@ class Supervisor:
             state, delay_ms = ServerState.DISABLED, None
         elif self._is_spare():
             state, delay_ms = ServerState.BACKOFF, policy.max_delay_ms
-        elif not policy.enabled or (self.failures >= policy.max_attempts and not isinstance(error, IssuerDown)):
+        elif is_given_up(policy, self.failures, error):
             state, delay_ms = ServerState.DISABLED, self._retry_disabled_ms
         else:
             state, delay_ms = ServerState.BACKOFF, backoff_ms(policy, self.failures)
@@ -114,6 +114,11 @@ class Supervisor:
     def _enter(self, state: ServerState, next_retry: float | None = None) -> None:
         self.state, self.next_retry = state, next_retry
         self._on_change()
+
+
+def is_given_up(policy: Reconnect, failures: int, error: BaseException | None) -> bool:
+    """Whether to disable a connection after this many failures in a row. Calls outwait an issuer that is down."""
+    return not policy.enabled or (failures >= policy.max_attempts and not isinstance(error, IssuerDown))
 
 
 def backoff_ms(policy: Reconnect, failures: int) -> float:

@@ -15,7 +15,7 @@ from toolq_core.errors import LoginRequired, ServerUnavailable, describe
 from toolq_core.fleet import UserNeeds
 from toolq_worker.mcp.oauth.login import Login, Logins
 from toolq_worker.pools.connector import Connector
-from toolq_worker.pools.supervisor import backoff_ms
+from toolq_worker.pools.supervisor import backoff_ms, is_given_up
 
 # A call that waits out a backoff comes back this often, because new credentials end the backoff.
 _LONGEST_DELAY_SECONDS = 1.0
@@ -81,7 +81,7 @@ class Account:
         settings = self.connector.launch.settings
         policy, self._last_error = settings.reconnect, self.connector.launch.clean(describe(error))
         self._failures = 1 if self._is_disabled or lasted * 1000 >= policy.max_delay_ms else self._failures + 1
-        self._is_disabled = not policy.enabled or self._failures >= policy.max_attempts
+        self._is_disabled = is_given_up(policy, self._failures, error)
         delay_ms = settings.retry_disabled_after_ms if self._is_disabled else backoff_ms(policy, self._failures)
         self._retry_at = time.monotonic() + (delay_ms or math.inf) / 1000
         return self._last_error
