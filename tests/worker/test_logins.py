@@ -197,6 +197,38 @@ def test_a_login_that_the_server_rejects_for_a_while_is_regained(running, logged
     assert state_of(running, logged_in) == "active"
 
 
+def losses_and_returns(fleet, server):
+    return [len(fleet.audit(type=kind, server=server.name)) for kind in ("login_lost", "login_regained")]
+
+
+def test_a_login_that_is_rejected_only_on_calls_is_lost_once_and_regained_by_a_call(running, logged_in):
+    logged_in.refused_methods.add("tools/call")
+    for _ in range(3):
+        assert "the server rejects its tokens" in refusal(running, logged_in)
+    assert losses_and_returns(running, logged_in) == [1, 0]
+    logged_in.refused_methods.clear()
+    assert whoami(running, logged_in) == "ann"
+    assert losses_and_returns(running, logged_in) == [1, 1]
+
+
+def test_a_handshake_does_not_regain_a_login_that_may_not_list_tools(running, wiki):
+    wiki.refused_methods.add("tools/list")
+    log_in(running, wiki.name, "ann")
+    until(lambda: running.audit(type="login_lost", server=wiki.name))
+    before = len(wiki.refused)
+    running.run("restart", wiki.name)
+    until(lambda: len(wiki.refused) >= before + 2)
+    assert losses_and_returns(running, wiki) == [1, 0]
+
+
+def test_a_server_that_rejects_only_its_stream_of_events_loses_no_login(running, wiki):
+    wiki.refused_methods.add("GET")
+    connect(running, wiki)
+    until(lambda: len(wiki.refused) > 6)  # so a worker has tried all its tokens, and begun again
+    assert whoami(running, wiki) == "ann"
+    assert losses_and_returns(running, wiki) == [0, 0]
+
+
 def test_an_issuer_that_is_down_loses_no_login_and_calls_wait(running, logged_in):
     logged_in.issuer.is_down = True
     logged_in.issuer.expire()

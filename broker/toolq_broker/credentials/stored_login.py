@@ -22,6 +22,7 @@ class StoredLogin(msgspec.Struct, frozen=True, rename="camel", omit_defaults=Tru
     scopes: tuple[str, ...] = ()
     wanted_scopes: tuple[str, ...] = ()  # a call was refused for lack of these, so the next login asks for them
     lost: str | None = None  # why it no longer works
+    rejected_method: str | None = None  # if it is lost because the server rejected this, after a good handshake
     refresher: str | None = None  # the inbox of the worker that is refreshing it
     was_cut_short: bool = False  # a worker died while refreshing it, so its refresh token may be spent
 

@@ -31,6 +31,8 @@ class ProtectedServer(Crowded):
         self.has_metadata = self.names_metadata = True  # the latter in its 401
         self.public_methods = set()  # those that need no token
         self.refusals = {}  # by account: the HTTP status, such as 401 or 429, for all of its requests
+        self.refused_methods = set()  # those that get a 401 whatever the token. `GET` is the stream of events
+        self.refused = []  # the method of each request that did
         self.retry_after = 1  # with a 429
         self.tools = tools("whoami", "write", "wait", "token")
         self.released = threading.Event()
@@ -71,6 +73,9 @@ class ProtectedHandler(KeepAliveHandler):
         if self.path == METADATA_PATH and server.has_metadata:
             metadata = {"resource": server.resource, "authorization_servers": [server.issuer.url]}
             self.reply_json(metadata | {"scopes_supported": ["read"]})
+        elif self.path == "/mcp" and "GET" in server.refused_methods:
+            server.refused.append("GET")
+            self.refuse(401)
         else:
             self.reply(405 if self.path == "/mcp" else 404)
 
@@ -88,6 +93,9 @@ class ProtectedHandler(KeepAliveHandler):
         grant = server.issuer.grant_of(token)
         account = grant.account if grant and grant.resource == server.resource else None
         if not account and (token or method not in server.public_methods):
+            return self.refuse(401)
+        if method in server.refused_methods:
+            server.refused.append(method)
             return self.refuse(401)
         if status := server.refusals.get(account):
             return self.refuse(status)

@@ -6,12 +6,15 @@ from contextlib import suppress
 from functools import cached_property
 from typing import Self
 
+import anyio
 import httpx2
+import msgspec
 from mcp.client.oauth import AuthorizationRequiredError, Challenge, OAuthError, OAuthUnavailableError, UserAuth
 from msgspec.structs import replace
 
 from toolq_broker.credentials.stored_login import ENDED, StoredLogin
-from toolq_core.errors import LoginRequired
+from toolq_core.calls import TOOLS_CALL
+from toolq_core.errors import LoginRequired, ToolqError
 from toolq_core.text import one_line
 from toolq_worker.mcp.interface import IssuerDown, ReconnectNow, Unreachable
 from toolq_worker.mcp.oauth import sdk_app
@@ -23,9 +26,16 @@ from toolq_worker.mcp.oauth.store import LoginStore
 _MOST_TOKENS_TRIED = 3
 _REFRESH_LOST_SECONDS = 60.0
 _WATCH_SECONDS = 10.0
+_REGAIN_SECONDS = 2.0
+# Calls work without these, and some servers refuse them whatever the token.
+_OPTIONAL_METHODS = ("GET", "DELETE", "subscriptions/listen")
 _CHANGED = "its login has changed"
 _REJECTED = "the server rejects its tokens"
 _CUT_SHORT = "a worker died while refreshing it, after the issuer had replaced its single-use token"
+
+
+class _Message(msgspec.Struct):
+    method: str = "POST"  # an answer to the server has none
 
 
 class Bearer(httpx2.Auth):
@@ -39,6 +49,7 @@ class Bearer(httpx2.Auth):
         self._opened_with = stored
         self._end = end
         self._store = LoginStore(login)
+        self._was_accepted = False  # whether the server has accepted any of its requests
 
     @classmethod
     async def open(cls, login: Login, end: Callable[[Exception], None]) -> Self:
@@ -69,8 +80,8 @@ class Bearer(httpx2.Auth):
                 request.headers["Authorization"] = f"Bearer {token}"
             response = yield request
             if response.is_success and request.method == "POST":  # many servers end a session whatever the token
-                await self.note_accepted()
-            if not (token := await self.next_token(response, token, tried)):
+                await self.note_accepted(request)
+            if not (token := await self.next_token(response, token, tried, request)):
                 return
 
     async def token(self, rejected: str | None = None, challenge: Challenge | None = None) -> str | None:
@@ -90,7 +101,9 @@ class Bearer(httpx2.Auth):
         self._login.launch.mask.add_token(token)
         return token
 
-    async def next_token(self, response: httpx2.Response, sent: str | None, tried: list[str]) -> str | None:
+    async def next_token(
+        self, response: httpx2.Response, sent: str | None, tried: list[str], request: httpx2.Request | None = None
+    ) -> str | None:
         """Returns a token to send the request again with, or None if its response stands. It raises as `token` does."""
         challenge, stored = Challenge.from_response(response, self._login.url), self._store.latest
         if challenge is None:
@@ -108,18 +121,29 @@ class Bearer(httpx2.Auth):
             raise self._login.needed(why, await self._login.want_scopes(stored.id, challenge.scopes))
         tried.append(sent)
         is_hopeless = stored.lost and time.time() - stored.refreshed_at < _REFRESH_LOST_SECONDS
-        if is_hopeless or len(tried) == _MOST_TOKENS_TRIED:
-            raise await self._lost(stored, _REJECTED)
-        return await self.token(sent, challenge)
+        if not is_hopeless and len(tried) < _MOST_TOKENS_TRIED:
+            return await self.token(sent, challenge)
+        method = _method_of(request) if self._was_accepted else None
+        if method in _OPTIONAL_METHODS:
+            return None
+        raise await self._lost(stored, _REJECTED, method)
 
-    async def note_accepted(self) -> None:
-        """A lost login is regained if the server serves a new connection, and the issuer no longer refuses it."""
+    async def note_accepted(self, request: httpx2.Request | None = None) -> None:
+        """A lost login is regained if the issuer takes it, and the server accepts a call or what it had rejected.
+
+        A handshake alone proves little, since many servers check the token only on other requests.
+        """
+        self._was_accepted = True
         before, now = self._opened_with, self._store.latest
-        if before and before.lost and now and now.lost:
-            with suppress(OAuthError):
-                if (await self._auth.status()).state == "authorized":
-                    self._opened_with = replace(before, lost=None)
-                    await self._login.mark_working(before.id)
+        if not (before and before.lost and now and now.lost):
+            return
+        if now.rejected_method and _method_of(request) not in (now.rejected_method, TOOLS_CALL, None):
+            return
+        # The request has run, so trouble with Redis mustn't cost its answer. The next one will try again.
+        with anyio.move_on_after(_REGAIN_SECONDS), suppress(OAuthError, ToolqError):
+            if (await self._auth.status()).state == "authorized":
+                await self._login.mark_working(before.id)
+                self._opened_with = replace(before, lost=None)
 
     @cached_property
     def _auth(self) -> UserAuth:
@@ -165,8 +189,18 @@ class Bearer(httpx2.Auth):
             return _CUT_SHORT
         return "the issuer refuses to refresh it" + (f" ({failure.error_code})" if failure.error_code else "")
 
-    async def _lost(self, stored: StoredLogin, why: str) -> Exception:
-        if not (marked := await self._login.mark_lost(stored.id, why)):
+    async def _lost(self, stored: StoredLogin, why: str, rejected_method: str | None = None) -> Exception:
+        if not (marked := await self._login.mark_lost(stored.id, why, rejected_method)):
             return self._changed()
         self._end(ReconnectNow(_CHANGED))
         return self._login.needed(f"The last one was lost: {marked.lost}.", marked)
+
+
+def _method_of(request: httpx2.Request | None) -> str | None:
+    """The method of the MCP message in a request, or else its HTTP method. A WebSocket has no such requests."""
+    if request is None:
+        return None
+    if request.method != "POST":
+        return request.method
+    # A request that follows a redirect has only the stream of the first one's body.
+    return msgspec.json.decode(request.read(), type=_Message).method

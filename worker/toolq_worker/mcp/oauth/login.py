@@ -134,10 +134,13 @@ class Login:
             with anyio.move_on_after(poll_seconds):
                 await announced.wait()
 
-    async def mark_lost(self, login_id: str, why: str) -> StoredLogin | None:
+    async def mark_lost(self, login_id: str, why: str, rejected_method: str | None) -> StoredLogin | None:
         """Reports the loss once, however many workers notice it."""
-        action = self.action("login_lost", message=why)
-        stored, is_news = await self._amend(login_id, lambda old: replace(old, lost=old.lost or why), action)
+
+        def lose(old: StoredLogin) -> StoredLogin:
+            return old if old.lost else replace(old, lost=why, rejected_method=rejected_method)
+
+        stored, is_news = await self._amend(login_id, lose, self.action("login_lost", message=why))
         if is_news:
             log.warning("%s was lost: %s", self.label, why)
             await self.announce_change()
@@ -145,7 +148,8 @@ class Login:
 
     async def mark_working(self, login_id: str) -> None:
         """A server or an issuer may refuse good tokens for a while, so a lost login can come back."""
-        _, is_news = await self._amend(login_id, lambda old: replace(old, lost=None), self.action("login_regained"))
+        regain = partial(replace, lost=None, rejected_method=None)
+        _, is_news = await self._amend(login_id, regain, self.action("login_regained"))
         if is_news:
             await self.announce_change()
 
