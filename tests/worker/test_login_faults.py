@@ -86,6 +86,16 @@ def test_a_login_under_a_lost_key_is_said_to_be_that_and_a_new_one_replaces_it(f
     assert fleet.client.call("mcp__wiki__whoami").text == "ann"
 
 
+def test_an_unfinished_login_under_a_lost_key_does_not_block_the_next(fleet, wiki):
+    worker = start(fleet, wiki, env={"TOOLQ_SECRET_KEY": OTHER_KEY})
+    fleet.on_vault(logins.start, "wiki", None, REDIRECT_URI, "a browser", keys=OTHER_KEY)
+    worker.stop()
+    fleet.start_worker()
+    fleet.wait_for_state("wiki", "login_required")
+    log_in(fleet, "wiki", "ann")
+    fleet.wait_for("wiki")
+
+
 @pytest.mark.exhaustive
 def test_a_request_under_another_key_is_not_acted_on(fleet, wiki):
     start(fleet, wiki)

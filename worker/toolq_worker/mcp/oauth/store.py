@@ -38,7 +38,7 @@ class LoginStore:
 
     async def get(self, key: StoreKey, /) -> str | None:
         if key.kind != _TOKENS:
-            return await self._vault.get(self._step(key))
+            return await self._get(self._step(key))
         text, stored = await self._read()
         if text and stored and stored.refresher and await self._has_died(stored.refresher):
             await self._unlock(text, stored)
@@ -47,8 +47,7 @@ class LoginStore:
 
     async def compare_and_set(self, key: StoreKey, expected: str | None, value: str | None, ttl: int | None, /) -> bool:
         if key.kind != _TOKENS:
-            life_ms = 1000 * min(ttl or _LONGEST_STEP_SECONDS, _LONGEST_STEP_SECONDS)
-            return await self._vault.compare_and_set(self._step(key), expected, value, life_ms=life_ms)
+            return await self._set_step(self._step(key), expected, value, ttl)
         entry, (text, old) = self._login.entry, await self._read()
         if _tokens_for(key, old) != expected:
             return False
@@ -64,11 +63,22 @@ class LoginStore:
     def _step(self, key: StoreKey) -> VaultEntry:
         return VaultEntry(key.kind, f"{self._login.launch.name}/{key}", self._login.user)
 
-    async def _read(self) -> tuple[str | None, StoredLogin | None]:
+    async def _set_step(self, step: VaultEntry, expected: str | None, value: str | None, ttl: int | None) -> bool:
+        life_ms = 1000 * min(ttl or _LONGEST_STEP_SECONDS, _LONGEST_STEP_SECONDS)
         try:
-            text = await self._vault.get(self._login.entry)
+            return await self._vault.compare_and_set(step, expected, value, life_ms=life_ms)
         except Undecryptable:
-            text = None
+            await self._vault.delete(step)
+            return False  # so the SDK tries again
+
+    async def _get(self, entry: VaultEntry) -> str | None:
+        try:
+            return await self._vault.get(entry)
+        except Undecryptable:
+            return None
+
+    async def _read(self) -> tuple[str | None, StoredLogin | None]:
+        text = await self._get(self._login.entry)
         self.latest = None if text is None else StoredLogin.decode(text)
         return text, self.latest
 
