@@ -11,11 +11,14 @@ from dataclasses import dataclass
 import anyio
 from anyio.abc import Process
 
+from toolq_broker.credentials.login_requests import LONGEST_WORK_SECONDS
 from toolq_cli.output import say
 from toolq_worker.process.warden import ProcessSurvived, Warden
 
 TOOLQ = (sys.executable, "-P", "-m", "toolq_cli")
 STOP_SECONDS = 20.0
+# After it has drained, a worker waits for the tokens that it has asked for. Killing it then would lose their logins.
+WORKER_STOP_SECONDS = STOP_SECONDS + LONGEST_WORK_SECONDS
 
 _STABLE_SECONDS = 10
 

@@ -20,7 +20,7 @@ from toolq_broker.redis.link import Link
 from toolq_broker.redis.server import ping
 from toolq_cli.output import say
 from toolq_cli.stack import embedded_redis
-from toolq_cli.stack.child import STOP_SECONDS, TOOLQ, Child, FailedToStart
+from toolq_cli.stack.child import STOP_SECONDS, TOOLQ, WORKER_STOP_SECONDS, Child, FailedToStart
 from toolq_cli.stack.ports import LOOPBACK, free_port, wait_for_listener
 from toolq_cli.stack.progress import Progress
 from toolq_cli.target import Target
@@ -129,7 +129,7 @@ class _Stack:
             tasks.cancel_scope.cancel()
 
     async def stop(self) -> None:
-        drain = self._plan.config.fleet.drain_timeout_ms / 1000 + STOP_SECONDS
+        drain = self._plan.config.fleet.drain_timeout_ms / 1000 + WORKER_STOP_SECONDS
         for children, timeout in ((self._workers, drain), (self._services, STOP_SECONDS), (self._redis, 60)):
             async with anyio.create_task_group() as tasks:
                 for child in children:

@@ -7,7 +7,7 @@ from collections.abc import Collection, Mapping
 import anyio
 
 from toolq_cli.output import say
-from toolq_cli.stack.child import STOP_SECONDS, TOOLQ, Child, FailedToStart
+from toolq_cli.stack.child import TOOLQ, WORKER_STOP_SECONDS, Child, FailedToStart
 from toolq_config.loading import Config
 from toolq_core.errors import root_cause
 from toolq_worker.process.warden import Warden
@@ -34,7 +34,7 @@ async def run_worker_group(
                     if kind is signal.SIGHUP or is_stopping:
                         worker.signal(kind)
                     else:
-                        helpers.start_soon(worker.stop, config.fleet.drain_timeout_ms / 1000 + STOP_SECONDS)
+                        helpers.start_soon(worker.stop, config.fleet.drain_timeout_ms / 1000 + WORKER_STOP_SECONDS)
                 is_stopping |= kind is not signal.SIGHUP
 
         async def count_as_started() -> None:
