@@ -328,9 +328,11 @@ def test_a_session_ends_when_its_users_secret_is_removed(running):
     with_scripts(running, "kai")
     pid, _ = process_of(running, "kai", "stateful", session="removed")
     remove_secret(running, "kai")
-    with pytest.raises(toolq.LoginRequired):
-        process_of(running, "kai", "stateful", session="removed")
     until(lambda: not is_alive(pid))
+    with pytest.raises(toolq.SessionLost, match="credentials changed"):
+        process_of(running, "kai", "stateful", session="removed")
+    with pytest.raises(toolq.LoginRequired):
+        process_of(running, "kai", "stateful", session="next")
 
 
 def test_a_restart_replaces_the_processes_and_spares_the_call_in_flight(running):

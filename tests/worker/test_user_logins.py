@@ -125,6 +125,16 @@ def test_a_session_has_its_users_login_and_outlasts_a_missing_scope(running, crm
     assert whoami(running, "lee", "stateful", session="one") == "lee"
 
 
+def test_a_users_session_outlasts_a_refresh_and_ends_with_their_login(running, crm):
+    with_logins(running, "oz", server="stateful")
+    whoami(running, "oz", "stateful", session="one")
+    crm.issuer.expire("oz")
+    assert [whoami(running, "oz", "stateful", session="one") for _ in range(2)] == ["oz", "oz"]
+    log_in(running, "stateful", "oz at work", "oz")
+    with pytest.raises(toolq.SessionLost, match="credentials changed"):
+        whoami(running, "oz", "stateful", session="one")
+
+
 def test_a_server_with_users_secrets_takes_no_shared_login(running):
     with pytest.raises(toolq.InvalidArguments, match="takes no login"):
         log_in(running, "keyed", "the fleet")

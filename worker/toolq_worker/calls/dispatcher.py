@@ -195,8 +195,9 @@ class Dispatcher:
 
     async def _work_in_session(self, job: Job, slot: SessionSlot, pool: ServerPool, session: SessionConnection) -> None:
         async def proceed(account: Account | None) -> Recording:
+            connector, credentials = (account.connector, account.credentials) if account else (pool.connector, None)
             try:
-                async with session.use(account.connector if account else pool.connector) as pooled:
+                async with session.use(connector, credentials) as pooled:
                     return await self._run_if_covered(job, pool, pooled, account)
             except Unsent:
                 return job.delivery.release

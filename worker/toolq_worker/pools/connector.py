@@ -3,6 +3,7 @@
 import math
 from collections.abc import Awaitable, Callable
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import anyio
 
@@ -10,6 +11,12 @@ from toolq_config.launch import Launch
 from toolq_worker.mcp.interface import Connection, Dial, Lost
 from toolq_worker.pools.pooled_connection import PooledConnection
 from toolq_worker.pools.tool_table import ToolTables
+
+
+class Credentials(NamedTuple):
+    user: str
+    secrets: dict[str, str]
+    login: str | None  # its id, which a refresh of its tokens keeps
 
 
 @dataclass(frozen=True)

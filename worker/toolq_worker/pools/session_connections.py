@@ -17,7 +17,7 @@ from toolq_core.errors import BrokerUnavailable, LoginRequired, ServerUnavailabl
 from toolq_core.loops import keep_running
 from toolq_core.wakeup import Wakeup
 from toolq_worker.mcp.interface import Unsent
-from toolq_worker.pools.connector import Connector
+from toolq_worker.pools.connector import Connector, Credentials
 from toolq_worker.pools.pooled_connection import PooledConnection
 
 log = logging.getLogger("toolq.worker")
@@ -34,6 +34,7 @@ class SessionConnection:
     def __init__(self, link: Link, slot: SessionSlot, idle_seconds: float) -> None:
         self.wakeup = Wakeup()
         self.pooled: PooledConnection | None = None
+        self.credentials: Credentials | None = None  # its user's, if it opened with theirs
         self._link = link
         self._slot = slot
         self._idle_seconds = idle_seconds
@@ -63,12 +64,16 @@ class SessionConnection:
         await self._report_end()
         self._scope.cancel()
 
+    async def end_unless_opened_with(self, credentials: Credentials | None) -> None:
+        if credentials != self.credentials:
+            await self.end("its user's credentials changed")
+
     @asynccontextmanager
-    async def use(self, connector: Connector) -> AsyncIterator[PooledConnection]:
+    async def use(self, connector: Connector, credentials: Credentials | None) -> AsyncIterator[PooledConnection]:
         if not self._connector.done():
             self._connector.set_result(connector)
-        elif (opened_by := self._connector.result()) is not connector and opened_by.launch != connector.launch:
-            await self.end("its user's credentials changed")
+            self.credentials = credentials
+        await self.end_unless_opened_with(credentials)
         await self._settled.wait()
         if self.pooled is None and self._lacks_login:
             raise LoginRequired(self._cause)
@@ -140,6 +145,10 @@ class SessionConnections:
             self.tasks.start_soon(self._run, slot.connection_id)
             self._on_change()
         return self.open.get(slot.connection_id)
+
+    def of_user(self, user: str) -> list[SessionConnection]:
+        """Those that opened with this user's own credentials."""
+        return [each for each in self.open.values() if each.credentials and each.credentials.user == user]
 
     async def all_closed(self) -> None:
         while self.open:

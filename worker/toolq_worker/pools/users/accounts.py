@@ -6,7 +6,6 @@ import shlex
 import time
 from collections import OrderedDict
 from collections.abc import Callable
-from typing import NamedTuple
 
 from toolq_broker.credentials.keyring import Undecryptable
 from toolq_broker.credentials.vault import LOGIN, SECRET, VaultEntry
@@ -14,7 +13,7 @@ from toolq_config.launch import Launch, LaunchError
 from toolq_core.errors import LoginRequired, ServerUnavailable, describe
 from toolq_core.fleet import UserNeeds
 from toolq_worker.mcp.oauth.login import Login, Logins
-from toolq_worker.pools.connector import Connector
+from toolq_worker.pools.connector import Connector, Credentials
 from toolq_worker.pools.supervisor import backoff_ms, is_given_up
 
 # A call that waits out a backoff comes back this often, because new credentials end the backoff.
@@ -28,12 +27,6 @@ class MustWait(Exception):
     def __init__(self, cause: str, seconds: float = 0.0) -> None:
         super().__init__(cause)
         self.seconds = seconds
-
-
-class Credentials(NamedTuple):
-    user: str
-    secrets: dict[str, str]
-    login: str | None  # its id, which a refresh of its tokens keeps
 
 
 class Account:

@@ -18,8 +18,9 @@ from toolq_core.recent import Recent
 from toolq_core.text import one_line
 from toolq_core.tools import Tool
 from toolq_core.wakeup import Wakeup
+from toolq_worker.pools.connector import Credentials
 from toolq_worker.pools.pooled_connection import PooledConnection
-from toolq_worker.pools.users.accounts import Credentials, MustWait
+from toolq_worker.pools.users.accounts import MustWait
 
 _CHECK_SECONDS = 1.0
 # A worker is told of each credential that is stored. The search is in case that message was lost.

@@ -18,10 +18,11 @@ from toolq_core.loops import keep_running
 from toolq_core.text import Masker
 from toolq_worker.mcp.dialer import Dialer
 from toolq_worker.mcp.tool_threads import ToolThreads
-from toolq_worker.pools.connector import Connector
+from toolq_worker.pools.connector import Connector, Credentials
 from toolq_worker.pools.pool import PoolOwner, ServerPool
 from toolq_worker.pools.pooled_connection import PooledConnection
-from toolq_worker.pools.users.accounts import Account, Accounts, Credentials, MustWait
+from toolq_worker.pools.session_connections import SessionConnection
+from toolq_worker.pools.users.accounts import Account, Accounts, MustWait
 from toolq_worker.pools.users.lister import Lister
 from toolq_worker.pools.users.user_connection import UserConnection
 from toolq_worker.pools.users.user_connections import UserConnections
@@ -96,6 +97,8 @@ class PerUserPool(ServerPool):
             return
         if self._connections.of(entry.user) or self.lister.cares_about(entry.user):
             self._connections.tasks.start_soon(self._follow_change, entry.user)
+        for session in self.sessions.of_user(entry.user) if self.sessions else ():
+            self._connections.tasks.start_soon(self._end_if_changed, session, entry.user)
 
     def report(self) -> tuple[Replica, ToolList | None]:
         lister, connections = self.lister, list(self._connections)
@@ -156,6 +159,16 @@ class PerUserPool(ServerPool):
         self.lister.credentials_read(user, credentials)
         if connection and connection.account.credentials != credentials:
             connection.close()
+
+    async def _end_if_changed(self, session: SessionConnection, user: str) -> None:
+        """A session's state can't be had again, so one is left to its next call if the credentials can't be read."""
+        try:
+            credentials = (await self.accounts.of(user)).credentials
+        except LoginRequired:
+            credentials = None
+        except Exception:
+            return
+        await session.end_unless_opened_with(credentials)
 
     def _on_tools(self, credentials: Credentials, pooled: PooledConnection) -> None:
         self.lister.connection_listed(credentials, pooled)

@@ -12,8 +12,9 @@ import anyio
 
 from toolq_core.errors import LoginRequired, root_cause
 from toolq_worker.mcp.interface import ReconnectNow
+from toolq_worker.pools.connector import Credentials
 from toolq_worker.pools.pooled_connection import PooledConnection
-from toolq_worker.pools.users.accounts import Account, Credentials, MustWait
+from toolq_worker.pools.users.accounts import Account, MustWait
 
 log = logging.getLogger("toolq.worker")
 

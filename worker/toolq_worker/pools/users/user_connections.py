@@ -10,8 +10,9 @@ from anyio.abc import TaskGroup
 
 from toolq_config.server_settings import ServerSettings
 from toolq_core.wakeup import Wakeup
+from toolq_worker.pools.connector import Credentials
 from toolq_worker.pools.pooled_connection import PooledConnection
-from toolq_worker.pools.users.accounts import Account, Credentials
+from toolq_worker.pools.users.accounts import Account
 from toolq_worker.pools.users.user_connection import UserConnection
 
 # If a user has waited this long for room, a connection that is never idle has to give way.
