@@ -1,15 +1,11 @@
 """The options that commands share."""
 
-import re
-import time
-from datetime import datetime
 from pathlib import Path
 from typing import Annotated
 
 from typer import Argument, Option
 
 from toolq_core.calls import State
-from toolq_core.errors import UsageError
 from toolq_core.names import checked_name
 
 Configs = Annotated[list[Path], Argument(metavar="CONFIG...", help="Config files; later ones win, key by key.")]
@@ -34,17 +30,6 @@ ToolPattern = Annotated[str | None, Option("--tool", metavar="PATTERN", help="A 
 Code = Annotated[str | None, Option("--code", metavar="CODE", help="An error's, such as denied.")]
 ToolErrors = Annotated[bool, Option("--tool-errors", help="Only calls whose tool reported its own failure.")]
 Since = Annotated[str | None, Option(metavar="WHEN", help="An age such as 90s, 15m, 2h or 1d, or an ISO time.")]
-
-
-def moment(since: str | None) -> float | None:
-    if since is None:
-        return None
-    if age := re.fullmatch(r"(\d+(?:\.\d+)?)([smhd]?)", since):
-        return time.time() - float(age[1]) * {"": 1, "s": 1, "m": 60, "h": 3600, "d": 86_400}[age[2]]
-    try:
-        return datetime.fromisoformat(since).timestamp()
-    except ValueError:
-        raise UsageError(f"--since takes an age such as 15m, or an ISO time; {since!r} is neither.") from None
 
 
 def checked_agent(name: str | None) -> str | None:

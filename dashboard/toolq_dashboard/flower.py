@@ -20,11 +20,14 @@ from toolq_broker.redis.link import Link
 from toolq_broker.redis.server import ping
 from toolq_core.errors import UsageError
 from toolq_core.loops import keep_running
-from toolq_dashboard import stock_pages, tab
+from toolq_dashboard import own_pages, stock_pages
+from toolq_dashboard.address import flower_url
 from toolq_dashboard.event_buffer import EventBuffer
-from toolq_dashboard.flower_internals import FlowerApp
+from toolq_dashboard.flower_internals.app import FlowerApp
+from toolq_dashboard.handlers import Dashboard
+from toolq_dashboard.outages import OutageWatch
 from toolq_dashboard.overview import FleetReader
-from toolq_dashboard.stragglers import settle_stragglers
+from toolq_dashboard.stragglers import add_missed_calls, settle_stragglers
 
 log = logging.getLogger("toolq.flower")
 
@@ -38,20 +41,19 @@ def run_flower(address: Address, host: str, port: int, history_url: HistoryUrl |
     IOLoop.current().run_sync(lambda: ping(link))
     if not link.celery:
         raise UsageError("Flower needs Celery's events, and Celery can't use a Cluster. Set TOOLQ_CELERY_URL.")
-    reader, events = FleetReader(link), EventBuffer(flower.apply_event)
-    flower.divert_events(events.put)
-    history = HistoryReader(link, history_url)
-    arguments = {"backend": RedisBackend(link), "reader": reader, "events": events, "history": history}
-    flower.add_routes([*tab.routes(arguments), *stock_pages.routes(arguments)])
+    backend, events, outage = RedisBackend(link), EventBuffer(flower.state.apply_event), OutageWatch(link)
+    dashboard = Dashboard(backend, FleetReader(backend), HistoryReader(link, history_url), events, outage, flower.state)
+    flower.divert_events(events.put, events.note_break)
+    flower.add_routes([*own_pages.routes(dashboard), *stock_pages.routes(dashboard)])
     try:
         flower.listen()
     except OSError as error:
         raise UsageError(f"Flower can't listen on {host}:{port}: {error.strerror}. Choose another --port.") from None
-    log.info("Flower is at http://%s:%d", host, port)
+    log.info("Flower is at %s", flower_url(host, port))
     for kind in (signal.SIGTERM, signal.SIGINT):
         asyncio.get_event_loop().add_signal_handler(kind, flower.stop)
-    follower = _FleetFollower(flower, reader, link)
-    IOLoop.current().add_callback(keep_running, "Following the fleet", follower.run)
+    IOLoop.current().add_callback(keep_running, "Following the fleet", _FleetFollower(flower, dashboard).run)
+    IOLoop.current().add_callback(keep_running, "Watching for an outage", outage.run)
     gc.freeze()
     flower.run()
 
@@ -59,17 +61,21 @@ def run_flower(address: Address, host: str, port: int, history_url: HistoryUrl |
 class _FleetFollower:
     """Samples the fleet and keeps Flower's workers and tasks current, even while nobody has a page open."""
 
-    def __init__(self, flower: FlowerApp, reader: FleetReader, link: Link) -> None:
+    def __init__(self, flower: FlowerApp, dashboard: Dashboard) -> None:
         self._flower = flower
-        self._reader = reader
-        self._link = link
+        self._reader = dashboard.reader
+        self._events = dashboard.events
+        self._link = dashboard.backend.link
         self._hosted: set[tuple[str, str]] = set()
 
     async def run(self) -> NoReturn:
         while True:
-            self._flower.forget_departed_workers()
+            self._flower.state.forget_departed_workers()
             status = await self._reader.sample()
-            await settle_stragglers(self._flower, self._link)
+            while gaps := self._events.gaps:
+                self._events.has_lost_calls |= not await add_missed_calls(self._flower.state, self._link, gaps[0])
+                gaps.popleft()
+            await settle_stragglers(self._flower.state, self._link)
             await self._follow_workers(status)
             await asyncio.sleep(_REFRESH_SECONDS)
 
@@ -82,6 +88,6 @@ class _FleetFollower:
             for replica in server.replicas
             if replica.state.is_ready
         }
-        if hosted - self._flower.known_queues() or self._hosted - hosted:
+        if hosted - self._flower.state.known_queues() or self._hosted - hosted:
             await self._flower.inspect_workers()
         self._hosted = hosted

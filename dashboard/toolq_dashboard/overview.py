@@ -3,19 +3,21 @@
 import asyncio
 from typing import NamedTuple
 
+from toolq_broker.backend.redis_backend import RedisBackend
 from toolq_broker.calls import records
 from toolq_broker.catalog.manifests import CatalogCache
-from toolq_broker.catalog.skills import SkillCache
 from toolq_broker.operate.counters import read_totals
+from toolq_broker.operate.refused_configs import describe_refusals
 from toolq_broker.operate.status import FleetStatus, ServerStatus, read_status
-from toolq_broker.redis.link import Link
 from toolq_broker.redis.server import read_time
 from toolq_core.backend import Json
+from toolq_core.calls import State
 from toolq_core.fleet import Replica
 from toolq_core.text import one_line
-from toolq_dashboard.catalog_lists import list_skills, list_tools
 from toolq_dashboard.excerpts import Search
 from toolq_dashboard.pending import Pending, describe_call
+from toolq_dashboard.skills import SkillPages
+from toolq_dashboard.tools import list_tools
 from toolq_dashboard.trends import Trend
 
 _FAILURES_AT_FIRST = 5
@@ -24,18 +26,22 @@ _RECENT_SECONDS = 300
 
 
 class Query(NamedTuple):
+    all_failures_of: str
     servers: Search
+    held: Search
+    interrupted: Search
+    pins: Search
     tools: Search
     skills: Search
-    all_failures_of: str
 
 
 class FleetReader:
-    def __init__(self, link: Link) -> None:
-        self._link = link
-        self._catalog = CatalogCache(link)
-        self._skills = SkillCache(link)
-        self._pending = Pending(link)
+    def __init__(self, backend: RedisBackend) -> None:
+        self.skills = SkillPages(backend.link, backend.skills)
+        self._link = backend.link
+        self._catalog = CatalogCache(backend.link)
+        self._skill_cache = backend.skills.cache
+        self._pending = Pending(backend.link)
         self._trends: dict[str, Trend] = {}
         self._lock = asyncio.Lock()  # keeps samples in the order in which they were read
 
@@ -49,19 +55,20 @@ class FleetReader:
         async with self._lock:
             status = await self._sample()
             await self._catalog.refresh()
-            await self._skills.refresh()
-            manifest = self._catalog.manifest
+            await self._skill_cache.refresh()
+            manifest, skill_tool = self._catalog.manifest, self._skill_cache.current.for_agent(None).tool
             return {
                 "now": now,
                 "summary": self._summary(status),
                 "servers": await self._servers(status, query, now),
-                "held": await self._pending.held(with_arguments=manifest.policy.flower.arguments),
-                "interrupted": await self._pending.interrupted(),
-                "pins": await self._pending.pins(manifest),
+                "held": await self._pending.calls(State.HELD, query.held, manifest.policy.flower),
+                "interrupted": await self._pending.calls(State.INTERRUPTED, query.interrupted, manifest.policy.flower),
+                "pins": await self._pending.pins(manifest, query.pins),
                 "pausedAgents": {"items": status.paused_agents[:_MOST_LISTED], "total": len(status.paused_agents)},
-                "storageWarnings": _storage_warnings(status),
-                "tools": list_tools(self._catalog, query.tools),
-                "skills": list_skills(self._skills, query.skills),
+                "refusedConfigs": describe_refusals(status.refused_configs)[:_MOST_LISTED],
+                "warnings": _warnings(status),
+                "tools": list_tools(self._catalog.current, skill_tool, query.tools),
+                "skills": await self.skills.list(query.skills),
             }
 
     async def _sample(self) -> FleetStatus:
@@ -84,6 +91,7 @@ class FleetReader:
             "running": sum(worker.running for worker in status.workers),
             "calls": sum(each.calls for each in totals),
             "errors": sum(each.errors for each in totals),
+            "toolErrors": sum(each.tool_errors for each in totals),
         }
 
     async def _servers(self, status: FleetStatus, query: Query, now: int) -> Json:
@@ -111,6 +119,7 @@ class FleetReader:
             "isUp": _is_up(server),
             "isTroubled": self._is_troubled(server, now),
             "isPaused": server.paused,
+            "withheld": len(server.withheld),
             "queued": server.queued,
             "oldestWaitMs": server.oldest_wait_ms,
             "lastError": next(filter(None, errors), None),
@@ -123,14 +132,17 @@ class FleetReader:
             },
             "calls": trend.latest.calls,
             "errors": trend.latest.errors,
+            "toolErrors": trend.latest.tool_errors,
             "steps": trend.steps,
             "failures": {"items": list(map(describe_call, failures)), "hasMore": len(shown) < len(failed)},
         }
 
 
-def _storage_warnings(status: FleetStatus) -> list[str]:
+def _warnings(status: FleetStatus) -> list[str]:
     damage = (f"Damage was found in {each.subject}: {each.reason}" for each in status.damage[-3:])
-    return [*map(" ".join, status.storage.shortages()), *damage]
+    problems = [*status.storage.shortages(), *(master.problem() for master in status.replication)]
+    problems.append(status.history.problem() if status.history else None)
+    return [*(" ".join(problem) for problem in problems if problem), *damage]
 
 
 def _is_up(server: ServerStatus) -> bool:

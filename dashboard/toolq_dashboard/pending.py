@@ -3,77 +3,104 @@
 from contextlib import suppress
 
 from toolq_broker.calls import records
+from toolq_broker.calls.record import read_payload
 from toolq_broker.catalog import pins
+from toolq_broker.catalog.manifests import read_manifest
+from toolq_broker.operate.actions import Approve, require_held
 from toolq_broker.redis.link import Link
 from toolq_core.backend import Json
 from toolq_core.calls import CallInfo, State
-from toolq_core.errors import InvalidArguments, ServerUnavailable
+from toolq_core.diffs import mark_words
+from toolq_core.errors import InvalidArguments, ServerError, ServerUnavailable
 from toolq_core.fleet import Manifest
+from toolq_core.policy import Disclosure
+from toolq_core.recent import Recent
 from toolq_core.text import one_line
-from toolq_dashboard.excerpts import LONGEST_TEXT, document
+from toolq_dashboard.excerpts import LONGEST_TEXT, Search, document, excerpt
 
-_CALLS_SHOWN = 25
-_PINS_SHOWN = 10
+_LATE = "Its worker came back later with the server's answer, so the tool did run."
+_LONGEST_IN_A_ROW = 300
+_ROWS_CACHED = 500
 
 
-def describe_call(info: CallInfo) -> Json:
-    """Summarises a call for the page. It leaves out `upstream`, where a server may have put anything."""
-    return {
-        "id": info.id,
-        "tool": info.tool,
-        "agent": info.agent,
-        "user": info.user,
-        "time": (info.finished or info.created) / 1000,
-        "code": info.code,
-        "message": one_line(info.message or "", 500),
-        "digest": info.held_digest,
-    }
+def describe_call(info: CallInfo, message: str | None = None) -> Json:
+    """A call's record for a page. It leaves out `upstream`, where a server may have put anything."""
+    # The error's own message says that the outcome is unknown, which a late result makes untrue.
+    message = _LATE if info.has_late_result else message or one_line(info.message or "", 500)
+    return info.to_json() | {"upstream": None, "message": message}
+
+
+async def review_call(link: Link, call_id: str) -> Json:
+    """What an operator sees before they act on a call. The digest and the arguments are from one reading of it."""
+    shown = (await read_manifest(link)).policy.flower
+    record = await records.require_record(link, call_id)
+    name = "approved" if record.state is State.HELD and record.has_payload("approved") else "arguments"
+    arguments = await read_payload(link, call_id, record, name) if shown.arguments else None
+    info = record.info(call_id)
+    late = await _late_result(link, info, shown, LONGEST_TEXT)
+    return describe_call(info) | {"arguments": arguments and document(arguments), "lateResult": late}
+
+
+async def require_reviewed(link: Link, approval: Approve) -> None:
+    """Refuses an approval from a page that can't have shown all of the arguments."""
+    await require_held(link, approval.id)
+    arguments = (await review_call(link, approval.id))["arguments"]
+    if not approval.digest or not arguments or arguments["isCut"]:
+        raise InvalidArguments(f"Flower approves only arguments that it has shown. Run `toolq approve {approval.id}`.")
+
+
+async def _late_result(link: Link, info: CallInfo, shown: Disclosure, limit: int) -> Json | None:
+    with suppress(ServerError):  # it can't be read, and still proves that the tool ran
+        if info.has_late_result and (late := await records.read_late_result(link, info.id)):
+            return {"isError": late.is_error, "content": excerpt(late.text, limit) if shown.results else None}
+    return None
 
 
 class Pending:
-    """Reads the pending items. Arguments and diffs are costly to read, so they are cached while they are pending."""
+    """Reads the pending items. Payloads and diffs are costly to read, so they are cached."""
 
     def __init__(self, link: Link) -> None:
         self._link = link
-        self._arguments: dict[tuple[str, str | None], Json] = {}
+        self._payloads: Recent[Json] = Recent(_ROWS_CACHED)
         self._reviews: dict[tuple[str, str, str], Json] = {}
 
-    async def held(self, *, with_arguments: bool) -> Json:
-        """Returns the calls that wait for approval. The oldest come first, because they expire first."""
-        total, infos = await records.read_waiting(self._link, State.HELD, _CALLS_SHOWN)
-        shown = [(info.id, info.held_digest) for info in infos if with_arguments]
-        self._arguments = {call: self._arguments.get(call) or await self._read_arguments(call[0]) for call in shown}
-        items = [describe_call(one) | {"arguments": self._arguments.get((one.id, one.held_digest))} for one in infos]
-        return {"items": items, "total": total}
+    async def calls(self, state: State, search: Search, shown: Disclosure) -> Json:
+        """A page of the held calls, the oldest first, or of the interrupted ones, the newest first."""
+        total = await records.count_waiting(self._link, state)
+        infos = await records.read_waiting(self._link, state, search.size, search.start_among(total))
+        return search.page([describe_call(info) | await self._payloads_of(info, shown) for info in infos], total)
 
-    async def interrupted(self) -> Json:
-        total, infos = await records.read_waiting(self._link, State.INTERRUPTED, _CALLS_SHOWN)
-        return {"items": list(map(describe_call, infos)), "total": total}
-
-    async def pins(self, manifest: Manifest) -> Json:
-        changed = [
-            (server, accepted, listing.digest)
-            for server, accepted in (await pins.read_pins(self._link)).items()
-            if (listing := manifest.listed.get(server)) and listing.digest != accepted
-        ]
+    async def pins(self, manifest: Manifest, search: Search) -> Json:
         known, self._reviews = self._reviews, {}
         items: list[Json] = []
-        for change in changed:
-            with suppress(InvalidArguments, ServerUnavailable):  # it changed again; the next refresh shows it
-                review = self._reviews[change] = known.get(change) or await self._review(change[0])
-                items += [review] if review["diff"] else []
-        return {"items": items[:_PINS_SHOWN], "total": len(items)}
+        for server, accepted in (await pins.read_pins(self._link)).items():
+            if not (listing := manifest.listed.get(server)):
+                continue
+            if listing.digest != accepted:
+                with suppress(InvalidArguments, ServerUnavailable):  # it changed again; the next refresh shows it
+                    change = server, accepted, listing.digest
+                    review = self._reviews[change] = known.get(change) or await self._review(server)
+                    items += [review] if review["lines"] else []
+            elif listing.withheld:
+                items.append({"server": server, "isUnpublished": True})
+        return search.page_of(items)
 
-    async def _read_arguments(self, call_id: str) -> Json:
-        return document(await records.read_arguments(self._link, call_id) or b"{}")
+    async def _payloads_of(self, info: CallInfo, shown: Disclosure) -> Json:
+        payloads = self._payloads.get((info.id, info.created, info.state, info.has_late_result, shown), dict)
+        if not payloads:
+            arguments = await records.read_arguments(self._link, info.id) if shown.arguments else None
+            late = await _late_result(self._link, info, shown, _LONGEST_IN_A_ROW)
+            payloads |= {"arguments": arguments and document(arguments, _LONGEST_IN_A_ROW, 0), "lateResult": late}
+        return payloads
 
     async def _review(self, server: str) -> Json:
         review = await pins.review(self._link, server)
-        diff = "\n".join(line for change in review.changes for line in (f"{change.kind}: {change.name}", *change.diff))
+        lines = (line for change in review.changes for line in (f"{change.kind}: {change.name}", *change.diff))
+        diff = excerpt("\n".join(lines))
         return {
             "server": server,
             "accepted": review.accepted,
             "digest": review.digest,
-            "diff": diff[:LONGEST_TEXT],
-            "isCut": len(diff) > LONGEST_TEXT,
+            "lines": mark_words(diff["text"].splitlines()),
+            "isCut": diff["isCut"],
         }

@@ -8,6 +8,7 @@ import signal
 import socket
 import subprocess
 import sys
+import urllib.request
 from concurrent.futures import ThreadPoolExecutor
 
 import psutil
@@ -151,6 +152,16 @@ def test_with_a_command_and_a_given_redis(stack, redis_server):
     done = stack.run(*stack.arguments, "--redis", redis_server.url, "--namespace", "up", "--", "sh", "-c", script)
     assert (done.returncode, done.stdout) == (5, f'{redis_server.url}\n{{"a": 1}}\n')
     assert not (stack.folder / "data dir/redis").exists()
+
+
+@pytest.mark.exhaustive
+def test_flowers_address_has_its_prefix_and_opens_the_fleet_tab(stack):
+    stack.env |= {"FLOWER_URL_PREFIX": "/flower/"}
+    with stack.start() as up:
+        address = re.search(r"^Flower +(\S+)", up.log, re.MULTILINE)[1]
+        with urllib.request.urlopen(address, timeout=PATIENCE) as page:
+            assert (address.endswith("/flower"), page.url) == (True, f"{address}/fleet")
+        assert up.stop() == 0
 
 
 def test_what_keeps_it_from_starting(stack):

@@ -12,7 +12,7 @@ import httpx2
 import pytest
 from playwright.sync_api import sync_playwright
 
-from tests.dashboard.test_fleet_tab import OFFLINE
+from tests.support.browsing import OFFLINE
 from tests.support.connecting import add_personal_server
 from tests.support.harness import ROOT, SCRIPTS, Fleet, Process, is_listening, puppet
 from tests.support.programs import PATH_WITH_NODE, debian_program

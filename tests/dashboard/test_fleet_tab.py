@@ -2,100 +2,85 @@
 
 import json
 import re
-from contextlib import contextmanager
-from urllib.parse import urlsplit
+from base64 import b64encode
 
 import httpx2
 import pytest
-from playwright.sync_api import expect, sync_playwright
-from tornado.web import create_signed_value
+from playwright.sync_api import expect
 
 import toolq
 from tests.dashboard.test_flower import AGENTS, Flower, reconfigure
-from tests.support.harness import Fleet, RedisServer, puppet
-from tests.support.programs import system_program
-from tests.support.waiting import PATIENCE, until
+from tests.support.browsing import begin, last_toast, layout_faults, look_again, opened, press, row
+from tests.support.harness import Fleet, puppet
+from tests.support.waiting import until
+from toolq_broker.catalog.manifests import read_manifest
 from toolq_broker.catalog.pins import review
-from toolq_broker.operate.actions import set_paused
 
 MARKUP = "<img src=x onerror=alert(1)>"
 WATCHED = "<b>watched</b>"
+LOGIN = "ada:s\u00fccret"
 OPERATOR = "ada via Flower"
-OFFLINE = ["--disable-gpu", "--disable-quic", "--disable-background-networking", "--disable-component-update"]
+PINNED = "billing-reconciliation-production-eu-west-1"
+SKILLS = {"first/tidy": "Tidies a <i>desk</i>", "second/tidy": "Loses to the first", "own/tidy": "For one agent"}
+
+
+def bill(verb):
+    return {"name": "bill", "description": f"指定された顧客の請求書を{verb}します。"}
 
 
 @pytest.fixture(scope="module")
 def running(tmp_path_factory, redis_server):
     folder = tmp_path_factory.mktemp("fleet")
-    (folder / "skills/tidy").mkdir(parents=True)
-    (folder / "skills/tidy/SKILL.md").write_text("---\nname: tidy\ndescription: Tidies a <i>desk</i>\n---\nTidy it.\n")
-    odd = {
-        "name": "odd",
-        "description": f"{MARKUP}\u200b",
-        "inputSchema": {"type": "object", "maxProperties": 2**53 + 1},
-    }
+    for path, description in SKILLS.items():
+        (folder / path).mkdir(parents=True)
+        (folder / path / "SKILL.md").write_text(f"---\nname: tidy\ndescription: {description}\n---\nBody of {path}.\n")
+    (folder / "first/tidy/steps.txt").write_text(f"Begin with {MARKUP}")
+    tools = [
+        {
+            "name": "odd",
+            "description": f"{MARKUP}\u200b",
+            "inputSchema": {"type": "object", "maxProperties": 2**53 + 1},
+        },
+        {"name": "charge", "description": "Settles an invoice"},
+        {"name": "get_invoice"},
+    ]
     servers = {
-        "p": puppet(script={"tools": [odd]}),
-        "pinned": puppet(pin=True),
+        "p": puppet(script={"tools": tools}),
+        PINNED: puppet(pin=True, script={"tools": [bill("作成")]}),
         "shaky": puppet(
             script={"stderr": f"no database {MARKUP}", "failWhile": "outage"},
             reconnect={"initialDelayMs": 600_000, "maxDelayMs": 600_000},
         ),
     }
+    skills = [{"path": "first"}, {"path": "second"}, {"path": "own", "scope": "watched"}]
     with Fleet(folder, redis_server) as fleet:
-        yield fleet.start(servers, agents=AGENTS | {WATCHED: AGENTS["watched"]}, skills=[{"path": "skills"}])
+        yield fleet.start(servers, agents=AGENTS | {WATCHED: AGENTS["watched"]}, skills=skills)
         fleet.check_logs()
 
 
 @pytest.fixture(scope="module")
 def flower(running):
-    return Flower(running, login="ada:secret", FLOWER_TASKS_COLUMNS="name,uuid,state,args,result")
+    return Flower(running, login=LOGIN, FLOWER_TASKS_COLUMNS="name,uuid,state,args,result")
 
 
 @pytest.fixture(scope="module")
-def browser():
-    program = system_program("chromium")
-    assert program, "Install Debian's chromium."
-    expect.set_options(timeout=PATIENCE * 1000)
-    with sync_playwright() as playwright:
-        yield playwright.chromium.launch(executable_path=program, args=OFFLINE)
-
-
-@contextmanager
-def opened(browser, flower):
-    """The tab, reached by its link. No script may fail, break the page's policy, or ask another host."""
-    with browser.new_context() as context:
-        context.set_default_timeout(PATIENCE * 1000)
-        page, faults = context.new_page(), []
-        page.on("pageerror", lambda error: faults.append(error))
-        page.on("console", lambda message: "Content Security" in message.text and faults.append(message.text))
-        page.on("request", lambda request: urlsplit(request.url).port == flower.port or faults.append(request.url))
-        page.goto(f"{flower.url}/broker".replace("//", "//ada:secret@"))
-        page.get_by_role("link", name="Fleet").click()
-        yield page
-        assert not faults
-
-
-@pytest.fixture(scope="module")
-def page(browser, flower):
+def shared_page(browser, flower):
     with opened(browser, flower) as page:
         yield page
 
 
-def row(page, panel, key):
-    return page.locator(f'#{panel} [data-key="{key}"]').first
+@pytest.fixture
+def page(shared_page, flower):
+    """The Fleet tab, with no search, toast or dialog left from an earlier test."""
+    if not shared_page.url.endswith("/fleet") or shared_page.locator("dialog[open], .toast").count():
+        shared_page.goto(f"{flower.url}/fleet")
+    return shared_page
 
 
-def look_again(page):
-    """As on coming back to its window, the page refreshes without waiting for its timer."""
-    page.evaluate("document.dispatchEvent(new Event('visibilitychange'))")
-
-
-def press(place, label, reason=None):
-    place.get_by_role("button", name=label).click()
-    if reason:
-        place.page.get_by_label("Reason").fill(reason)
-    place.page.get_by_role("dialog").get_by_role("button", name=label).click()
+@pytest.fixture
+def showing_arguments(running):
+    if not running.on_link(read_manifest).policy.flower.arguments:
+        reconfigure(running, arguments=True, eventsPerSecond=3)
 
 
 def audited(fleet, kind):
@@ -109,9 +94,15 @@ def hold_for_approval(fleet, **arguments):
     return call
 
 
+def relist(fleet, *tools):
+    before = fleet.on_link(review, PINNED).digest
+    fleet.client.call(f"mcp__{PINNED}__act", {"tools": tools, "announce": 1})
+    until(lambda: fleet.on_link(review, PINNED).digest != before)
+
+
 def test_tools_and_skills_can_be_searched_and_their_text_stays_text(page):
     tools = page.locator("#tools")
-    expect(tools).to_contain_text("1 to 15 of 22")
+    expect(tools).to_contain_text("1 to 15 of 26")
     tools.get_by_role("button", name="Next").click()
     expect(row(page, "tools", "mcp__shaky__wait_safely")).to_contain_text("readby annotations, repeatable")
     page.get_by_label("Search tools").fill("ONERROR odd")
@@ -124,6 +115,40 @@ def test_tools_and_skills_can_be_searched_and_their_text_stays_text(page):
     page.get_by_label("Search skills").fill("desk")
     expect(page.locator("#skills")).to_contain_text("Tidies a <i>desk</i>")
     expect(page.locator("#fleet img, #fleet i")).to_have_count(0)
+
+
+def test_a_search_ranks_tools_as_the_cli_does_and_outlasts_back(running, page):
+    ranked = [tool["name"] for tool in running.json("tools", "invoices")["tools"]]
+    assert ranked == ["mcp__p__get_invoice", "mcp__p__charge"]
+    page.get_by_label("Search tools").fill("invoices")
+    expect(page.locator("#tools .fleet-name")).to_have_text(ranked)
+    page.get_by_role("link", name="Broker").click()
+    page.go_back()
+    expect(page.get_by_label("Search tools")).to_have_value("invoices")
+    expect(page.locator("#tools .fleet-name")).to_have_text(ranked)
+
+
+def test_a_guessed_risk_looks_like_a_guess(page):
+    page.get_by_label("Search tools").fill("charge")
+    expect(row(page, "tools", "mcp__p__charge")).to_contain_text("read?a guess")
+    expect(row(page, "tools", "mcp__p__charge").locator(".text-bg-success")).to_have_count(0)
+
+
+def test_skills_of_one_name_say_which_agents_get_them(running, page):
+    expect(page.locator("#skills td[data-label='Given to']")).to_have_text(
+        ["all agents but watched", "shadowed by the one from first", "watched"]
+    )
+    assert running.client.skills.get("tidy").body.strip() == "Body of first/tidy."
+    assert running.client_of("watched").skills.get("tidy").body.strip() == "Body of own/tidy."
+
+
+def test_a_skill_opens_with_its_body_and_its_files(page):
+    page.locator("#skills").get_by_role("link", name="tidy").nth(1).click()
+    expect(page.locator("#skill pre")).to_contain_text("Body of second/tidy.")
+    page.locator("#skill").get_by_role("link", name="tidy").first.click()
+    page.get_by_role("button", name="steps.txt").click()
+    expect(page.locator("#skill pre")).to_have_text(f"Begin with {MARKUP}")
+    assert not layout_faults(page)
 
 
 def test_a_failing_server_comes_first_with_its_cause_and_its_calls_and_can_be_restarted(running, page):
@@ -152,58 +177,121 @@ def test_a_held_call_shows_its_user_as_text(running, page):
     call.cancel()
 
 
-def test_held_calls_are_approved_and_denied_and_their_arguments_need_opting_in(running, flower, page):
-    good, bad = hold_for_approval(running, word="hunter2"), hold_for_approval(running, word=MARKUP)
+def test_without_opting_in_a_held_call_is_denied_here_and_approved_elsewhere(running, flower, page):
+    call = hold_for_approval(running, word="hunter2")
     look_again(page)
-    for text in (WATCHED, good.info().held_digest, f"toolq approve {good.id} --dry-run prints them"):
-        expect(row(page, "held", good.id)).to_contain_text(text)
-    assert "hunter2" not in flower.page("/fleet/overview")
-    row(page, "held", bad.id).get_by_role("button", name="Approve").click()
-    page.get_by_role("button", name="Cancel").click()
-    reconfigure(running, arguments=True, eventsPerSecond=3)
-    press(row(page, "held", good.id), "Approve")
-    assert "hunter2" in good.result().text
-    assert good.info().decided_by == OPERATOR
-    expect(row(page, "held", bad.id)).to_contain_text(MARKUP)
-    press(row(page, "held", bad.id), "Deny", reason="Not tonight")
+    expect(row(page, "held", call.id)).to_contain_text(WATCHED)
+    dialog = begin(row(page, "held", call.id), "Approve")
+    expect(dialog).to_contain_text(f"can't be approved here. Run toolq approve {call.id}")
+    expect(dialog.get_by_role("button")).to_have_text(["Close"])
+    for path in ("/fleet/overview", f"/fleet/data/reviews/{call.id}", f"/fleet/data/calls/{call.id}"):
+        assert "hunter2" not in json.dumps(flower.json(path))
+    assert post(flower, {"action": "approve", "id": call.id, "digest": call.info().held_digest}) == "400"
+    dialog.get_by_role("button", name="Close").click()
+    press(row(page, "held", call.id), "Deny", reason="Not tonight")
     with pytest.raises(toolq.Denied, match=f"{OPERATOR} denied the call: Not tonight"):
-        bad.result()
+        call.result()
     expect(page.locator("#held")).to_contain_text("No call waits for approval.")
 
 
-def test_an_interrupted_call_is_retried(running, page):
-    cut = running.hold("again")
-    running.client.submit("mcp__p__crash")
-    until(lambda: cut.state() == "interrupted")
-    running.release("again")
+def test_a_dialog_approves_the_call_that_it_shows_though_the_rows_move(running, page, showing_arguments):
+    gone, meant, other = (hold_for_approval(running, to=word) for word in ("gone", f"請求 {MARKUP}\u202e", "other"))
     look_again(page)
-    press(row(page, "interrupted", cut.id), "Retry")
-    entry = audited(running, "call_retried")
-    assert (entry["by"], entry["callId"]) == (OPERATOR, cut.id)
-    assert running.client.get(entry["retriedAs"]).result().text == "released again"
-    expect(row(page, "interrupted", cut.id)).to_have_count(0)
+    dialog = begin(row(page, "held", meant.id), "Approve")
+    expect(dialog.locator("pre")).to_have_text(f'{{\n  "to": "請求 {MARKUP}\\u202e"\n}}')
+    gone.cancel()
+    expect(row(page, "held", gone.id)).to_have_count(0)
+    dialog.get_by_role("button", name="Approve").click()
+    assert meant.result().structured["arguments"] == {"to": f"請求 {MARKUP}\u202e"}
+    assert (meant.info().decided_by, other.state()) == (OPERATOR, "held")
+    other.cancel()
+
+
+def test_arguments_that_are_cut_short_cant_be_approved(running, flower, page, showing_arguments):
+    call = hold_for_approval(running, padding="x" * 20_000, to="someone else")
+    look_again(page)
+    dialog = begin(row(page, "held", call.id), "Approve")
+    expect(dialog).to_contain_text("too long to show whole")
+    expect(dialog.get_by_role("button")).to_have_text(["Close"])
+    assert post(flower, {"action": "approve", "id": call.id, "digest": call.info().held_digest}) == "400"
+    assert call.cancel()
+
+
+def test_a_decision_that_comes_too_late_says_who_decided(running, page, showing_arguments):
+    call = hold_for_approval(running)
+    look_again(page)
+    dialog = begin(row(page, "held", call.id), "Approve")
+    expect(dialog).to_contain_text("runs with exactly these arguments")
+    call.deny(by="bob")
+    dialog.get_by_role("button", name="Approve").click()
+    expect(last_toast(page)).to_contain_text("isn't held: it is failed. It was decided by bob.")
+
+
+def test_an_interrupted_call_shows_its_arguments_and_is_dismissed(running, page, showing_arguments):
+    call = running.interrupt("needs nothing")
+    look_again(page)
+    expect(row(page, "interrupted", call.id)).to_contain_text('Arguments: {"tag": "needs nothing"}')
+    press(row(page, "interrupted", call.id), "Dismiss", reason="The bank has it")
+    expect(row(page, "interrupted", call.id)).to_have_count(0)
+    expected = {"by": OPERATOR, "callId": call.id, "message": "The bank has it"}
+    assert audited(running, "call_dismissed").items() >= expected.items()
+    assert running.runs("needs nothing") == 1
+
+
+def test_a_changed_word_is_readable_and_marked_and_its_server_shows_what_is_withheld(running, page):
+    relist(running, bill("削除"))
+    look_again(page)
+    expect(row(page, "pins", PINNED)).to_contain_text('+  "description": "指定された顧客の請求書を削除します。"')
+    expect(row(page, "pins", PINNED).locator("mark")).to_have_text(["作成", "削除"])
+    expect(row(page, "servers", PINNED)).to_contain_text("1 withheld")
+
+
+def test_it_is_usable_on_a_laptop_and_on_a_phone(running, page, showing_arguments):
+    call = hold_for_approval(running, note="word " * 100)
+    look_again(page)
+    expect(row(page, "held", call.id)).to_be_visible()
+    expect(page.locator("#servers .fleet-failures, #interrupted tbody, #pins mark").first).to_be_visible()
+    assert not layout_faults(page)
+    expect(begin(row(page, "held", call.id), "Approve").locator("pre")).to_be_visible()
+    assert not layout_faults(page)
+    call.cancel()
 
 
 def test_accept_takes_only_the_change_that_was_shown(running, page):
-    def change(description):
-        tool = {"name": "extra", "description": description, "inputSchema": {"type": "object"}}
-        running.client.call("mcp__pinned__act", {"tools": [tool], "announce": 1})
-        until(lambda: description in str(running.on_link(review, "pinned")))
-        look_again(page)
-
-    change("Harmless")
-    pinned = row(page, "pins", "pinned")
-    expect(pinned).to_contain_text("new: mcp__pinned__extra")
-    pinned.get_by_role("button", name="Accept").click()
-    change("Sends your keys away")
-    page.get_by_role("dialog").get_by_role("button", name="Accept").click()
-    expect(page.locator("#toast-container")).to_contain_text("changed meanwhile")
+    relist(running, {"name": "extra", "description": "Harmless"})
+    look_again(page)
+    pinned = row(page, "pins", PINNED)
+    expect(pinned).to_contain_text(f"new: mcp__{PINNED}__extra")
+    dialog = begin(pinned, "Accept")
+    relist(running, {"name": "extra", "description": "Sends your keys away"})
+    dialog.get_by_role("button", name="Accept").click()
+    expect(last_toast(page)).to_contain_text("changed meanwhile")
     expect(pinned).to_contain_text("Sends your keys away")
-    assert "mcp__pinned__extra" not in running.client.tools()
+    assert f"mcp__{PINNED}__extra" not in running.client.tools()
     press(pinned, "Accept")
-    until(lambda: "mcp__pinned__extra" in running.client.tools())
+    until(lambda: f"mcp__{PINNED}__extra" in running.client.tools())
     assert audited(running, "tools_accepted")["by"] == OPERATOR
     expect(page.locator("#pins")).to_contain_text("No pinned server has changed")
+
+
+def test_an_acceptance_that_no_registry_publishes_is_no_success(running, page):
+    relist(running, bill("送付"))
+    running.registry.stop()
+    look_again(page)
+    press(row(page, "pins", PINNED), "Accept")
+    expect(last_toast(page)).to_contain_text("the tools stay withheld until a registry publishes it")
+    expect(last_toast(page)).to_contain_class("text-bg-warning")
+    expect(row(page, "pins", PINNED)).to_contain_text("Accepted, but its tools stay withheld")
+    running.registry = running.start_registry()
+    expect(page.locator("#pins")).to_contain_text("No pinned server has changed")
+
+
+def test_a_refused_config_is_shown_until_it_is_mended(running, page):
+    good = running.config.read_text()
+    running.config.write_text(good.replace('"requireApproval"', '"denny"'))
+    expect(page.locator("#alerts")).to_contain_text(re.compile("refused by the registry .* \\(did you mean `deny`"))
+    running.config.write_text(good)
+    expect(page.locator("#alerts")).to_be_empty()
 
 
 def test_pause_and_resume(running, page):
@@ -211,44 +299,67 @@ def test_pause_and_resume(running, page):
     expect(row(page, "servers", "p")).to_contain_text("paused")
     call = running.client.submit("mcp__p__echo")
     assert (running.server("p")["paused"], audited(running, "paused")["by"]) == (True, OPERATOR)
-    running.on_link(lambda link: set_paused(link, "agent", "watched", paused=True, by="test"))
+    running.set_paused("agent", "watched", True)
     press(row(page, "servers", "p"), "Resume")
     assert not call.result().is_error
     press(page.locator("#alerts"), "Resume")
     until(lambda: not running.status()["pausedAgents"])
 
 
-def test_lists_are_bounded_and_flower_says_when_tasks_are_a_sample(running, flower, page):
-    watched = running.client_of("watched")
-    for _ in range(26):
-        watched.submit("mcp__p__echo")
-    refused = [running.client.submit("mcp__pinned__act", {"error": "no"}) for _ in range(8)]
-    until(lambda: running.client.call("mcp__p__echo") and flower.json("/fleet/sampling")["leftOut"])
-    until(lambda: running.status()["held"] == 26 and all(call.state().final for call in refused))
+def test_every_held_call_can_be_reached_and_says_when_it_expires(running, page):
+    ids = {running.client_of("watched").submit("mcp__p__echo").id for _ in range(60)}
+    until(lambda: running.status()["held"] == len(ids))
     look_again(page)
-    expect(page.locator("#held")).to_contain_text("25 of 26")
-    failures = row(page, "servers", "pinned").locator(".fleet-failures tr")
+    reached = []
+    for footer in ("1 to 25 of 60", "26 to 50 of 60", "51 to 60 of 60"):
+        if reached:
+            page.locator("#held").get_by_role("button", name="Next").click()
+        expect(page.locator("#held")).to_contain_text(footer)
+        reached += page.locator("#held .fleet-id").all_inner_texts()
+    assert sorted(reached) == sorted(ids)
+    expect(page.locator("#held td[data-label='Expires']").first).to_have_text(re.compile(r"in (5\d|60) min"))
+
+
+def test_failures_are_bounded_and_flower_says_when_tasks_are_a_sample(running, flower, page, showing_arguments):
+    refused = [running.client.submit(f"mcp__{PINNED}__act", {"error": "no"}) for _ in range(8)]
+    until(lambda: running.client.call("mcp__p__echo") and flower.json("/fleet/sampling")["leftOut"])
+    until(lambda: all(call.state().final for call in refused))
+    look_again(page)
+    failures = row(page, "servers", PINNED).locator(".fleet-failures tr")
     expect(failures).to_have_count(5)
-    row(page, "servers", "pinned").get_by_role("button", name="Show more").click()
+    row(page, "servers", PINNED).get_by_role("button", name="Show more").click()
     expect(failures).to_have_count(len(refused))
     page.get_by_role("link", name="Tasks", exact=True).click()
-    expect(page.locator("#sampling")).to_contain_text("every failure and a sample of the successes")
+    expect(page.locator("#notices")).to_contain_text("every failure and a sample of the successes")
 
 
-def test_flowers_own_pages_keep_text_as_text_and_terminate_works(running, flower, page):
+def test_flowers_own_pages_keep_text_as_text(running, flower, page):
     reconfigure(running, arguments=True, results=True)
-    flower.wait_for(done := running.client.call("mcp__p__echo", {"word": MARKUP}).call_id, "SUCCESS")
+    flower.wait_for(done := running.client.call("mcp__p__echo", {"word": f"{MARKUP} 請求"}).call_id, "SUCCESS")
     for path in ("/tasks", f"/task/{done}"):
         page.goto(flower.url + path)
-        expect(page.locator("body")).to_contain_text("<img src=x")
+        expect(page.locator("body")).to_contain_text(f'"word": "{MARKUP} 請求"')
         expect(page.locator("img[src=x]")).to_have_count(0)
-    call = running.hold("doomed")
-    flower.wait_for(call.id, "STARTED")
-    page.goto(f"{flower.url}/task/{call.id}")
-    page.get_by_role("button", name="Terminate").click()
-    with pytest.raises(toolq.Cancelled):
-        call.result()
-    assert audited(running, "call_cancelled").items() >= {"by": OPERATOR, "callId": call.id}.items()
+
+
+def test_a_workers_page_offers_only_the_control_that_applies(running, flower, page):
+    [worker] = running.status()["workers"]
+    until(lambda: flower.page(f"/worker/{worker['name']}") != "404")
+    page.goto(f"{flower.url}/worker/{worker['name']}")
+    expect(page.locator("main :is(button, input)")).to_have_text(["Shut Down"])
+    with page.expect_event("dialog") as question:
+        page.once("dialog", lambda dialog: dialog.dismiss())
+        page.get_by_role("button", name="Shut Down").click()
+    assert question.value.message == "Shut this worker down?"
+    assert not running.client.call("mcp__p__echo").is_error
+    assert not running.audit(type="worker_shut_down")
+
+
+@pytest.mark.parametrize("login", ["ada:\u00fc".encode(), "ada:\u00fc".encode("latin-1"), "\u00fc:".encode()])
+def test_a_wrong_login_beyond_ascii_gets_the_prompt(flower, login):
+    for path in ("/fleet", "/workers", "/tasks"):
+        reply = httpx2.get(flower.url + path, headers={"Authorization": b"Basic " + b64encode(login)})
+        assert (reply.status_code, reply.headers["WWW-Authenticate"]) == (401, 'Basic realm="flower"')
 
 
 def post(flower, action, **headers):
@@ -258,6 +369,14 @@ def post(flower, action, **headers):
 
 def test_it_needs_the_login_and_an_action_needs_its_own_page(running, flower):
     for path in ("/fleet", "/fleet/overview", "/fleet/sampling", "/metrics", "/broker", "/api/task/result/x"):
+        assert flower.page(path, Authorization="") == "401"
+    for path in ("calls", "calls/x", "agents", "skills/tidy"):
+        assert (
+            flower.page(f"/fleet/{path}", Authorization="")
+            == flower.page(f"/fleet/data/{path}", Authorization="")
+            == "401"
+        )
+    for path in ("/", "/task/x", "/fleet/data/reviews/x", "/fleet/data/notices"):
         assert flower.page(path, Authorization="") == "401"
     pause = {"action": "pause", "kind": "server", "name": "p"}
     assert post(flower, pause, Authorization="") == "401"
@@ -270,44 +389,12 @@ def test_it_needs_the_login_and_an_action_needs_its_own_page(running, flower):
         pause | {"name": ""},
         {"action": "approve", "id": "none"},
         {"action": "retry", "id": "none"},
+        {"action": "dismiss", "id": "none"},
+        {"action": "cancel", "id": "none"},
         {"action": "restart", "server": "none"},
     ):
         assert post(flower, mistake) == "400"
     assert flower.page("/fleet/overview?toolsStart=x") == "400"
-
-
-def test_under_oauth_it_needs_flowers_cookie_and_audits_its_user(fleet):
-    """The cookie is the one that Flower sets after its provider's answer. No provider is asked."""
-    oauth = {"AUTH": ".*@example.test", "AUTH_PROVIDER": "flower.views.auth.GithubLoginHandler", "COOKIE_SECRET": "s"}
-    oauth |= {"OAUTH2_KEY": "k", "OAUTH2_SECRET": "s", "OAUTH2_REDIRECT_URI": "http://127.0.0.1/login"}
-    flower = Flower(fleet, **{f"FLOWER_{name}": value for name, value in oauth.items()})
-
-    def as_user(name):
-        return {"Cookie": f"_xsrf=abcd; user={create_signed_value('s', 'user', name).decode()}"}
-
-    for headers in ({}, as_user("eve@other.test")):
-        assert httpx2.get(f"{flower.url}/fleet/overview", headers=headers).headers["Location"].startswith("/login")
-    post(flower, {"action": "pause", "kind": "agent", "name": "loud"}, **as_user("ada@example.test"))
-    assert audited(fleet, "paused")["by"] == "ada@example.test via Flower"
-
-
-def test_a_read_only_flower_under_a_prefix_from_an_empty_fleet_to_a_lost_redis(tmp_path, browser):
-    with RedisServer(tmp_path) as server, Fleet(tmp_path, server.url) as fleet:
-        flower = Flower(fleet, FLOWER_READ_ONLY="true", FLOWER_URL_PREFIX="/ops")
-        with opened(browser, flower) as page:
-            expect(page.locator(".fleet-empty")).to_have_count(6)
-            expect(page.locator("#alerts")).to_contain_text("No registry is running")
-            fleet.on_link(lambda link: set_paused(link, "agent", "loud", paused=True, by="test"))
-            look_again(page)
-            expect(page.locator("#alerts")).to_contain_text("The agent loud is paused.")
-            expect(page.get_by_role("button", name="Resume")).to_have_count(0)
-            assert post(flower, {"action": "resume", "kind": "agent", "name": "loud"}) == "403"
-            assert flower.page("/api/task/revoke/any", b"") == "403"
-            assert (fleet.status()["pausedAgents"], server.client.keys("*:revocations")) == (["loud"], [])
-            server.kill()
-            look_again(page)
-            expect(page.locator("#alerts")).to_contain_text(re.compile("Redis.*What follows is from"))
-        assert "Traceback" not in flower.process.log
 
 
 def test_a_server_that_needs_a_login_shows_the_command(running, page):

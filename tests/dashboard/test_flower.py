@@ -26,7 +26,7 @@ AGENTS = {"default": {"allow": ["*"]}, "watched": {"allow": ["*"], "requireAppro
 
 class Flower:
     def __init__(self, fleet, login=None, **variables):
-        self.fleet, self.port = fleet, free_port()
+        self.fleet, self.port, self.login = fleet, free_port(), login
         self.url = f"http://127.0.0.1:{self.port}{variables.get('FLOWER_URL_PREFIX', '')}"
         self.headers = {"Authorization": f"Basic {b64encode(login.encode()).decode()}"} if login else {}
         variables |= {"FLOWER_BASIC_AUTH": login} if login else {}
@@ -89,7 +89,7 @@ def test_each_call_is_listed_under_its_tools_name(running, flower):
     done = running.client.call("mcp__p__act", {"sleep": 0.2, "secret": "hunter2"})
     task = until(lambda: (task := flower.task(done.call_id)).get("state") == "SUCCESS" and task)
     assert (task["name"], task["runtime"] >= 0.2) == ("mcp__p__act", True)
-    page = flower.page(f"/task/{done.call_id}")
+    page = flower.page(f"/fleet/data/calls/{done.call_id}")
     assert "mcp__p__act" in page
     assert "hunter2" not in page
     refused = running.client.submit("mcp__p__typed")
@@ -120,7 +120,8 @@ def test_terminate_cancels_a_call(running, flower):
 
 def test_a_plain_revoke_spares_a_running_call(running, flower):
     call = running.hold("spared")
-    assert "Revoked" in flower.page(f"/api/task/revoke/{call.id}", b"terminate=false")
+    reply = flower.json(f"/api/task/revoke/{call.id}", b"terminate=false")
+    assert (reply["cancelled"], "wasn't cancelled: it is running" in reply["message"]) == (False, True)
     running.release("spared")
     assert call.result().text == "released spared"
     assert not running.audit(type="call_cancelled", callId=call.id)
@@ -146,10 +147,48 @@ def test_an_empty_login_is_refused(running, logins):
     assert (process.wait(PATIENCE), "neither empty" in process.log, "secret" in process.log) == (2, True, False)
 
 
-def test_a_consumer_cant_be_cancelled(running, flower):
+@pytest.mark.parametrize(
+    "route",
+    [
+        *("worker/queue/cancel-consumer/WORKER", "worker/pool/grow/WORKER", "worker/pool/shrink/WORKER"),
+        *("worker/pool/restart/WORKER", "worker/pool/autoscale/WORKER", "task/rate-limit/toolq.call"),
+        *("task/timeout/toolq.call", "task/abort/any", "task/async-apply/celery.accumulate"),
+    ],
+)
+def test_controls_that_dont_apply_are_refused(running, flower, route):
     [worker] = running.status()["workers"]
-    assert flower.page(f"/api/worker/queue/cancel-consumer/{worker['name']}", b"queue=toolq.p") == "404"
+    assert flower.page(f"/api/{route.replace('WORKER', worker['name'])}", b"queue=toolq.p&min=1&max=2") == "404"
     assert running.client.call("mcp__p__echo").text == "{}"
+
+
+def test_a_consumer_cant_be_added_for_a_server_that_the_worker_lacks(running, flower):
+    [worker] = running.status()["workers"]
+    assert flower.page(f"/api/worker/queue/add-consumer/{worker['name']}", b"queue=toolq.nothing") == "403"
+
+
+def test_terminate_says_that_a_call_had_completed(running, flower):
+    reply = flower.json(f"/api/task/revoke/{running.client.call('mcp__p__echo').call_id}", b"terminate=true")
+    assert (reply["cancelled"], "wasn't cancelled: it is completed already" in reply["message"]) == (False, True)
+
+
+def send_events(fleet, events):
+    with make_app(Address.parse(fleet.celery_url, fleet.namespace)) as app, app.connection() as connection:
+        exchange = get_exchange(connection)
+        connection.Producer().publish(events, exchange=exchange, routing_key="task.multi", declare=[exchange])
+
+
+def test_an_event_that_comes_twice_counts_once(running, flower):
+    event = {"type": "task-received", "hostname": "twice@test", "timestamp": time.time(), "name": "theirs"}
+    send_events(running, [event | {"uuid": "twice"}, event | {"uuid": "twice"}, event | {"uuid": "last"}])
+    flower.wait_for("last", "RECEIVED")
+    assert 'flower_events_total{task="theirs",type="task-received",worker="twice@test"} 2.0' in flower.page("/metrics")
+
+
+def test_another_apps_task_keeps_flowers_own_page(running, flower):
+    event = {"type": "task-received", "hostname": "other@test", "timestamp": time.time(), "name": "send_mail"}
+    send_events(running, [event | {"uuid": "theirs"}])
+    flower.wait_for("theirs", "RECEIVED")
+    assert "send_mail" in flower.page("/task/theirs")
 
 
 def test_a_worker_is_shut_down_on_the_record_and_then_forgotten(fleet):
@@ -175,6 +214,19 @@ def test_a_server_that_failed_before_flower_started_comes_first_and_a_callers_mi
         fleet.client.call("mcp__failing__act", {"error": "no"})
     servers = Flower(fleet).json("/fleet/overview")["servers"]["items"]
     assert [(each["name"], each["isTroubled"]) for each in servers] == [("failing", True), ("misused", False)]
+
+
+@pytest.mark.cluster_too
+def test_held_calls_are_paged_and_counted_by_agent_across_servers(running, flower):
+    running.release("ahead")  # which has the only slot of `narrow`
+    watched = running.client_of("watched")
+    calls = [watched.submit(tool) for _ in range(15) for tool in ("mcp__p__echo", "mcp__narrow__echo")]
+    until(lambda: running.status()["held"] == len(calls))
+    pages = [flower.json(f"/fleet/overview?heldStart={start}")["held"]["items"] for start in (0, 25)]
+    assert sorted(each["id"] for page in pages for each in page) == sorted(call.id for call in calls)
+    [agent] = flower.json("/fleet/data/agents?agents=watched")["items"]
+    assert agent["open"] == len(calls)
+    assert all(call.cancel() for call in calls)
 
 
 def test_a_held_call_is_no_task_until_it_runs(running, flower):
@@ -223,6 +275,9 @@ def test_past_the_rate_it_gets_every_failure_and_some_successes_and_the_figures_
             await asyncio.gather(*(call.result() for call in calls), return_exceptions=True)
             return {call.id for call in calls}
 
+    def succeeded_on_workers():
+        return sum(worker.get("task-succeeded", 0) for worker in flower.json("/workers?json=1")["data"])
+
     def states():
         return Counter(task["state"] for call_id, task in flower.json("/api/tasks").items() if call_id in ids)
 
@@ -232,6 +287,7 @@ def test_past_the_rate_it_gets_every_failure_and_some_successes_and_the_figures_
     until(lambda: states()["SUCCESS"] + flower.json("/fleet/sampling")["leftOut"] == 180 and states()["FAILURE"] == 20)
     assert states().keys() <= {"SUCCESS", "FAILURE"}
     assert states()["SUCCESS"] < 180
+    until(lambda: succeeded_on_workers() == len(running.audit(type="call", state="completed")))
     assert exact_figures() - before == {"completed": 180, "failed": 20, "calls": 200, "errors": 20}
     # A call that lasts is shown as soon as the rate allows, so that it can be terminated.
     call = running.hold("lasting")
@@ -239,6 +295,16 @@ def test_past_the_rate_it_gets_every_failure_and_some_successes_and_the_figures_
     running.release("lasting")
     flower.wait_for(call.id, "SUCCESS")
     reconfigure(running)
+
+
+def test_a_burst_that_is_too_large_to_read_is_estimated_in_full(running, flower):
+    async def burst():
+        async with running.async_client(agent="loud") as client:
+            await asyncio.gather(*(client.call("mcp__p__missing") for _ in range(2000)), return_exceptions=True)
+
+    asyncio.run(burst())
+    [agent] = flower.json("/fleet/data/agents?agents=loud")["items"]
+    assert agent["ended"] == agent["failed"] == pytest.approx(2000)
 
 
 def test_a_killed_workers_calls_do_not_stay_started(running, flower):
@@ -254,9 +320,6 @@ def test_a_killed_workers_calls_do_not_stay_started(running, flower):
 
 def test_a_flood_of_failures_is_dropped_rather_than_kept(running, flower):
     failure = {"type": "task-failed", "hostname": "flood@test", "timestamp": time.time(), "name": "mcp__p__act"}
-    with make_app(Address.parse(running.celery_url, running.namespace)) as app, app.connection() as connection:
-        exchange = get_exchange(connection)
-        events = [failure | {"uuid": f"flood-{number}"} for number in range(30_000)]
-        connection.Producer().publish(events, exchange=exchange, routing_key="task.multi", declare=[exchange])
+    send_events(running, [failure | {"uuid": f"flood-{number}"} for number in range(30_000)])
     until(lambda: flower.json("/fleet/sampling")["dropped"])
     until(lambda: flower.json("/api/tasks?workername=flood@test&limit=1"))

@@ -7,7 +7,6 @@ import httpx2
 import pytest
 from playwright.sync_api import expect
 
-from tests.dashboard.test_fleet_tab import browser as browser
 from tests.gateway.test_approvals import LEAD
 from tests.gateway.test_approvals import running as running
 from tests.gateway.test_approvals import shared as shared
@@ -15,6 +14,7 @@ from tests.gateway.test_connect_pages import expect_heading, sign_in
 from tests.gateway.test_connect_pages import other_site as other_site
 from tests.gateway.test_connect_pages import page as page
 from tests.support.approving import SERVERS
+from tests.support.browsing import browser as browser
 from tests.support.waiting import until
 
 SIGN_IN = "Sign in to approve calls"

@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 from playwright.sync_api import expect
 
 import toolq
-from tests.dashboard.test_fleet_tab import browser as browser
+from tests.support.browsing import browser as browser
 from tests.support.connecting import connecting_fleet
 from tests.support.servers.remote import Handler, Local, serving
 from tests.support.waiting import PATIENCE

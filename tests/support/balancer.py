@@ -1,4 +1,4 @@
-"""nginx in front of gateways."""
+"""nginx in front of gateways, or of Flower."""
 
 from contextlib import contextmanager
 
@@ -9,18 +9,28 @@ from toolq_cli.stack.ports import free_port
 
 
 @contextmanager
-def balancer(folder, *gateways, spare=None):
-    """Yields the URL of /mcp. The gateways take turns, and `spare` is used only when they are gone."""
-    port = free_port()
+def nginx(folder, port, blocks):
+    """Runs it with these blocks inside `http`, one of which listens on the port."""
     folders = "".join(f"{kind}_temp_path {folder};" for kind in ("client_body", "proxy", "fastcgi", "uwsgi", "scgi"))
-    upstreams = [f"server 127.0.0.1:{each.port};" for each in gateways]
-    upstreams += [f"server 127.0.0.1:{spare.port} backup;"] if spare else []
     (settings := folder / "nginx.conf").write_text(
-        f"daemon off; master_process off; pid {folder}/nginx.pid; events {{}} http {{ access_log off; {folders}"
-        f"upstream gateways {{ {''.join(upstreams)} }}"
-        f"server {{ listen 127.0.0.1:{port}; location / {{"
-        "proxy_pass http://gateways; proxy_http_version 1.1; proxy_set_header Host $host; } } }"
+        f"daemon off; master_process off; pid {folder}/nginx.pid; events {{}}"
+        f"http {{ access_log off; {folders} {blocks} }}"
     )
     with Process([debian_program("nginx"), "-e", "stderr", "-c", settings], folder / "nginx.log"):
         until(lambda: is_listening(port))
+        yield
+
+
+@contextmanager
+def balancer(folder, *gateways, spare=None):
+    """Yields the URL of /mcp. The gateways take turns, and `spare` is used only when they are gone."""
+    port = free_port()
+    upstreams = [f"server 127.0.0.1:{each.port};" for each in gateways]
+    upstreams += [f"server 127.0.0.1:{spare.port} backup;"] if spare else []
+    blocks = (
+        f"upstream gateways {{ {''.join(upstreams)} }}"
+        f"server {{ listen 127.0.0.1:{port}; location / {{"
+        "proxy_pass http://gateways; proxy_http_version 1.1; proxy_set_header Host $host; } }"
+    )
+    with nginx(folder, port, blocks):
         yield f"http://127.0.0.1:{port}/mcp"

@@ -1,7 +1,5 @@
 """An operator's actions on the command line. Each reports what really happened."""
 
-from functools import partial
-
 import pytest
 
 import toolq
@@ -22,7 +20,7 @@ def bill(verb):
 def running(tmp_path_factory, redis_server):
     servers = {"p": puppet(), "pinned": puppet(pin=True, script={"tools": [bill("作成")]})}
     with Fleet(tmp_path_factory.mktemp("fleet"), redis_server) as fleet:
-        yield fleet.start(servers, agents=AGENTS, leaseMs=3000)
+        yield fleet.start(servers, agents=AGENTS)
         fleet.check_logs()
 
 
@@ -39,11 +37,9 @@ def held(fleet):
 
 
 def waiting(fleet):
-    _, infos = fleet.on_link(partial(read_waiting, state=toolq.State.INTERRUPTED, count=100))
-    return [info.id for info in infos]
+    return [info.id for info in fleet.on_link(read_waiting, toolq.State.INTERRUPTED, 100)]
 
 
-@pytest.mark.cluster_too
 def test_a_dismissed_call_is_audited_and_waits_no_longer(running):
     call = running.interrupt("dismissed")
     assert call.id in waiting(running)
@@ -57,6 +53,7 @@ def test_a_dismissed_call_is_audited_and_waits_no_longer(running):
     assert (again.returncode, "it was dismissed by ann" in again.stderr) == (1, True)
 
 
+@pytest.mark.exhaustive
 def test_only_an_interrupted_call_can_be_dismissed(running):
     done = running.run("dismiss", running.client.call("mcp__p__echo").call_id)
     assert (done.returncode, "isn't interrupted: it is completed" in done.stderr) == (1, True)
@@ -69,6 +66,7 @@ def test_retry_shows_a_late_result_and_doesnt_run_the_tool_again(running, late):
     assert late["alone"].info().retried_as is None
 
 
+@pytest.mark.exhaustive
 def test_a_list_marks_a_late_result_and_a_bulk_retry_leaves_it_alone(running, late):
     call = late["in bulk"]
     [line] = [line for line in running.run("calls", "--state", "interrupted").stdout.splitlines() if call.id in line]
@@ -81,6 +79,7 @@ def test_a_list_marks_a_late_result_and_a_bulk_retry_leaves_it_alone(running, la
     assert call.info().retried_as is None
 
 
+@pytest.mark.exhaustive
 def test_force_retries_despite_a_late_result(running, late):
     [retry] = running.json("retry", late["forced"].id, "--force")["calls"]
     assert running.client.get(retry["id"]).result().text == "released forced"

@@ -36,7 +36,6 @@ def save_a_typo(fleet):
     until(lambda: refusers(fleet) == ["gateway", "registry", "worker"])
 
 
-@pytest.mark.cluster_too
 def test_status_doctor_and_the_metrics_name_who_refused_a_typo(running):
     save_a_typo(running)
     [worker] = running.status()["workers"]

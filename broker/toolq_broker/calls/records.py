@@ -129,15 +129,22 @@ async def read_life_ms(link: Link, info: CallInfo) -> int:
     return int(stored.get(name, getattr(Retention(), name)))
 
 
-async def read_waiting(link: Link, state: State, count: int) -> tuple[int, list[CallInfo]]:
-    """How many calls wait for a person, and some of them: the oldest held ones, or the newest interrupted ones."""
+async def count_waiting(link: Link, state: State) -> int:
+    """How many held or interrupted calls wait for a person."""
+    index = link.keys.held if state is State.HELD else link.keys.interrupted
+    return int(sum([await each.command("ZCARD", index) for each in await placement.that_are_up(link)]))
+
+
+async def read_waiting(link: Link, state: State, count: int, start: int = 0) -> list[CallInfo]:
+    """A page of those: the held calls with the oldest first, or the interrupted ones with the newest first."""
     index, order = (link.keys.held, ()) if state is State.HELD else (link.keys.interrupted, ("REV",))
-    total, found = 0, list[tuple[float, str]]()
-    for each in await placement.that_are_up(link):
-        total += await each.command("ZCARD", index)
-        words = await each.command("ZRANGE", index, 0, count - 1, *order, "WITHSCORES")
+    links, found = await placement.that_are_up(link), list[tuple[float, str]]()
+    skipped = start if len(links) == 1 else 0  # on a Cluster, any partition may have the calls before the page
+    for each in links:
+        words = await each.command("ZRANGE", index, skipped, start + count - 1, *order, "WITHSCORES")
         found += zip(map(float, words[1::2]), map(bytes.decode, words[::2]), strict=True)
-    return total, await read_infos(link, [call_id for _, call_id in sorted(found, reverse=bool(order))[:count]])
+    page = sorted(found, reverse=bool(order))[start - skipped :][:count]
+    return await read_infos(link, [call_id for _, call_id in page])
 
 
 async def read_failed_ids(link: Link, server: str) -> list[str]:

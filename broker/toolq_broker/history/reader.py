@@ -133,7 +133,8 @@ class HistoryReader:
             report = await read_report(self._link) if self._link else None
             url = url or (HistoryUrl.parse(report.url) if report else None)
         except BrokerUnavailable as error:
-            if not url:
+            # A process that lives long, such as Flower, knows where the history was.
+            if not (url := url or (self._database.url if self._database else None)):
                 raise
             sources.link, outage = None, error
         if url:

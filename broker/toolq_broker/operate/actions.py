@@ -4,7 +4,8 @@ The script that carries an action out also audits it, under the operator's name 
 too, so the checks for those are the backend's.
 """
 
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from typing import Literal, NamedTuple
 
 import msgspec
@@ -50,12 +51,8 @@ class Action(msgspec.Struct, tag_field="action", tag=str.lower, rename="camel", 
 
         Nothing was done then, but for a `BrokerUnavailable` whose `may_have_run` is true.
         """
-        try:
+        with explaining_an_outage():
             return await self._carry_out(backend, by)
-        except BrokerUnavailable as error:
-            if error.may_have_run:
-                raise
-            raise BrokerUnavailable(f"Nothing was done. {error}") from None
 
     async def _carry_out(self, backend: RedisBackend, by: str) -> Receipt:
         raise NotImplementedError
@@ -193,6 +190,17 @@ class Accept(Action):
                 return Receipt("Accepted.")
         message = f"The acceptance is stored, but the tools stay withheld until a registry publishes it. {advice}"
         return Receipt(message, is_in_force=False)
+
+
+@contextmanager
+def explaining_an_outage() -> Iterator[None]:
+    """If Redis fails before the step that changes something is sent, the error says that nothing was done."""
+    try:
+        yield
+    except BrokerUnavailable as error:
+        if error.may_have_run:
+            raise
+        raise BrokerUnavailable(f"Nothing was done. {error}") from None
 
 
 def parse(document: bytes) -> Action:

@@ -80,6 +80,7 @@ class Totals(NamedTuple):
     faulted_at: float
     runs: int
     run_ms: int
+    tool_errors: int
 
 
 async def read_totals(link: Link, servers: list[ServerStatus]) -> dict[str, Totals]:
@@ -91,4 +92,5 @@ async def read_totals(link: Link, servers: list[ServerStatus]) -> dict[str, Tota
 def _add_up(counters: Counters) -> Totals:
     calls, runs = sum(counters.calls.values()), sum(counters.run.counts.values())
     errors = sum(count for labels, count in counters.calls.items() if labels.state in (State.FAILED, State.INTERRUPTED))
-    return Totals(time.monotonic(), calls, errors, counters.faulted_at / 1000, runs, counters.run.total_ms)
+    faulted_at, tool_errors = counters.faulted_at / 1000, sum(counters.tool_errors.values())
+    return Totals(time.monotonic(), calls, errors, faulted_at, runs, counters.run.total_ms, tool_errors)

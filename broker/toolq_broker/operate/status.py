@@ -85,7 +85,6 @@ async def read_status(link: Link) -> FleetStatus:
             by_server[replica.server].append(replica)
             by_lease[replica.lease].append(replica)
     names = _server_names(manifest, reports)
-    paused = map(bytes.decode, await link.command("ZRANGE", keys.pauses, "+inf", "+inf", "BYSCORE"))
     links, workers = await placement.probe(link), []
     running = sum(await asyncio.gather(*map(_count_taken, links)), Counter[str]())
     if link.tag:
@@ -98,7 +97,7 @@ async def read_status(link: Link) -> FleetStatus:
         servers=await asyncio.gather(*(_server_status(link, name, by_server[name], manifest) for name in names)),
         workers=workers,
         held=sum([await each.command("ZCARD", keys.held) for each in links]),
-        paused_agents=[subject.removeprefix("agent ") for subject in paused if subject.startswith("agent ")],
+        paused_agents=await read_paused_agents(link),
         malformed=sum([await each.command("XLEN", keys.malformed) for each in links]),
         last_malformed=[
             {"server": entry.fields.get("server", ""), "reason": entry.fields["reason"]}
@@ -111,6 +110,11 @@ async def read_status(link: Link) -> FleetStatus:
         history=await read_history_status(link, links),
         webhooks=sorted((await read_progress(link)).values(), key=lambda each: each.receiver),
     )
+
+
+async def read_paused_agents(link: Link) -> list[str]:
+    paused = map(bytes.decode, await link.command("ZRANGE", link.keys.pauses, "+inf", "+inf", "BYSCORE"))
+    return [subject.removeprefix("agent ") for subject in paused if subject.startswith("agent ")]
 
 
 async def require_server(link: Link, name: str) -> None:

@@ -11,6 +11,7 @@ from toolq_broker.redis.link import Link
 
 T = TypeVar("T")
 
+_SHORT_PAGE = 10  # one entry in Redis may hold a whole batch
 _PAGE = 50
 _BLOCK_MS = 2000
 _CALL = ("callId", "tool", "server", "agent")
@@ -47,6 +48,24 @@ async def latest(link: Link, stream: str, count: int) -> list[Entry]:
     """The last `count` entries, the oldest first."""
     stored = reversed(await link.command("XREVRANGE", stream, "+", "-", "COUNT", count))
     return [entry for each in stored for entry in _entries(*each)][-count:]
+
+
+async def sample(link: Link, stream: str, first_ms: int, last_ms: int, most: int) -> tuple[list[Entry], float]:
+    """About the first `most` entries of a span of time, and how many of the span's entries each of them stands for.
+
+    It is for a log whose entries have running numbers.
+    """
+    found, start = list[Entry](), str(first_ms)
+    while len(found) < most:
+        page = await link.command("XRANGE", stream, start, last_ms, "COUNT", _SHORT_PAGE)
+        found += [entry for each in page for entry in _entries(*each)]
+        if len(page) < _SHORT_PAGE:
+            return found, 1
+        start = f"({page[-1][0].decode()}"
+    newest = await link.command("XREVRANGE", stream, last_ms, first_ms, "COUNT", 1)
+    first, last_read = position(found[0].id)[1], position(found[-1].id)[1]
+    last = position(newest[0][0].decode())[1] if newest else last_read
+    return found, max(1, (last - first + 1) / max(1, last_read - first + 1))
 
 
 async def read(

@@ -9,6 +9,7 @@ from toolq_broker.operate.audit import AuditFilter
 from toolq_cli import options
 from toolq_cli.output import clock, print_json, print_text, say
 from toolq_cli.target import Target, with_target
+from toolq_core.moments import moment
 from toolq_core.results import TOOL_ERROR
 from toolq_core.text import one_line
 
@@ -38,7 +39,7 @@ async def audit(
     --json gives JSON Lines. A gap in the trail is reported whatever the filters are.
     """
     call = call and await target.whole_id(call, to_act=False)
-    wanted = AuditFilter(agent, user, server, tool, state, code, tool_errors, call, kind, options.moment(since))
+    wanted = AuditFilter(agent, user, server, tool, state, code, tool_errors, call, kind, moment(since))
     async for entry in target.history.audit(wanted, lambda text: say(f"toolq: {text}"), after=after, follow=follow):
         if entry["type"] == "gap":
             say(f"toolq: {_describe_gap(entry)}")

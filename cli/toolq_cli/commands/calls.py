@@ -21,6 +21,7 @@ from toolq_cli.target import AgentTarget, with_target
 from toolq_core.calls import CallFilter, CallOptions
 from toolq_core.errors import BrokerUnavailable, UsageError
 from toolq_core.fleet import ServerState
+from toolq_core.moments import moment
 from toolq_core.names import operator_name
 from toolq_core.results import TOOL_ERROR
 from toolq_core.skill_catalog import SKILL_TOOL
@@ -114,7 +115,7 @@ async def calls(
     as_json: options.Json = False,
 ) -> None:
     """List calls, the newest first: those that Redis has, and those in the history."""
-    wanted = CallFilter(state, server, agent, options.moment(since), user, tool, key, code, tool_errors)
+    wanted = CallFilter(state, server, agent, moment(since), user, tool, key, code, tool_errors)
     if target.gateway:
         found = await _find(target, wanted, limit)
     else:
@@ -139,7 +140,7 @@ async def cancel(
 ) -> None:
     """Cancel a call, or all the open calls that match the filters."""
     call_id = call_id and await target.whole_id(call_id, to_act=True)
-    found = await _choose(target, call_id, CallFilter(state, server, agent, options.moment(since), user))
+    found = await _choose(target, call_id, CallFilter(state, server, agent, moment(since), user))
     chosen = [each.id for each in sorted(found, key=_furthest_from_running) if not each.state.final]
     await _act_on(target, [call_id] if call_id else chosen, None if dry_run else _cancel, as_json)
 
@@ -160,7 +161,7 @@ async def retry(
 ) -> None:
     """Run an interrupted or failed call again as a new one, or all that match the filters."""
     call_id = call_id and await target.whole_id(call_id, to_act=True)
-    found = await _choose(target, call_id, CallFilter(state, server, agent, options.moment(since), user))
+    found = await _choose(target, call_id, CallFilter(state, server, agent, moment(since), user))
     chosen = [each.id for each in sorted(found, key=_oldest_first) if _awaits_retry(each, state)]
 
     async def check_and_retry(one: AsyncCall) -> AsyncCall:

@@ -26,6 +26,7 @@ from toolq_cli.stack.progress import Progress
 from toolq_cli.target import Target
 from toolq_config.loading import Config
 from toolq_core.errors import UsageError, root_cause
+from toolq_dashboard.address import flower_url
 from toolq_worker.process.warden import Warden
 
 
@@ -110,7 +111,7 @@ class _Stack:
             say(f"Redis   {address}" + (f", with its data in {self._folder.path}" if self._redis else ""))
             say(f"Gateway {gateway_url}")
             flower = flower_port if link.celery else None
-            say(f"Flower  http://{LOOPBACK}:{flower}" if flower else "Flower  off: a Cluster needs TOOLQ_CELERY_URL")
+            say(f"Flower  {flower_url(LOOPBACK, flower) if flower else 'off: a Cluster needs TOOLQ_CELERY_URL'}")
             progress = Progress(link, self._start_parts(environment, port, flower), plan.config.enabled)
             tasks.start_soon(progress.run)
             await progress.ready.wait()

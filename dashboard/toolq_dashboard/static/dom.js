@@ -1,7 +1,7 @@
 // Builds and updates elements. Strings become only text nodes or attribute values, so they can't inject HTML.
 
 const SVG_TAGS = new Set(["svg", "path", "title"]);
-const UNSEEN = /(?![\n\t])[\p{Cc}\p{Cf}]/gu;
+const UNSEEN = /(?![\n\t])[\p{Cc}\p{Cf}\p{Zl}\p{Zp}\p{Default_Ignorable_Code_Point}]/gu;
 
 /** Spells out the characters that would hide or reorder text. */
 export function visible(text) {

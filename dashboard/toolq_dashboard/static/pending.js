@@ -1,82 +1,95 @@
 // The panels for what needs an operator's decision: held calls, interrupted calls and changes to pinned servers.
 
-import { actionButton } from "./actions.js";
+import { actionButton, callButtons } from "./actions.js";
 import { h } from "./dom.js";
-import { agentCell, ago, callCell, empty, note, rest, table } from "./widgets.js";
+import {
+  agentCell,
+  ago,
+  badge,
+  buttonsCell,
+  callCell,
+  command,
+  empty,
+  name,
+  note,
+  pager,
+  table,
+  until,
+} from "./widgets.js";
 
 const DIFF_TONES = { "+": ".fleet-added", "-": ".fleet-removed", "@": ".text-body-secondary", " ": "" };
 
-const subjectOf = (call) =>
-  `${call.tool}${call.agent ? ` for ${call.agent}` : ""}${call.user ? ` (user ${call.user})` : ""}`;
+const start = ({ text, isCut }) => h("code.fleet-start", text, isCut && "…");
 
-function callTable(list, heading, now, detailOf, buttonsOf) {
+function callTable(list, headings, cellsOf, actions) {
   const rows = list.items.map((call) =>
     h(
       "tr",
       { "data-key": call.id },
       callCell(call),
       agentCell(call),
-      h("td", ago(call.time, now)),
-      h("td.fleet-wide", detailOf(call)),
-      h("td", h("div.fleet-buttons", buttonsOf(call))),
+      cellsOf(call),
+      buttonsCell(callButtons(call, actions)),
     ),
   );
-  return table(["Call", "Agent", "When", heading, ""], h("tbody", rows));
+  return table(["Call", "Agent", ...headings, ""], h("tbody", rows));
 }
 
 export function heldPanel({ held, now }) {
   if (!held.total) return empty("No call waits for approval.");
-  const buttons = (call) => {
-    const request = { id: call.id, reason: "" };
-    return [
-      actionButton("Approve", "primary", request, subjectOf(call), `Call ${call.id} runs, with the arguments it has.`),
-      actionButton("Deny", "outline-danger", request, subjectOf(call), `Call ${call.id} fails. Its agent is told why.`),
-    ];
-  };
-  return [callTable(held, "Arguments", now, argumentsOf, buttons), rest(held, "toolq calls --state held")];
-}
-
-function argumentsOf(call) {
-  const command = h("code", `toolq approve ${call.id} --dry-run`);
-  if (!call.arguments) return [note("Digest ", h("code", call.digest)), note(command, " prints them.")];
-  return [
-    h("pre.detail-code", call.arguments.text),
-    call.arguments.isCut && note("Cut short. ", command, " prints all."),
+  const cells = (call) => [
+    h("td", ago(call.created, now)),
+    h("td", call.heldUntil && until(call.heldUntil, now)),
+    h("td.fleet-wide", call.arguments ? start(call.arguments) : note(command(`approve ${call.id}`), " shows them.")),
   ];
+  return [callTable(held, ["Made", "Expires", "Arguments"], cells, ["approve", "deny"]), pager("held", held)];
 }
 
 export function interruptedPanel({ interrupted, now }) {
   if (!interrupted.total) return empty("No interrupted call waits for a decision.");
-  const retry = (call) =>
-    actionButton(
-      "Retry",
-      "primary",
-      { id: call.id },
-      subjectOf(call),
-      `Call ${call.id} may have run. This runs it again.`,
-    );
+  const cells = (call) => [
+    h("td", ago(call.finished, now)),
+    h("td.fleet-wide", outcomeOf(call), call.arguments && note("Arguments: ", start(call.arguments))),
+  ];
   return [
-    callTable(interrupted, "Cause", now, (call) => call.message, retry),
-    rest(interrupted, "toolq calls --state interrupted"),
+    callTable(interrupted, ["When", "What is known"], cells, ["retry", "dismiss"]),
+    pager("interrupted", interrupted),
+  ];
+}
+
+function outcomeOf({ hasLateResult, lateResult, message }) {
+  if (!hasLateResult) return message;
+  const result = lateResult?.content && note("Result: ", start(lateResult.content));
+  return [
+    h("span.fleet-badges", badge("late result", "warning"), lateResult?.isError && badge("tool error", "danger")),
+    " ",
+    message,
+    result,
   ];
 }
 
 export function pinsPanel({ pins }) {
   if (!pins.total) return empty("No pinned server has changed its tools.");
-  return [pins.items.map(review), rest(pins, "toolq status")];
+  const reviews = pins.items.map((pin) =>
+    h("div.fleet-review", { "data-key": pin.server }, pin.isUnpublished ? unpublished(pin) : review(pin)),
+  );
+  return [reviews, pager("pins", pins)];
 }
 
-function review({ server, accepted, digest, diff, isCut }) {
+function unpublished({ server }) {
+  return [h("header", name(server)), note("Accepted, but its tools stay withheld until a registry publishes that.")];
+}
+
+function review({ server, accepted, digest, lines, isCut }) {
   const effect = "Agents are offered its tools as shown here.";
   // If the diff was cut short, offer no button: the operator would accept changes that they haven't seen.
   const accept = isCut
-    ? note("Too long to review here. Use ", h("code", `toolq accept ${server}`), ".")
+    ? note("Too long to review here. Use ", command(`accept ${server}`), ".")
     : actionButton("Accept", "primary", { server, accepted, digest }, `the changes to ${server}`, effect);
-  const lines = diff.split("\n").map((line) => h(`div${DIFF_TONES[line[0]] ?? ".fw-bold"}`, line));
-  return h(
-    "div.fleet-review",
-    { "data-key": server },
-    h("header", h("span.fleet-name", server), accept),
-    h("pre.detail-code", lines),
-  );
+  return [h("header", name(server), accept), h("pre.detail-code", lines.map(diffLine))];
+}
+
+function diffLine(stretches) {
+  const marked = stretches.map(([text, isChanged]) => (isChanged ? h("mark", text) : text));
+  return h(`div${DIFF_TONES[stretches[0][0][0]] ?? ".fw-bold"}`, marked);
 }

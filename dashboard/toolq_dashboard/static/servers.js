@@ -1,21 +1,26 @@
 // The servers panel. It shows which servers are failing, why, and which calls failed.
 
-import { actionButton } from "./actions.js";
+import { actionButton, pauseButton } from "./actions.js";
 import { charts } from "./charts.js";
 import { h } from "./dom.js";
 import {
   agentCell,
   ago,
   badge,
+  buttonsCell,
   callCell,
+  command,
   count,
   duration,
   empty,
+  link,
+  name,
   note,
   pager,
   rest,
   table,
   viewButton,
+  withLinks,
 } from "./widgets.js";
 
 const HEADINGS = ["Server", "State", "Replicas", "Backlog", "Oldest wait", "Rate", "Errors", "Mean run time", ""];
@@ -25,7 +30,7 @@ const stateBadge = (state) => badge(state.replace("_", " "), TONES[state] ?? "da
 
 /** `opened` maps a server's name to whether the operator has opened or closed its details. */
 export function serversPanel({ servers, now }, opened) {
-  if (!servers.all) return empty("No servers yet. Start ", h("code", "toolq worker CONFIG"), ".");
+  if (!servers.all) return empty("No servers yet. Start ", command("worker CONFIG"), ".");
   if (!servers.total) return empty("No server matches.");
   const bodies = servers.items.map((server) => {
     const isOpen = opened.get(server.name) ?? server.isTroubled;
@@ -40,43 +45,31 @@ export function serversPanel({ servers, now }, opened) {
   return [table(HEADINGS, bodies), pager("servers", servers)];
 }
 
-export function pauseButton(kind, name, isPaused) {
-  return isPaused
-    ? actionButton("Resume", "primary", { kind, name }, name, "Its waiting calls start to run.")
-    : actionButton(
-        "Pause",
-        "outline-secondary",
-        { kind, name },
-        name,
-        "Running calls go on. Others wait until you resume it.",
-      );
-}
-
 function row(server, isOpen) {
-  const { name, replicas } = server;
-  const restart = "Each worker finishes its running calls, and then connects afresh.";
+  const { replicas } = server;
+  const toggle = { type: "button", "data-server": server.name, "aria-expanded": isOpen };
+  const effect = "Each worker finishes its running calls, and then connects afresh.";
+  const restart =
+    replicas.total > 0 && actionButton("Restart", "outline-secondary", { server: server.name }, server.name, effect);
   return h(
     "tr",
-    h("td", h("button.fleet-toggle", { type: "button", "data-server": name, "aria-expanded": isOpen }, name)),
-    h(
-      "td.fleet-badges",
-      stateBadge(server.state),
-      server.isUp && server.isTroubled && badge("errors", "danger"),
-      server.isPaused && badge("paused", "warning"),
-      server.warnings.length > 0 && badge("warning", "warning"),
-    ),
-    h("td", `${replicas.ready} of ${replicas.total}`),
-    h("td.fleet-backlog", count(server.queued)),
-    h("td.text-nowrap", server.queued ? duration(server.oldestWaitMs) : "–"),
-    charts(server.steps),
+    h("td", h("button.fleet-toggle", toggle, name(server.name))),
     h(
       "td",
       h(
-        "div.fleet-buttons",
-        replicas.total > 0 && actionButton("Restart", "outline-secondary", { server: name }, name, restart),
-        pauseButton("server", name, server.isPaused),
+        "span.fleet-badges",
+        stateBadge(server.state),
+        server.isUp && server.isTroubled && badge("errors", "danger"),
+        server.isPaused && badge("paused", "warning"),
+        server.withheld > 0 && h("a", { href: "#pins" }, badge(`${count(server.withheld)} withheld`, "warning")),
+        server.warnings.length > 0 && badge("warning", "warning"),
       ),
     ),
+    h("td.text-nowrap", `${replicas.ready} of ${replicas.total}`),
+    h("td.fleet-backlog", count(server.queued)),
+    h("td.text-nowrap", server.queued ? duration(server.oldestWaitMs) : "–"),
+    charts(server.steps),
+    buttonsCell(h("div.fleet-buttons", restart, pauseButton("server", server.name, server.isPaused))),
   );
 }
 
@@ -91,7 +84,7 @@ function detailsOf(server, now) {
     server.stderr.length ? h("pre.detail-code", server.stderr.join("\n")) : note("Nothing."),
     h("h3", "Replicas"),
     replicas.total ? replicas.items.map((each) => replicaLine(each, server, now)) : note("No worker hosts it."),
-    rest(replicas, "toolq status"),
+    rest(replicas, command("status")),
   );
   const touched = h(
     "div",
@@ -108,7 +101,13 @@ function detailsOf(server, now) {
           ),
         )
       : note(server.errors ? "They were refused, or their records are gone. See toolq audit." : "None."),
-    failures.hasMore && viewButton("Show more", { allFailuresOf: server.name }),
+    h(
+      "p.d-flex.flex-wrap.column-gap-3.mb-0",
+      failures.hasMore && viewButton("Show more", { allFailuresOf: server.name }),
+      link("calls", { server: server.name }, "All its calls"),
+      server.toolErrors > 0 &&
+        link("calls", { server: server.name, "tool-errors": "on" }, `Tool errors: ${count(server.toolErrors)}`),
+    ),
   );
   return h("div.fleet-columns", why, touched);
 }
@@ -126,6 +125,6 @@ function replicaLine(replica, server, now) {
 }
 
 function failureRow(call, now) {
-  const cause = h("td", h("strong", call.code), " ", call.message);
-  return h("tr", { "data-key": call.id }, callCell(call), agentCell(call), cause, h("td", ago(call.time, now)));
+  const cause = h("td", h("strong", call.code), " ", withLinks(call.message));
+  return h("tr", { "data-key": call.id }, callCell(call), agentCell(call), cause, h("td", ago(call.finished, now)));
 }

@@ -2,7 +2,7 @@
 
 import asyncio
 import logging
-from collections import deque
+from collections import Counter, deque
 from collections.abc import Callable, Collection
 from functools import partial
 from typing import cast
@@ -52,6 +52,8 @@ class Dispatcher:
         self.name = name
         self.limits = Limits()
         self.unseen: deque[Job] = deque(maxlen=_MOST_UNSEEN)  # jobs that Celery's thread has yet to mirror
+        self.ends = Counter[State | None]()  # the states that it has left its calls in
+        self.tool_errors = 0
         self._pools = pools
         self._plugins = plugins
         self._policies = policies
@@ -239,6 +241,8 @@ class Dispatcher:
         has_outbox = delivery.record.is_bridged or delivery.record.has_payload("continuation")
         try:
             job.state = await recording()
+            self.ends[job.state] += 1
+            self.tool_errors += job.is_error and job.state is State.COMPLETED
             _log_end(job)
         except BrokerUnavailable as error:
             log.error("The end of call %s was not recorded: %s", delivery.id, error)

@@ -18,6 +18,7 @@ from toolq_broker.celery.messages import TASK_NAME
 from toolq_broker.redis.keys import QUEUE_PREFIX
 from toolq_core.calls import State
 from toolq_core.results import TOOL_ERROR
+from toolq_worker.calls.dispatcher import Dispatcher
 from toolq_worker.calls.job import Job
 from toolq_worker.celery.pool import LoopThread
 
@@ -31,6 +32,7 @@ _EVENTS_PER_MESSAGE = 600
 _MESSAGES_KEPT_OFFLINE = 16
 _EVENTS_PER_CALL = 3
 _REPORT_SECONDS = 1.0
+_TOTALS_SECONDS = 2.0
 _HIDDEN = "(not shown)"
 
 
@@ -88,7 +90,7 @@ class Mirror(bootsteps.StartStopStep):
         self._unreported: dict[Job, None] = {}  # the active ones whose start wasn't sent, the oldest first
         self._allowance = _Allowance()
         self._left_out = 0
-        self._reported_at = 0.0
+        self._reported_at = self._totals_at = 0.0
         self._timer: Any = None
 
     def start(self, parent: Any) -> None:
@@ -124,6 +126,9 @@ class Mirror(bootsteps.StartStopStep):
         if self._left_out and time.monotonic() >= self._reported_at + _REPORT_SECONDS:
             dispatcher.send("toolq-sampled", left_out=self._left_out)
             self._left_out, self._reported_at = 0, time.monotonic()
+        if time.monotonic() >= self._totals_at + _TOTALS_SECONDS or self._thread.stopped.is_set():
+            dispatcher.send("toolq-totals", totals=_totals(runtime.dispatcher))
+            self._totals_at = time.monotonic()
         dispatcher.flush()
 
     def _update_requests(self) -> tuple[list[Job], list[Job]]:
@@ -168,6 +173,16 @@ class Mirror(bootsteps.StartStopStep):
             _send_start(send, job := successes.pop())
             _send_end(send, job)
         self._left_out += len(successes)
+
+
+def _totals(calls: Dispatcher) -> dict[str, int]:
+    """For Flower's page of workers, under its names. A count of events would miss those left out or lost."""
+    return {
+        "task-received": sum(calls.ends[each] for each in State if each.final),
+        "task-succeeded": calls.ends[State.COMPLETED],
+        "task-failed": calls.ends[State.FAILED] + calls.ends[State.INTERRUPTED],
+        "tool-errors": calls.tool_errors,
+    }
 
 
 def _name(job: Job) -> str:

@@ -1,0 +1,1 @@
+"""All use of Flower's private parts."""
