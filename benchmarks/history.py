@@ -25,6 +25,7 @@ from toolq_broker.history.sql.rows import Labels, series_id
 from toolq_broker.history.sql.writing import Writer
 from toolq_broker.redis.address import Address
 from toolq_broker.redis.link import Link
+from toolq_cli import garbage
 from toolq_core.calls import CallFilter, State
 
 ROWS = int(os.environ.get("HISTORY_ROWS", 5_000_000))
@@ -121,10 +122,12 @@ async def follow(link, url):
             await asyncio.sleep(0.001)
 
     with closing(HistoryKeeper(link, "", HistorySettings(HistoryUrl.parse(url), max_bytes=ROWS * ROW_BYTES))) as keeper:
+        garbage.collect_rarely()  # as a registry does
         ticks, ticking = [], asyncio.create_task(tick())
         while await keeper.step():
             pass
         ticking.cancel()
+        garbage.collect_promptly()
     return ticks[-1] - ticks[0], max(later - earlier for earlier, later in itertools.pairwise(ticks)) * 1000
 
 
