@@ -12,12 +12,15 @@ import toolq
 from tests.formats import old_fleet as old
 from tests.formats.old_fleet import OLD_TOOLQ, old_fleet
 from tests.support.harness import SCRIPTS, Process, clean_environment, puppet, toolq_command
+from tests.support.histories import ask, catch_up, keeper_of, trail
 from tests.support.mcp_over_http import Wire
 from tests.support.producers import USES_CELERY, producer
 from tests.support.stored import record_of
 from tests.support.waiting import PATIENCE, until
 from toolq_broker.catalog.pins import read_pins
+from toolq_broker.history.reader import HistoryReader
 from toolq_broker.operate import audit
+from toolq_core.calls import CallFilter
 
 pytestmark = USES_CELERY
 
@@ -48,7 +51,9 @@ def tags(journal):
 
 @pytest.mark.parametrize("name", ["keyed", "large", "failed", "used session"])
 def test_an_ended_call_reads_as_it_did(upgraded, name):
-    assert msgspec.to_builtins(call(upgraded, name).info()) == upgraded.old_infos[upgraded.ids[name]]
+    """The fields that have been added since have their defaults."""
+    info, old_info = call(upgraded, name).info(), upgraded.old_infos[upgraded.ids[name]]
+    assert (info, old_info.keys() - info.to_json().keys()) == (msgspec.convert(old_info, toolq.CallInfo), set())
 
 
 def test_every_call_is_listed(upgraded):
@@ -165,6 +170,14 @@ def test_skills_are_kept(upgraded):
 
 def test_the_audit_trail_reads_as_it_did(upgraded):
     assert upgraded.audit()[: len(upgraded.old_audit)] == upgraded.old_audit
+
+
+def test_the_old_audit_trail_goes_into_a_history(upgraded):
+    with keeper_of(upgraded, url := f"sqlite:///{upgraded.folder}/history.db") as keeper:
+        catch_up(upgraded, keeper)
+    copied = [entry | {"created": None} for entry in trail(upgraded, url)[: len(upgraded.old_audit)]]
+    assert copied == [entry | {"created": None} for entry in upgraded.old_audit]
+    assert ask(upgraded, url, HistoryReader.find, CallFilter(state=toolq.State.FAILED)).calls
 
 
 def test_a_cursor_of_the_old_audit_trail_leads_on_without_a_gap(upgraded):

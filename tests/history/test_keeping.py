@@ -1,11 +1,12 @@
 """Each entry of the audit trail reaches the history once, whatever befalls the registry, Redis or the database."""
 
 import asyncio
+import re
 import secrets
 import signal
 import threading
 from collections import Counter
-from contextlib import ExitStack, closing, contextmanager
+from contextlib import ExitStack, closing
 from urllib.parse import unquote
 
 import httpx2
@@ -15,14 +16,13 @@ from alembic.migration import MigrationContext
 
 from tests.support.cluster import Cluster
 from tests.support.harness import DURABLE, Fleet, RedisServer, puppet
-from tests.support.histories import ask, caught_up, sql, trail
+from tests.support.histories import ask, catch_up, caught_up, keeper_of, sql, trail
 from tests.support.matrix import exhaustive
 from tests.support.postgres import FAST, Postgres
 from tests.support.stored import delete_keys, redis_of, tag_of
 from tests.support.waiting import PATIENCE, until
-from toolq_broker.history.keeper import HistoryKeeper
 from toolq_broker.history.reader import HistoryReader
-from toolq_broker.history.settings import HistorySettings, HistoryUnavailable, HistoryUrl
+from toolq_broker.history.settings import HistoryUnavailable, HistoryUrl
 from toolq_broker.history.sql.database import Database
 from toolq_broker.history.sql.tables import VERSION_TABLE, metadata
 from toolq_broker.operate.actions import note_shutdown
@@ -40,35 +40,6 @@ def write(fleet, count):
     names = [secrets.token_hex(6) for _ in range(count)]
     fleet.on_link(send)
     return names
-
-
-@contextmanager
-def keeper_of(fleet, url, **settings):
-    """A registry's keeper, which works only when it is told to."""
-
-    async def make(link):
-        return HistoryKeeper(link, "a test", HistorySettings(HistoryUrl.parse(url), **settings))
-
-    keeper = fleet.on_link(make)
-    try:
-        yield keeper
-    finally:
-        fleet.operator._portal.run(closed(keeper))
-
-
-async def closed(keeper):
-    keeper.close()
-
-
-def catch_up(fleet, *keepers):
-    async def work(keeper):
-        while await keeper.step():
-            pass
-
-    async def together(_):
-        await asyncio.gather(*map(work, keepers))
-
-    fleet.on_link(together)
 
 
 def names_in(entries):
@@ -272,7 +243,8 @@ def test_while_the_database_hangs_the_registry_does_its_other_work(fleet, own_po
         call_id = fleet.client.call("mcp__p__echo").call_id
         fleet.configure({"p": puppet(), "added": puppet()}, history=history)
         fleet.wait_for("added")
-        until(lambda: "The history is behind" in fleet.run("status").stdout if is_late(fleet) else None)
+        until(lambda: fleet.status()["history"]["lagSeconds"] >= 10)
+        assert re.search("The history (is behind|at .* is down)", fleet.run("status").stdout)
         assert fleet.registry.stop() == 0
     fleet.start_registry()
     caught_up(fleet)
@@ -302,10 +274,6 @@ async def test_a_reader_outlasts_a_restart_of_the_database(own_postgres):
         own_postgres.stop()
         own_postgres.start()
         assert await database.run(lambda connection: connection.exec_driver_sql("SELECT 7").scalar(), PATIENCE) == 7
-
-
-def is_late(fleet):
-    return fleet.status()["history"]["lagSeconds"] >= 10
 
 
 @pytest.mark.on_cluster

@@ -1,13 +1,15 @@
 """Looking into a fleet's history."""
 
+import asyncio
 import sqlite3
-from contextlib import closing
+from contextlib import closing, contextmanager
 
 import psycopg
 
 from tests.support.waiting import until
+from toolq_broker.history.keeper import HistoryKeeper
 from toolq_broker.history.reader import HistoryReader
-from toolq_broker.history.settings import HistoryUrl
+from toolq_broker.history.settings import HistorySettings, HistoryUrl
 from toolq_broker.operate.audit import AuditFilter
 
 
@@ -50,3 +52,32 @@ def caught_up(fleet):
         return history and not history["error"] and history["cursor"] != "0" and not history["lagEntries"] and history
 
     return until(is_level)
+
+
+@contextmanager
+def keeper_of(fleet, url, **settings):
+    """A registry's keeper, which works only when it is told to."""
+
+    async def make(link):
+        return HistoryKeeper(link, "a test", HistorySettings(HistoryUrl.parse(url), **settings))
+
+    keeper = fleet.on_link(make)
+    try:
+        yield keeper
+    finally:
+        fleet.operator._portal.run(_close(keeper))
+
+
+async def _close(keeper):
+    keeper.close()
+
+
+def catch_up(fleet, *keepers):
+    async def work(keeper):
+        while await keeper.step():
+            pass
+
+    async def together(_):
+        await asyncio.gather(*map(work, keepers))
+
+    fleet.on_link(together)

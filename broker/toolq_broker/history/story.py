@@ -8,6 +8,7 @@ import msgspec
 from msgspec.structs import replace
 
 from toolq_broker.calls.record import Record
+from toolq_broker.operate.audit import created_of
 from toolq_core.backend import Json
 from toolq_core.calls import CallInfo, State
 from toolq_core.results import TOOL_ERROR
@@ -58,8 +59,8 @@ class CallStory(msgspec.Struct, rename="camel"):
 
 def info_of(entry: Json) -> CallInfo:
     """For a call's own entry in the audit trail."""
-    started = entry["created"] + entry["waitMs"]
-    times = {"started": started if entry["attempt"] else None, "finished": started + entry["runMs"]}
+    started = (created := created_of(entry)) + entry["waitMs"]
+    times = {"created": created, "started": started if entry["attempt"] else None, "finished": started + entry["runMs"]}
     return msgspec.convert({"tool": "", "server": entry.get("mcpServer", "")} | entry | times, CallInfo)
 
 

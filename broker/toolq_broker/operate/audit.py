@@ -128,7 +128,7 @@ def decode(partition: int | None, entry: streams.Entry) -> TrailEntry:
     place, fields = TrailPlace(*streams.position(entry.id)), entry.fields
     try:
         if "type" not in fields:
-            fields = _of_record(entry.record) if entry.record else _of_format_1(fields, place)
+            fields = _of_record(entry.record) if entry.record else _of_format_1(fields)
             fields.pop("maxOutputBytes", None)
             head = {"type": "call", "id": entry.fields["callId"], "time": place.ms / 1000}
             return TrailEntry(partition, place, head | fields)
@@ -145,6 +145,11 @@ def with_documents(fields: Json) -> Json:
     return fields
 
 
+def created_of(call: Json) -> int:
+    """When the call of an entry was made. An entry of format 1 doesn't say."""
+    return int(call.get("created") or round(call["time"] * 1000) - call["waitMs"] - call["runMs"])
+
+
 def _number(cursor: str) -> int:
     return int(cursor.rpartition("-")[2])
 
@@ -159,8 +164,8 @@ def _of_record(packed: bytes) -> Json:
     return fields
 
 
-def _of_format_1(stored: Json, place: TrailPlace) -> Json:
+def _of_format_1(stored: Json) -> Json:
     fields: Json = stored | {name: int(stored[name]) for name in _NUMBERS} | {"state": State(stored["state"]).value}
     fields |= msgspec.json.decode(fields.pop("facts", "{}"))  # the tool's summary
     del fields["callId"]
-    return fields | {"created": place.ms - fields["waitMs"] - fields["runMs"]}
+    return fields

@@ -9,7 +9,7 @@ import msgspec
 from sqlalchemy import select
 
 from toolq_broker.history.sql.tables import entries, series
-from toolq_broker.operate.audit import TrailEntry, TrailPlace
+from toolq_broker.operate.audit import TrailEntry, TrailPlace, created_of
 
 HOME = -1
 _LONGEST_TEXT = 400
@@ -55,7 +55,8 @@ def as_row(fleet: int, entry: TrailEntry, overhead: int) -> tuple[EntryRow, Labe
     texts = take("mcpServer" if is_call else "server", ""), take("tool", ""), take("agent", "")
     labels = _as_labels(kind, *texts, take("state", ""), take("code", ""), bool(take("isError", False)))
     call_id = _storable(entry_id if is_call else take("callId", None))
-    user, key_mark, created = _storable(take("user", None)), _storable(take("keyMark", None)), take("created", None)
+    user, key_mark = _storable(take("user", None)), _storable(take("keyMark", None))
+    created = take("created", None) or (created_of(entry.fields) if is_call else None)
     detail = msgspec.json.encode(fields)
     # An indexed text is stored twice.
     size = overhead + len(detail) + 2 * len(call_id or "") + (2 * len(user) + 50 if user else 0) + 66 * bool(key_mark)
