@@ -229,6 +229,15 @@ def test_a_server_that_rejects_only_its_stream_of_events_loses_no_login(running,
     assert losses_and_returns(running, wiki) == [0, 0]
 
 
+def test_tokens_that_expire_while_a_busy_server_keeps_a_call_waiting_lose_no_login(running, wiki):
+    wiki.issuer.lifetime = 1
+    connect(running, wiki)
+    wiki.late_calls = 3
+    assert whoami(running, wiki) == "ann"
+    assert (wiki.late_calls, len(wiki.calls)) == (0, 1)
+    assert losses_and_returns(running, wiki) == [0, 0]
+
+
 def test_an_issuer_that_is_down_loses_no_login_and_calls_wait(running, logged_in):
     logged_in.issuer.is_down = True
     logged_in.issuer.expire()

@@ -13,6 +13,7 @@ from contextlib import contextmanager
 from tests.support.servers.oauth_issuer import Crowded, KeepAliveHandler, OAuthIssuer
 from tests.support.servers.remote import serving
 from tests.support.servers.stateless import LEGACY, MODERN, error, tools
+from tests.support.waiting import until
 
 METADATA_PATH = "/.well-known/oauth-protected-resource/mcp"
 
@@ -33,6 +34,7 @@ class ProtectedServer(Crowded):
         self.refusals = {}  # by account: the HTTP status, such as 401 or 429, for all of its requests
         self.refused_methods = set()  # those that get a 401 whatever the token. `GET` is the stream of events
         self.refused = []  # the method of each request that did
+        self.late_calls = 0  # how many of the next calls it reads only once their token has expired
         self.retry_after = 1  # with a 429
         self.tools = tools("whoami", "write", "wait", "token")
         self.released = threading.Event()
@@ -90,6 +92,9 @@ class ProtectedHandler(KeepAliveHandler):
         message = json.loads(body)
         method, params = message.get("method"), message.get("params", {})
         token = self.headers.get("Authorization", "").removeprefix("Bearer ")
+        if method == "tools/call" and server.late_calls:
+            server.late_calls -= 1
+            until(lambda: not server.issuer.grant_of(token))
         grant = server.issuer.grant_of(token)
         account = grant.account if grant and grant.resource == server.resource else None
         if not account and (token or method not in server.public_methods):

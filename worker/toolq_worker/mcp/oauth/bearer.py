@@ -20,10 +20,11 @@ from toolq_worker.mcp.interface import IssuerDown, ReconnectNow, Unreachable
 from toolq_worker.mcp.oauth import sdk_app
 from toolq_worker.mcp.oauth.login import Login
 from toolq_worker.mcp.oauth.metadata import has_oauth_metadata
-from toolq_worker.mcp.oauth.store import LoginStore
+from toolq_worker.mcp.oauth.store import LoginStore, has_expired
 
 # The second token may be another worker's, and already out of date. The third is new.
 _MOST_TOKENS_TRIED = 3
+_MOST_TOKENS_OUTLASTED = 10
 _REFRESH_LOST_SECONDS = 60.0
 _WATCH_SECONDS = 10.0
 _REGAIN_SECONDS = 2.0
@@ -74,11 +75,16 @@ class Bearer(httpx2.Auth):
     async def async_auth_flow(self, request: httpx2.Request) -> AsyncGenerator[httpx2.Request, httpx2.Response]:
         """Sends a request again after a 401, which says that it didn't run."""
         tried: list[str] = []
-        token = await self.token()
+        token, outlasted = await self.token(), 0
         while True:
             if token:
                 request.headers["Authorization"] = f"Bearer {token}"
+            when_sent = self._store.latest
             response = yield request
+            # A busy server may read a request only after its token has expired. That says nothing about the login.
+            if response.status_code == 401 and outlasted < _MOST_TOKENS_OUTLASTED and has_expired(token, when_sent):
+                token, outlasted = await self.token(token), outlasted + 1
+                continue
             if response.is_success and request.method == "POST":  # many servers end a session whatever the token
                 await self.note_accepted(request)
             if not (token := await self.next_token(response, token, tried, request)):

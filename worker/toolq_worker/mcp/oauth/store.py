@@ -126,6 +126,14 @@ class LoginStore:
             log.warning("%s was being refreshed by a worker that has died", self._login.label)
 
 
+def has_expired(access_token: str | None, stored: StoredLogin | None) -> bool:
+    """False unless it is the token of `stored`. Issuers round times down, so a token may end a second early."""
+    tokens = StoredTokens.model_validate_json(stored.tokens).tokens if stored else None
+    if not tokens or tokens.expires_at is None or tokens.access_token != access_token:
+        return False
+    return time.time() >= tokens.expires_at - min(1, (tokens.expires_at - tokens.issued_at) / 4)
+
+
 def _tokens_for(key: StoreKey, stored: StoredLogin | None) -> str | None:
     return stored.tokens if stored and key.context and stored.url == key.context.server_url else None
 
