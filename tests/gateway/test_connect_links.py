@@ -452,6 +452,12 @@ def test_the_configured_url_wins_and_its_cookie_is_secure(http, public, user):
     assert re.fullmatch(r"__Host-\S+ Path=/; Max-Age=\d+; HttpOnly; SameSite=Lax; Secure", page.headers["Set-Cookie"])
 
 
+@pytest.mark.exhaustive
+def test_the_configured_url_may_be_the_mcp_endpoints(running, http, user):
+    gateway = gateway_with(running, url="https://example.com/mcp")
+    assert link_from(http, gateway, user)["url"].startswith("https://example.com/connect/")
+
+
 def test_a_link_expires(http, public, person, user):
     link = link_from(http, public, user)["url"].replace("https://example.com/tools", public.url)
     until(lambda: person.open(link) == "This link has expired")

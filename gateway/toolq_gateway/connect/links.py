@@ -61,7 +61,7 @@ class Links:
     def base_url(self, headers: Headers | None) -> str:
         """The public URL of the pages, with a slash at its end."""
         if url := self.settings.url or (self._vouched_url(headers) if headers else None):
-            return url.rstrip("/") + CONNECT_PREFIX
+            return url.rstrip("/").removesuffix("/mcp") + CONNECT_PREFIX
         raise Denied("This gateway gives no connect links until its config has `connect.url`, its public address.")
 
     def url_of(self, link: ConnectLink, headers: Headers | None) -> str:
