@@ -129,7 +129,7 @@ class JwtSettings(Block):
     """Certificates to trust for the issuer, in place of the system's."""
     agent_claim: Text = "sub"
     """The claim that names the agent."""
-    user_claim: Text | None = None
+    user_claim: Annotated[Text, Field(min_length=1)] | None = None
     """The claim that names the user. A token that has it can name no other."""
     resource: TrustedUrl | None = None
     """The gateway's public URL, without /mcp. By default, the one that a request came to."""

@@ -15,7 +15,7 @@ from toolq_config.fleet_settings import FleetSettings
 from toolq_config.server_settings import ServerSettings
 from toolq_config.urls import check_url, transport_of_url
 from toolq_config.values import Block
-from toolq_config.variables import has_placeholder, refuse_user_secrets
+from toolq_config.variables import has_placeholder, misspelt_user_secrets_in, refuse_user_secrets
 from toolq_core.limits import Limits, Retention
 from toolq_core.policy import Policy
 
@@ -218,8 +218,14 @@ def _validate(name: str, draft: _Draft, problems: list[Problem]) -> ServerEntry:
     entry, error, settings = dict(draft.entry), draft.error, None
     known = _keys_of(ServerSettings)
     for key in [key for key in entry if key not in known]:
-        del entry[key]
-        problems.append(Problem(name, "warning", _unknown_key(key, [*known, "timeout"]) + "; it is ignored"))
+        value = entry.pop(key)
+        if (key, value) == ("login", "user") or (isinstance(value, dict) and value.get("login") == "user"):
+            # If it were ignored, all users would share one account.
+            error = error or f"`{key}` is not a setting; for each user's own login, write `oauth: {{login: user}}`"
+        else:
+            problems.append(Problem(name, "warning", _unknown_key(key, [*known, "timeout"]) + "; it is ignored"))
+    for found in misspelt_user_secrets_in([entry.get("env"), entry.get("headers")]):
+        problems.append(Problem(name, "warning", f"`{found}` is sent as it is; a user's secret is `${{user:NAME}}`"))
     if not 0 < len(name) <= _LONGEST_NAME or not name.isprintable():
         error = f"a server's name must be printable text of 1 to {_LONGEST_NAME} characters"
     try:

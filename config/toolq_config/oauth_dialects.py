@@ -16,6 +16,7 @@ _ALIASES = {
     "scope": "scopes",
     "redirect_uri": "redirectUri",  # OpenCode
 }
+_KNOWN = {field.alias for field in OAuth.model_fields.values()}
 # Only the blocks of interactive clients have these, so they never describe the client credentials grant.
 _INTERACTIVE = {"enabled", "authorizationUrl", "authServerMetadataUrl"}
 _WELL_KNOWN = re.compile(r"/\.well-known/(oauth-authorization-server|openid-configuration)")
@@ -32,11 +33,13 @@ def translate_oauth(entry: dict[str, Any], warn: Callable[[str], None]) -> None:
         return
     block = {_ALIASES.get(key, str(key)): value for key, value in written.items() if key != "enabled"}
     if isinstance(block.get("scopes"), str):
-        block["scopes"] = block["scopes"].split()
+        block["scopes"] = block["scopes"].replace(", ", " ").split()  # some issuers do want `a,b` as it is
     if isinstance(url := block.get("authServerMetadataUrl"), str) and _WELL_KNOWN.search(url):
         block.setdefault("issuer", _WELL_KNOWN.sub("", block.pop("authServerMetadataUrl")))
     is_client_credentials = "issuer" in block and ("clientSecret" in block or "privateKeyFile" in block)
-    if "login" in block or (is_client_credentials and _INTERACTIVE.isdisjoint(written)):
+    # If a misspelt `login: user` were ignored, all users would share one account.
+    has_login = "login" in block or any(block[key] == "user" for key in block.keys() - _KNOWN)
+    if has_login or (is_client_credentials and _INTERACTIVE.isdisjoint(written)):
         entry["oauth"] = block  # it is toolq's own, so an unknown key is an error
     elif _has_authorization_header(entry):
         warn("`oauth` is ignored, because the server has an Authorization header")
@@ -61,8 +64,7 @@ def _has_authorization_header(entry: dict[str, Any]) -> bool:
 
 
 def _known_keys(block: dict[str, Any], warn: Callable[[str], None]) -> dict[str, Any]:
-    known = {field.alias for field in OAuth.model_fields.values()}
-    for key in sorted(block.keys() - known):
+    for key in sorted(block.keys() - _KNOWN):
         advice = " (toolq finds endpoints in the metadata of `oauth.issuer`)" if key.endswith("Url") else ""
         warn(f"`oauth.{key}` is not a setting{advice}; it is ignored")
-    return {key: value for key, value in block.items() if key in known}
+    return {key: value for key, value in block.items() if key in _KNOWN}

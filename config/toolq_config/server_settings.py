@@ -2,10 +2,10 @@
 
 from typing import Annotated, Literal, Self
 
-from pydantic import BeforeValidator, Discriminator, Field, Tag, model_validator
+from pydantic import BeforeValidator, Discriminator, Field, Tag, field_validator, model_validator
 
 from toolq_config.values import Block, Count, Milliseconds, RateText, Text, not_boolean, parse_rate
-from toolq_config.variables import refuse_user_secrets, user_secrets_in
+from toolq_config.variables import has_placeholder, refuse_user_secrets, user_secrets_in
 from toolq_core import limits
 from toolq_core.fleet import UserNeeds
 from toolq_core.risk import Risk
@@ -72,6 +72,13 @@ class OAuth(Block):
     """Short for the `redirectUri` http://localhost:PORT/callback."""
     redirect_uri: Text | None = None
     """Where the issuer sends the browser during `toolq login`. By default it is a free port on loopback."""
+
+    @field_validator("issuer", "redirect_uri")
+    @classmethod
+    def _has_a_scheme(cls, url: str | None) -> str | None:
+        if url is not None and ":/" not in url and not has_placeholder(url):
+            raise ValueError("should be a whole URL, such as https://HOST/PATH")
+        return url
 
     @model_validator(mode="after")
     def _is_coherent(self) -> Self:

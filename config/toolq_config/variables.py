@@ -19,6 +19,7 @@ _PLACEHOLDER = re.compile(
     """,
     re.VERBOSE,
 )
+_NEARLY_USER_SECRET = re.compile(r"(?<!\$)\$\{(?!user:) *(?i:users?) *[:.] *[A-Za-z_][\w.-]* *\}")
 _NEVER_SECRET = {"HOME", "PWD", "PATH", "USER", "TMPDIR", "LANG"}
 
 
@@ -42,6 +43,12 @@ def user_secrets_in(value: object) -> Iterator[str]:
                     raise ValueError(f"the NAME in `${{user:NAME}}` must be {SECRET_NAME_RULE}, with no default")
                 if found["user"]:
                     yield found["user"]
+
+
+def misspelt_user_secrets_in(tables: list[object]) -> list[str]:
+    """Finds in these mappings' values the likes of `${USER:token}`, which is no placeholder."""
+    texts = (text for table in tables if isinstance(table, dict) for text in table.values() if isinstance(text, str))
+    return [found[0] for text in texts if (found := _NEARLY_USER_SECRET.search(text))]
 
 
 def refuse_user_secrets(settings: Mapping[str, object]) -> None:

@@ -29,6 +29,7 @@ def test_the_users_that_an_agent_acts_for_add_up_along_extends_and_across_files(
     ("document", "complaint"),
     [
         ({"agents": {"app": {"token": []}}}, "agents.app.token"),
+        ({"jwt": JWT | {"userClaim": ""}}, "jwt.userClaim"),
         ({"jwt": JWT | {"audience": []}}, "jwt.audience"),
         ({"jwt": JWT | {"audience": ["tools", ""]}}, "can't be empty"),
         ({"jwt": JWT | {"scopes": ["tools.call tools.list"]}}, "should be one scope"),

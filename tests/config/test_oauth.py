@@ -27,6 +27,7 @@ LOGINS = {
         CLIENT | {"login": "shared", "issuer": ISSUER, "redirectUri": CALLBACK},
     ),
     "opencode": ({"oauth": CLIENT | {"scope": "a b"}}, CLIENT | {"scopes": ["a", "b"]}),
+    "commas": ({"oauth": {"scopes": "a, b c,d"}}, {"scopes": ["a", "b", "c,d"]}),
     "vscode": ({"oauth": {"clientId": "c"}}, {"clientId": "c"}),
     "codex": (
         {
@@ -78,6 +79,11 @@ def test_another_clients_endpoints_are_ignored_with_a_warning(tmp_path):
     ("keys", "words"),
     [
         ({"oauth": {"login": "each"}}, "mcpServers.s.oauth.login: should be 'shared' or 'user'"),
+        ({"oauth": {"Login": "user"}}, "did you mean `login`?"),
+        ({"login": "user"}, "write `oauth: {login: user}`"),
+        ({"auth": {"login": "user"}}, "write `oauth: {login: user}`"),
+        ({"oauth": {"login": "user", "issuer": "id.example.test"}}, "oauth.issuer: should be a whole URL"),
+        ({"oauth": {"redirectUri": "localhost:7777/done"}}, "oauth.redirectUri: should be a whole URL"),
         ({"oauth": {"login": "user", "clientid": "c"}}, "did you mean `clientId`?"),
         ({"oauth": {"login": "user", "clientSecret": "s"}}, "`clientSecret` needs a `clientId`"),
         ({"oauth": CLIENT | {"privateKeyFile": "key.pem"}}, "is in place of a `clientSecret`"),

@@ -51,6 +51,14 @@ def test_a_misplaced_or_malformed_secret_is_an_error(entry_of, server, cause):
     assert cause in entry_of(server).error
 
 
+@pytest.mark.parametrize("written", ["${USER:a}", "${users:a}", "${user.a}", "${ user:a }"])
+def test_a_misspelt_secret_gets_a_warning(tmp_path, written):
+    env = {"A": f"Bearer {written}", "B": "${user:a} ${USER:-b} $${USER:c} ${USER:0:3}"}
+    (path := tmp_path / "mcp.json").write_text(json.dumps({"mcpServers": {"s": {"command": "sh", "env": env}}}))
+    [problem] = load([path]).problems
+    assert problem.message == f"`{written}` is sent as it is; a user's secret is `${{user:NAME}}`"
+
+
 def test_a_secret_outside_a_server_is_an_error(entry_of):
     with pytest.raises(ConfigError, match="`agents` can't have"):
         entry_of({"command": "sh"}, agents={"bot": {"allow": ["*"], "token": "${user:a}"}})
