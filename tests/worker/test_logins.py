@@ -229,10 +229,11 @@ def test_a_server_that_rejects_only_its_stream_of_events_loses_no_login(running,
     assert losses_and_returns(running, wiki) == [0, 0]
 
 
-def test_tokens_that_expire_while_a_busy_server_keeps_a_call_waiting_lose_no_login(running, wiki):
+@pytest.mark.parametrize("times", [3, pytest.param(13, marks=pytest.mark.exhaustive)])
+def test_tokens_that_expire_while_a_busy_server_keeps_a_call_waiting_lose_no_login(running, wiki, times):
     wiki.issuer.lifetime = 1
     connect(running, wiki)
-    wiki.late_calls = 3
+    wiki.late_calls = times
     assert whoami(running, wiki) == "ann"
     assert (wiki.late_calls, len(wiki.calls)) == (0, 1)
     assert losses_and_returns(running, wiki) == [0, 0]

@@ -16,7 +16,7 @@ from toolq_broker.credentials.stored_login import ENDED, StoredLogin
 from toolq_core.calls import TOOLS_CALL
 from toolq_core.errors import LoginRequired, ToolqError
 from toolq_core.text import one_line
-from toolq_worker.mcp.interface import IssuerDown, ReconnectNow, Unreachable
+from toolq_worker.mcp.interface import IssuerDown, ReconnectNow, Unreachable, Unsent
 from toolq_worker.mcp.oauth import sdk_app
 from toolq_worker.mcp.oauth.login import Login
 from toolq_worker.mcp.oauth.metadata import has_oauth_metadata
@@ -82,7 +82,9 @@ class Bearer(httpx2.Auth):
             when_sent = self._store.latest
             response = yield request
             # A busy server may read a request only after its token has expired. That says nothing about the login.
-            if response.status_code == 401 and outlasted < _MOST_TOKENS_OUTLASTED and has_expired(token, when_sent):
+            if response.status_code == 401 and has_expired(token, when_sent):
+                if outlasted == _MOST_TOKENS_OUTLASTED:
+                    raise Unsent("its tokens expire before the server reads them")
                 token, outlasted = await self.token(token), outlasted + 1
                 continue
             if response.is_success and request.method == "POST":  # many servers end a session whatever the token
