@@ -101,7 +101,8 @@ def call_as(connect, way, user, tag, **options):
         answer = wire.post("/v1/calls", params={"wait": PATIENCE}, json=body).json()
     else:
         answer = wire.call(ECHO["tool"], {"tag": tag}, _meta={"toolq/user": user} if "meta" in way else {})
-    return "denied" if "denied" in json.dumps(answer).replace(tag, "") else "ran"
+    text = json.dumps(answer).replace(tag, "")
+    return "denied" if "denied" in text else "ran" if "structuredContent" in text else text
 
 
 def last_call(running):
