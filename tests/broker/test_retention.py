@@ -19,12 +19,13 @@ ABOUT_THE_FLEET = {
     "placements",
     "pauses-version",
 }
-ABOUT_STORAGE = {"usage", "sizes", "unmeasured", "disposable", "audit", "refusals", "events", "segments"}
+ABOUT_STORAGE = {"usage", "sizes", "unmeasured", "disposable", "audit", "refusals", "events", "notices", "segments"}
 ABOUT_ITS_SERVERS = {
     "servers",
     "counters",
     "rooms",
     "standby",
+    "conditions",
     "reports",
     "digests",
     "content",

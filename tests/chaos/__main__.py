@@ -43,6 +43,8 @@ PERMANENT_KEYS = {
     "catalog",
     "audit",
     "events",
+    "notices",
+    "conditions",
     "content",
     "content-users",
     "unused-content",

@@ -1,5 +1,4 @@
--- Counts a call against its agent's and its user's rates in the home, before it is submitted to a partition, or takes
--- that back.
+-- Counts a call against its agent's and its user's rates in the home, before its submit; or takes that back.
 -- Given: id, agent?, user?, refund?.
 -- Changes: both windows, or neither.
 -- Replies: nil if the call fits; or else {the milliseconds until one may, a message if the limit is the user's}.
