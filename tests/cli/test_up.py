@@ -64,6 +64,17 @@ def test_the_stack_makes_a_key_that_its_commands_find(stack):
         up.stop()
 
 
+@pytest.mark.exhaustive
+def test_commands_leave_the_folders_old_key_alone_once_the_stack_is_given_another(stack):
+    assert stack.run(*stack.arguments, "--", "true").returncode == 0
+    other_shell, stack.env = stack.env, stack.env | {"TOOLQ_SECRET_KEY": "0123456789abcdef" * 4}
+    with stack.start() as up:
+        done = toolq_command("secret", "set", "token", "--user", "ann", env=other_shell, input="hers")
+        assert done.returncode != 0
+        assert "TOOLQ_SECRET_KEY" in done.stderr
+        up.stop()
+
+
 def test_ctrl_c_drains_leaves_nothing_and_a_second_up_finds_the_calls(stack):
     with stack.start() as up, stack.client() as fleet:
         assert "p: connected, 7 tools" in up.log

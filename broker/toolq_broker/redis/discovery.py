@@ -24,6 +24,7 @@ class StackNote(msgspec.Struct, rename="camel"):
     namespace: str = ""
     embedded_port: int | None = None
     embedded_password: str | None = None
+    was_given_key: bool = False  # so the folder's key, from an earlier start, is not the stack's
 
 
 class DataFolder:
@@ -58,9 +59,10 @@ class DataFolder:
         return self._secret_key.read_text()
 
     def secret_key_for(self, url: str | None) -> str | None:
-        """The stack's key, unless `url` names another Redis than the stack's."""
+        """The stack's key, unless `url` names another Redis than the stack's, or the stack was given its key."""
         with suppress(OSError, UsageError):
-            if url in (None, self.read().redis_url):
+            note = self.read()
+            if url in (None, note.redis_url) and not note.was_given_key:
                 return self._secret_key.read_text()
         return None
 

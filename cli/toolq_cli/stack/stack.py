@@ -103,6 +103,7 @@ class _Stack:
         environment = os.environ | {"TOOLQ_REDIS_URL": note.redis_url, "TOOLQ_NAMESPACE": note.namespace}
         environment.pop("TOOLQ_URL", None)  # or a client would prefer that fleet to this one
         environment["TOOLQ_GATEWAY_URL"] = gateway_url
+        note.was_given_key = bool(os.environ.get(SECRET_KEY_VARIABLE))
         environment[SECRET_KEY_VARIABLE] = os.environ.get(SECRET_KEY_VARIABLE) or self._folder.make_secret_key()
 
         async with aclosing(Link(address)) as link, anyio.create_task_group() as tasks:
