@@ -101,3 +101,14 @@ async def test_the_oldest_go_and_the_database_stays_near_its_size(url):
     assert 0.98 * most <= counted <= most
     size = place.file.stat().st_size if place.file else sql(url, "SELECT pg_total_relation_size('toolq_entries')")[0][0]
     assert 0.8 * most <= size <= 1.25 * most
+
+
+async def test_a_second_reading_tells_apart_the_entries_of_one_millisecond(url):
+    def logout(number, user):
+        fields = {"type": "logged_out", "time": START_MS / 1000, "server": "crm", "user": user}
+        return TrailEntry(None, TrailPlace(START_MS, number), fields)
+
+    with closing(await Writer.open(HistoryUrl.parse(url), "")) as writer:
+        await writer.append([logout(7, "ann")], f"{START_MS}-7", 0)
+        await writer.append([logout(1, "ann"), logout(2, "bob")], f"{START_MS}-2", START_MS)
+    assert sql(url, "SELECT user_name FROM toolq_entries ORDER BY id") == [("ann",), ("bob",)]

@@ -10,7 +10,7 @@ from functools import partial
 from typing import Any, NamedTuple, Self
 
 from anyio import to_thread
-from sqlalchemy import Connection, Table, delete, exists, select, tuple_, update
+from sqlalchemy import Connection, Row, Table, delete, exists, select, tuple_, update
 from sqlalchemy.dialects import postgresql, sqlite
 from sqlalchemy.exc import DBAPIError
 
@@ -120,14 +120,17 @@ def _insert_unless_there(connection: Connection, table: Table, rows: list[dict[s
 def _append(fleet: FleetRow, rows: list[EntryRow], connection: Connection) -> FleetRow:
     schema.require_current(connection)
     if times := {row.time for row in rows if row.time <= fleet.recheck_until}:
-        # A restore may number an entry anew, but its time stays.
-        identity = select(entries.c.time, entries.c.series, entries.c.call_id)
-        stored = connection.execute(identity.where(entries.c.fleet == fleet.id, entries.c.time.in_(times)))
-        known = set(map(tuple, stored))
-        rows = [row for row in rows if (row.time, row.series, row.call_id) not in known]
+        stored = connection.execute(select(entries).where(entries.c.fleet == fleet.id, entries.c.time.in_(times)))
+        known = set(map(_identity, stored))
+        rows = [row for row in rows if _identity(row) not in known]
     if rows:
         _insert_entries(connection, rows)
     return _commit(connection, fleet._replace(bytes=fleet.bytes + sum(row.size for row in rows)))
+
+
+def _identity(row: EntryRow | Row[Any]) -> tuple[object, ...]:
+    """A restore may number an entry anew, but its time stays. An entry about no call is known by all that it says."""
+    return row.time, row.series, row.call_id or (row.user_name, row.detail)
 
 
 def _insert_entries(connection: Connection, rows: list[EntryRow]) -> None:
