@@ -14,6 +14,7 @@ LONGEST_NAME = 200
 MAX_LENGTH = 64
 SECRET_NAME = re.compile(r"[A-Za-z0-9_.-]{1,64}")
 SECRET_NAME_RULE = "1 to 64 letters, digits, `_`, `.` and `-`"
+VIA_FLOWER = " via Flower"  # follows the name of an operator who acts there
 _KEPT_BEFORE_HASH = 51
 _UNSAFE = re.compile(r"[^A-Za-z0-9_-]")
 

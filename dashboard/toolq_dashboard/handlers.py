@@ -12,6 +12,7 @@ from toolq_broker.backend.redis_backend import RedisBackend
 from toolq_broker.history.reader import HistoryReader
 from toolq_core.backend import Json
 from toolq_core.errors import BrokerUnavailable, ToolqError, UsageError
+from toolq_core.names import VIA_FLOWER
 from toolq_core.text import one_line
 from toolq_dashboard.event_buffer import EventBuffer
 from toolq_dashboard.excerpts import Search
@@ -54,7 +55,7 @@ class Handler(Page):
         if is_read_only():
             self.reply({"message": "Flower is read-only."}, 403)
             raise Finish
-        return f"{one_line(self._user_name(), 150)} via Flower"
+        return one_line(self._user_name(), 150) + VIA_FLOWER
 
     def reply(self, content: object, status: int = 200) -> None:
         self.set_status(status)

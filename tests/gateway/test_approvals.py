@@ -111,9 +111,10 @@ def test_someone_else_may_decide(running, maker, approver):
     assert running.at_gateway(*approver).get(running.held(*maker).id).approve()
 
 
-def test_whoever_retried_a_call_cant_approve_the_retry(running):
+@pytest.mark.parametrize("operator", [LEAD, f"{LEAD} via Flower"])
+def test_whoever_retried_a_call_cant_approve_the_retry(running, operator):
     (call := running.held(user="bob")).cancel()
-    again = running.client.get(call.id).retry(by=LEAD)
+    again = running.client.get(call.id).retry(by=operator)
     until(lambda: again.state() == "held")
     with pytest.raises(toolq.Denied, match="their own"):
         running.at_gateway("office", LEAD).get(again.id).approve()

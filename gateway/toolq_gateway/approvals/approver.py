@@ -5,6 +5,7 @@ from typing import NamedTuple, Self
 
 from toolq_broker.calls.record import Record
 from toolq_core.errors import Denied
+from toolq_core.names import VIA_FLOWER
 from toolq_core.policy import AgentPolicy, Policy
 from toolq_core.tools import Tool
 
@@ -48,5 +49,6 @@ class Approver(NamedTuple):
         if self.user is None and call.user and any(own.may_act_for(call.user) for own in self.agents.values()):
             return True
         # One person may be a user of one agent, and have a token of their own that names them as an agent.
-        makers = {name.casefold() for name in (call.agent, call.user, call.retried_by) if name}
+        retrier = (call.retried_by or "").removesuffix(VIA_FLOWER)
+        makers = {name.casefold() for name in (call.agent, call.user, retrier) if name}
         return any(name.casefold() in makers for name in ([self.user] if self.user else self.agents))
