@@ -142,6 +142,7 @@ def test_a_late_result_and_a_dismissal_outlast_the_record(running):
     worker.send_signal(signal.SIGCONT)
     until(call.late_result)
     assert show(running, call.id).late_result["content"][0]["text"] == "released late"
+    assert "Error        interrupted\n" in running.run("show", call.id).stdout
     assert running.run("dismiss", call.id[:8], "--by", "eve").returncode == 0
     forget(running, call.id)
     story, [listed] = show(running, call.id), find(running, state=toolq.State.INTERRUPTED).calls
@@ -161,6 +162,12 @@ def test_a_refused_call_is_shown_by_its_errors_id(running):
 def test_an_unknown_id_is_an_error(running):
     with pytest.raises(toolq.UnknownCall, match="call nobody's: the id is wrong"):
         show(running, "nobody's")
+
+
+@only_on("sqlite")
+def test_an_id_isnt_called_wrong_while_the_history_cant_be_searched(running):
+    with pytest.raises(toolq.UnknownCall, match=r"Redis has no call old\. The history at .* can't be read"):
+        ask(running, f"sqlite:///{running.folder}/away.db", HistoryReader.show, "old")
 
 
 def test_an_ambiguous_prefix_names_the_calls_and_a_whole_id_wins(running):

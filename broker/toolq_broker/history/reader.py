@@ -69,9 +69,7 @@ class HistoryReader:
         call_id = await _whole_id(sources, id_or_prefix)
         record = await sources.ask_redis(lambda link: read_record(link, call_id))
         if not (story := tell(call_id, record, await _entries_of(sources, call_id, record))):
-            places = "Neither Redis nor the history has" if sources.history and sources.link else "There is no"
-            message = f"{places} call {call_id}: the id is wrong, or the call is no longer kept."
-            raise UnknownCall(" ".join([message, *sources.warnings]), call_id=call_id, may_have_run=True)
+            raise UnknownCall(_why_not_found(sources, call_id), call_id=call_id, may_have_run=True)
         if record:
             await sources.ask_redis(lambda link: payloads.add(link, story, record))
         story.warnings += sources.warnings
@@ -168,6 +166,14 @@ async def _whole_id(sources: Sources, prefix: str) -> str:
     if len(ids) > 1 and prefix not in ids:
         raise AmbiguousId(prefix, sorted(ids)[:_IDS_NAMED])
     return min(ids, default=prefix)
+
+
+def _why_not_found(sources: Sources, call_id: str) -> str:
+    if sources.warnings:  # the place that couldn't be searched may have it
+        searched = "Redis" if sources.link else "The history"
+        return " ".join([f"{searched} has no call {call_id}.", *sources.warnings])
+    places = "Neither Redis nor the history has" if sources.history else "There is no"
+    return f"{places} call {call_id}: the id is wrong, or the call is no longer kept."
 
 
 async def _entries_of(sources: Sources, call_id: str, record: Record | None) -> list[Json]:

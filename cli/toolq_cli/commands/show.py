@@ -37,7 +37,8 @@ def _facts(story: "CallStory") -> Iterator[str]:
     facts = {
         "Call": info.id,
         "State": info.state + (f", with a {TOOL_ERROR}: the tool reported its own failure" if info.is_error else ""),
-        "Error": info.code and f"{info.code}: {story.error_text}",
+        # The error's message says that the outcome is unknown, which a late result makes untrue.
+        "Error": info.code and info.code + ("" if info.has_late_result else f": {story.error_text}"),
         "Tool": info.tool,
         "Server": info.server,
         "Agent": info.agent,
