@@ -102,11 +102,7 @@ def _notes_on_fleet(fleet: FleetStatus) -> list[str]:
         notes.append(f"Paused agents: {', '.join(fleet.paused_agents)}")
     if fleet.malformed:
         notes.append(f"Malformed messages set aside: {fleet.malformed}. The last: {fleet.last_malformed[-1]['reason']}")
-    notes += map(" ".join, fleet.storage.shortages())
-    notes += [" ".join(problem) for master in fleet.replication if (problem := master.problem())]
-    if fleet.history and (problem := fleet.history.problem()):
-        notes.append(" ".join(problem))
-    notes += [" ".join(problem) for webhook in fleet.webhooks if (problem := webhook.problem())]
+    notes += fleet.warnings()
     if fleet.damage:
         last = fleet.damage[-1]
         notes.append(f"Damage found in Redis: {len(fleet.damage)}. The last, in {last.subject}: {last.reason}")

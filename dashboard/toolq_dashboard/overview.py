@@ -140,9 +140,7 @@ class FleetReader:
 
 def _warnings(status: FleetStatus) -> list[str]:
     damage = (f"Damage was found in {each.subject}: {each.reason}" for each in status.damage[-3:])
-    problems = [*status.storage.shortages(), *(master.problem() for master in status.replication)]
-    problems.append(status.history.problem() if status.history else None)
-    return [*(" ".join(problem) for problem in problems if problem), *damage]
+    return [*status.warnings(), *damage]
 
 
 def _is_up(server: ServerStatus) -> bool:

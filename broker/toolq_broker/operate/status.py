@@ -73,6 +73,12 @@ class FleetStatus(msgspec.Struct, rename="camel"):
     history: HistoryStatus | None
     webhooks: list[WebhookProgress]
 
+    def warnings(self) -> list[str]:
+        """What is wrong with the storage, Redis's replicas, the history or a webhook, and what to do about it."""
+        problems = [*self.storage.shortages(), *(master.problem() for master in self.replication)]
+        problems += [self.history.problem() if self.history else None, *(each.problem() for each in self.webhooks)]
+        return [" ".join(problem) for problem in problems if problem]
+
 
 async def read_status(link: Link) -> FleetStatus:
     keys = link.keys
