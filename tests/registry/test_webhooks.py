@@ -10,12 +10,16 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 import pytest
 from standardwebhooks import Webhook
 
-from tests.support.harness import Fleet, puppet
+from tests.dashboard.test_flower import Flower
+from tests.support.cluster import Cluster
+from tests.support.harness import DURABLE, Fleet, puppet
 from tests.support.logins import log_in
 from tests.support.servers.protected import protected_server
 from tests.support.servers.stateless import LEGACY
+from tests.support.stored import tag_of
 from tests.support.waiting import PATIENCE, until
 from toolq_broker.operate.metrics import exposition
+from toolq_broker.redis.nodes import HOME_TAG
 from toolq_config.loading import load
 from toolq_config.webhook_settings import resolve_webhooks
 from toolq_core.errors import UsageError
@@ -154,6 +158,15 @@ def test_a_notice_that_fails_is_sent_again_and_holds_up_no_other(running, receiv
     until(lambda: not any(each["error"] for each in running.status()["webhooks"]))
 
 
+@pytest.mark.exhaustive
+def test_the_fleet_tab_tells_of_a_webhook_that_fails(running, receiver):
+    receiver.status_for = lambda message: 503
+    hold(running)
+    flower = Flower(running)
+    until(lambda: "it answered HTTP 503" in str(flower.json("/fleet/overview")["warnings"]))
+    flower.process.stop()
+
+
 @pytest.mark.cluster_too
 def test_no_notice_is_lost_to_a_receiver_that_hangs_and_a_registry_that_is_killed(running, receiver):
     receiver.is_answering.clear()
@@ -165,6 +178,23 @@ def test_no_notice_is_lost_to_a_receiver_that_hangs_and_a_registry_that_is_kille
     held.add(hold(running))
     running.registry = running.start_registry()
     until(lambda: held <= {each["data"]["callId"] for each in told(receiver.taken, "call_held")})
+
+
+@pytest.mark.exhaustive
+def test_a_shard_that_is_down_holds_up_no_other_shards_notices(tmp_path):
+    with (
+        receiving() as receiver,
+        Cluster(tmp_path, "--cluster-require-full-coverage", "no", *DURABLE) as cluster,
+        Fleet(tmp_path, cluster) as fleet,
+    ):
+        fleet.start({"p": puppet(), "q": puppet()}, agents=AGENTS, webhooks=[{"url": receiver.url, "secret": SECRET}])
+        nodes = {server: cluster.master_of(tag_of(fleet, server)) for server in "pq"}
+        lost, kept = sorted("pq", key=lambda server: nodes[server] is cluster.master_of(HOME_TAG))
+        until(lambda: fleet.status()["webhooks"])
+        nodes[lost].kill()
+        call = fleet.client_of("support").submit(f"mcp__{kept}__echo")
+        until(lambda: told(receiver.taken, "call_held", callId=call.id))
+        nodes[lost].start()
 
 
 def test_a_server_is_told_down_once_across_leaders_and_then_up(running, receiver):

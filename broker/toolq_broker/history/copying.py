@@ -6,7 +6,6 @@ again from its start, and the writer skips the entries that it has already.
 """
 
 import asyncio
-from contextlib import aclosing
 from typing import NamedTuple
 
 import anyio
@@ -77,14 +76,7 @@ class TrailCopier:
 
 
 async def _read(link: Link, after: TrailPlace, count: int) -> list[streams.Entry]:
-    page = []
-    with anyio.move_on_after(5 * _SHARD_SECONDS):
-        async with aclosing(streams.read(link, audit.streams_of(link), str(after), follow=False)) as entries:
-            async for entry in entries:
-                page.append(entry)
-                if len(page) == count:
-                    break
-    return page
+    return await streams.read_page(link, audit.streams_of(link), str(after), count)
 
 
 def _goes_back(previous: TrailPlace, entry: streams.Entry, recheck_until: int) -> bool:

@@ -1,8 +1,9 @@
 """Reading the fleet's streams. One entry of a log may hold a batch of items, each of which is read as an entry."""
 
+import asyncio
 import heapq
 from collections.abc import AsyncGenerator, Awaitable, Callable, Iterator, Sequence
-from contextlib import AsyncExitStack, aclosing, nullcontext
+from contextlib import AsyncExitStack, aclosing, nullcontext, suppress
 from typing import Any, NamedTuple, TypeVar
 
 import msgspec
@@ -13,6 +14,7 @@ T = TypeVar("T")
 
 _SHORT_PAGE = 10  # one entry in Redis may hold a whole batch
 _PAGE = 50
+_PAGE_SECONDS = 5
 _BLOCK_MS = 2000
 _CALL = ("callId", "tool", "server", "agent")
 # Format 1 packed some entries into one `row` field. These are its columns, by the entry's type (None: a call's audit).
@@ -94,6 +96,18 @@ async def read(
                     yield found[place]
             if follow and until and await until():
                 follow = False
+
+
+async def read_page(link: Link, streams: Sequence[str], after: str, count: int) -> list[Entry]:
+    """The first `count` entries after an id. If Redis is slow, it gives those that it has got within a few seconds."""
+    page = []
+    with suppress(TimeoutError):
+        async with asyncio.timeout(_PAGE_SECONDS), aclosing(read(link, streams, after, follow=False)) as entries:
+            async for entry in entries:
+                page.append(entry)
+                if len(page) == count:
+                    break
+    return page
 
 
 async def merged(
