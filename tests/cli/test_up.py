@@ -15,6 +15,7 @@ import psutil
 import pytest
 
 import toolq
+from tests.registry.test_webhooks import AGENTS, SECRET, receiving, told
 from tests.support.harness import ROOT, SCRIPTS, Process, clean_environment, is_alive, puppet, toolq_command
 from tests.support.matrix import exhaustive
 from tests.support.mcp_over_http import Wire
@@ -173,6 +174,19 @@ def test_flowers_address_has_its_prefix_and_opens_the_fleet_tab(stack):
         with urllib.request.urlopen(address, timeout=PATIENCE) as page:
             assert (address.endswith("/flower"), page.url) == (True, f"{address}/fleet")
         assert up.stop() == 0
+
+
+@pytest.mark.exhaustive
+def test_a_webhook_links_to_the_stacks_own_pages(stack):
+    with receiving() as receiver:
+        settings = {"agents": {"default": AGENTS["support"]}, "webhooks": [{"url": receiver.url, "secret": SECRET}]}
+        stack.config.write_text(json.dumps({"mcpServers": {"p": puppet()}, **settings}))
+        with stack.start() as up, stack.client() as fleet:
+            flower = re.search(r"^Flower +(\S+)", up.log, re.MULTILINE)[1]
+            call = fleet.submit("mcp__p__echo")
+            [message] = until(lambda: told(receiver.taken, "call_held"))
+            assert message["data"]["url"] == f"{flower}/fleet/calls/{call.id}"
+            assert up.stop() == 0
 
 
 def test_what_keeps_it_from_starting(stack):

@@ -112,7 +112,9 @@ class _Stack:
             say(f"Redis   {address}" + (f", with its data in {self._folder.path}" if self._redis else ""))
             say(f"Gateway {gateway_url}")
             flower = flower_port if link.celery else None
-            say(f"Flower  {flower_url(LOOPBACK, flower) if flower else 'off: a Cluster needs TOOLQ_CELERY_URL'}")
+            if flower:
+                environment["TOOLQ_FLOWER_URL"] = flower_url(LOOPBACK, flower)  # for the links in webhooks
+            say(f"Flower  {environment['TOOLQ_FLOWER_URL'] if flower else 'off: a Cluster needs TOOLQ_CELERY_URL'}")
             progress = Progress(link, self._start_parts(environment, port, flower), plan.config.enabled)
             tasks.start_soon(progress.run)
             await progress.ready.wait()
