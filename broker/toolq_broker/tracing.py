@@ -4,6 +4,7 @@ Tracing is on if the process has set a tracer provider. If it hasn't, this modul
 OpenTelemetry, and a caller's trace context passes through unchanged.
 """
 
+import logging
 import os
 import sys
 import time
@@ -26,6 +27,8 @@ from toolq_core.tools import Tool
 if TYPE_CHECKING:
     from opentelemetry.trace import Span
 
+log = logging.getLogger("toolq")
+
 CONTEXT_KEYS = ("traceparent", "tracestate", "baggage")
 
 _switch = SimpleNamespace(is_off=False)
@@ -35,6 +38,8 @@ def configure(service: str) -> None:
     """Sets up tracing in one of toolq's own processes, from OpenTelemetry's standard variables."""
     has_endpoint = any(os.environ.get(f"OTEL_EXPORTER_OTLP_{kind}ENDPOINT") for kind in ("", "TRACES_"))
     exporter = os.environ.get("OTEL_TRACES_EXPORTER", "").strip().lower() or ("otlp" if has_endpoint else "none")
+    if exporter != "none" and "otlp" not in exporter:
+        log.warning("No traces are sent: OTEL_TRACES_EXPORTER is %r, and toolq has only otlp", exporter)
     if "otlp" not in exporter or os.environ.get("OTEL_SDK_DISABLED", "").lower() == "true":
         _switch.is_off = True
         return

@@ -15,7 +15,7 @@ from toolq_config.values import (
     Name,
     Pattern,
     RateText,
-    Scope,
+    Scopes,
     Text,
     Texts,
     TrustedUrl,
@@ -119,7 +119,7 @@ class JwtSettings(Block):
     issuer: TrustedUrl
     audience: Texts
     """A token's `aud` must have this, or one of a list."""
-    scopes: list[Scope] = []
+    scopes: Scopes = []
     """What clients are told to ask for. A token must have them all, in `scope`, `scp` or `roles`."""
     jwks_url: TrustedUrl | None = None
     """By default, the one in the issuer's metadata."""
@@ -151,7 +151,7 @@ class SignInSettings(Block):
     client_secret: Text | None = None
     user_claim: Text = "sub"
     """The ID token's claim that must equal the name of the link's user."""
-    scopes: list[Scope] = ["openid", "profile", "email"]
+    scopes: Scopes = ["openid", "profile", "email"]
     ca_file: Text | None = None
     """Certificates to trust for the issuer, in place of the system's."""
 

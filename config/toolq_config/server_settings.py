@@ -82,6 +82,8 @@ class OAuth(Block):
 
     @model_validator(mode="after")
     def _is_coherent(self) -> Self:
+        if self.login is None and "login" in self.model_fields_set:  # it would mean one account for all users
+            raise ValueError("`login` is empty; write `shared` or `user`")
         if self.client_secret is not None and self.client_id is None:
             raise ValueError("`clientSecret` needs a `clientId`")
         if self.private_key_file is not None and (self.client_id is None or self.client_secret is not None):

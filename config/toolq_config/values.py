@@ -28,6 +28,10 @@ def _as_list(value: object) -> object:
     return value if isinstance(value, list) else [value]
 
 
+def _as_words(value: object) -> object:
+    return value.replace(", ", " ").split() if isinstance(value, str) else value
+
+
 def _is_scope(text: str) -> str:
     if not re.fullmatch(r"[!#-\[\]-~]+", text):
         raise ValueError("should be one scope, in ASCII and with no space, quote or backslash")
@@ -71,6 +75,7 @@ Name = Annotated[Text, Field(pattern=r"^\PC{1,200}$")]
 Pattern = Annotated[Text, Field(min_length=1, max_length=300)]
 Texts = Annotated[list[Text], Field(min_length=1), BeforeValidator(_as_list, json_schema_input_type=Text | list[Text])]
 Scope = Annotated[Text, AfterValidator(_is_scope)]
+Scopes = Annotated[list[Scope], BeforeValidator(_as_words, json_schema_input_type=str | list[Scope])]
 TrustedUrl = Annotated[Text, AfterValidator(check_trusted_url)]
 
 

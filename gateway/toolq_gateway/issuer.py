@@ -62,6 +62,8 @@ class Issuer:
             raise BadToken("it has expired") from None
         except jwt.InvalidIssuerError:
             raise BadToken("it has another issuer") from None
+        except jwt.exceptions.InvalidSubjectError:
+            raise BadToken("its `sub` isn't a string") from None
         except (jwt.PyJWTError, ValueError, OverflowError):
             raise BadToken("it is no agent's token, and no valid JWT") from None
         if self._servers_in(claims) == frozenset():

@@ -56,6 +56,12 @@ def test_without_the_key_nothing_is_stored(fleet):
     assert not stored(fleet)
 
 
+def test_setting_a_secret_under_another_key_than_the_fleets_warns(fleet):
+    fleet.on_vault(Vault.put, BOBS, "token")
+    assert "warning" not in fleet.run(*SET, input="token").stderr
+    assert "Is it the workers' key?" in fleet.run(*SET, input="token", env={"TOOLQ_SECRET_KEY": NEW_KEY}).stderr
+
+
 def test_removing_says_whether_there_was_a_secret(fleet):
     fleet.on_vault(Vault.put, ANNS, "token")
     statuses = [fleet.run("secret", "remove", *SET[2:]).returncode for _ in range(2)]

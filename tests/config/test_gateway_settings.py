@@ -48,3 +48,15 @@ def test_in_a_file_with_no_wrapper_a_sites_url_is_a_setting_and_an_endpoints_is_
     assert (getattr(load([path]).fleet, name).url, load([path]).servers) == ("https://tools.example.com", {})
     path.write_text(f"{name}: {{url: 'https://tools.example.com/mcp'}}")
     assert list(load([path]).servers) == [name]
+
+
+def test_scopes_may_be_one_string(tmp_path):
+    (path := tmp_path / "toolq.json").write_text(json.dumps({"jwt": JWT | {"scopes": "tools.call, tools.list"}}))
+    assert load([path]).fleet.jwt.scopes == ["tools.call", "tools.list"]
+
+
+def test_an_empty_login_isnt_taken_for_a_shared_one(tmp_path):
+    (path := tmp_path / "toolq.yaml").write_text(
+        "mcpServers: {crm: {url: 'https://crm.example.com', oauth: {login: }}}"
+    )
+    assert "`login` is empty" in load([path]).servers["crm"].error

@@ -26,6 +26,7 @@ from toolq_core.errors import UsageError
 
 SECRET = "whsec_" + b64encode(b"twenty-four random bytes").decode()
 AGENTS = {"default": {"allow": ["*"]}, "support": {"allow": ["*"], "requireApproval": ["*"]}}
+AGENTS |= {"staff": {"approves": ["*"]}}
 SITES = {"flower": {"url": "https://flower.example.com/"}, "connect": {"url": "https://tools.example.com"}}
 
 

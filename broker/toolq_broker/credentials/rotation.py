@@ -2,7 +2,7 @@
 
 import asyncio
 from collections import Counter
-from contextlib import suppress
+from contextlib import aclosing, suppress
 from enum import Enum, auto
 
 from toolq_broker.credentials.keyring import Undecryptable
@@ -19,6 +19,18 @@ class UnderKey(Enum):
 
 async def count_by_key(vault: Vault) -> Counter[UnderKey]:
     return Counter((await _survey(vault)).values())
+
+
+async def is_key_foreign(vault: Vault) -> bool:
+    """Whether there are credentials, and the keys decrypt none of them."""
+    keyring, has_any = vault.keyring, False
+    async with aclosing(vault.entries()) as entries:
+        async for entry, encrypted in entries:
+            with suppress(Undecryptable):
+                keyring.decrypt(encrypted, entry.field)
+                return False
+            has_any = True
+    return has_any
 
 
 async def rotate(vault: Vault, *, by: str) -> int:

@@ -1,7 +1,7 @@
 """Encrypted values in Redis. Each is bound to its entry, so one that is copied to another user's doesn't decrypt."""
 
 import hashlib
-from collections.abc import AsyncIterator, Mapping
+from collections.abc import AsyncGenerator, Mapping
 from functools import cached_property
 from typing import NamedTuple
 
@@ -96,7 +96,7 @@ class Vault:
         encrypted = None if value is None else self._encrypt(entry, value)
         return await self._write(entry, encrypted, expected=stored or b"", life_ms=life_ms, action=action)
 
-    async def entries(self) -> AsyncIterator[tuple[VaultEntry, bytes]]:
+    async def entries(self) -> AsyncGenerator[tuple[VaultEntry, bytes], None]:
         """Yields each login and secret with its encrypted value, in no order, and perhaps twice. It needs no key."""
         async for pairs in self.link.pages("HSCAN", self.link.keys.credentials):
             for field, stored in pairs:

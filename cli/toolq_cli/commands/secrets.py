@@ -23,11 +23,12 @@ Owner = Annotated[str, typer.Option("--user", metavar="USER", help="Whose secret
 @with_target
 async def set_secret(target: Target, name: SecretName, user: Owner, by: options.By = None) -> None:
     """Store a user's secret. The value is read from stdin, so it stays out of the shell's history."""
-    from toolq_broker.credentials import user_secrets
+    from toolq_broker.credentials import rotation, user_secrets
     from toolq_broker.credentials.vault import LONGEST_VALUE, Vault
 
     vault = Vault(target.link)
-    _ = vault.keyring  # a missing key is reported before anyone types a secret
+    if await rotation.is_key_foreign(vault):  # a missing key is reported here, before anyone types a secret
+        say(f"warning: This {SECRET_KEY_VARIABLE} decrypts none of the other credentials. Is it the workers' key?")
     await user_secrets.set_secret(vault, name, user, _read_value(LONGEST_VALUE), by=operator_name(by))
     say(f"The secret {name} is set for {user}.")
 

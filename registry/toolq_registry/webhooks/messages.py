@@ -37,6 +37,8 @@ class Sites(NamedTuple):
         """`toolq up` gives its own addresses in the two variables."""
         flower = fleet.flower.url or os.environ.get("TOOLQ_FLOWER_URL")
         gateway = fleet.connect.url or (fleet.jwt and fleet.jwt.resource) or os.environ.get("TOOLQ_GATEWAY_URL")
+        if not any(agent.approves for agent in (fleet.agents or {}).values()):
+            gateway = None  # nobody could sign in to its page
         return cls(flower and flower.rstrip("/"), gateway and gateway.rstrip("/").removesuffix("/mcp"))
 
     def links_for(self, notice: Notification) -> dict[str, str]:
