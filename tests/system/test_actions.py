@@ -118,6 +118,13 @@ def test_accept_quotes_the_changed_word_and_says_that_no_registry_publishes_it(r
 
 
 @pytest.mark.exhaustive
+def test_a_push_says_that_no_registry_publishes_it(fleet):
+    (fleet.folder / "tidy").mkdir()
+    (fleet.folder / "tidy/SKILL.md").write_text("---\nname: tidy\ndescription: Tidies\n---\nTidy it.\n")
+    assert "only once a registry runs" in fleet.run("skills", "push", fleet.folder / "tidy").stderr
+
+
+@pytest.mark.exhaustive
 def test_an_approval_that_redis_doesnt_confirm_is_said_to_be_unknown(tmp_path):
     with RedisServer(tmp_path) as redis, Fleet(tmp_path, redis) as fleet:
         call = held(fleet.start({"p": puppet()}, agents=AGENTS))

@@ -6,6 +6,7 @@ from typing import Annotated
 import msgspec
 import typer
 
+from toolq_broker.catalog.manifests import has_registry
 from toolq_cli import options
 from toolq_cli.output import print_json, print_table, print_text, say
 from toolq_cli.target import AgentTarget, Target, with_target
@@ -63,6 +64,7 @@ async def push(
     pushed = await target.backend.skills.publish(folder, agent)
     for info in pushed:
         say("\n".join([f"Pushed {info.name}", *(f"  warning: {warning}" for warning in info.warnings)]))
+    await _warn_if_unpublished(target)
     if as_json:
         print_json({"skills": pushed})
 
@@ -72,3 +74,9 @@ async def push(
 async def remove(target: Target, name: str, agent: Layer = None) -> None:
     """Remove a pushed skill."""
     await target.backend.skills.remove(name, agent)
+    await _warn_if_unpublished(target)
+
+
+async def _warn_if_unpublished(target: Target) -> None:
+    if not await has_registry(target.link):
+        say("The change is stored, but agents see it only once a registry runs. Start `toolq registry CONFIG`.")
