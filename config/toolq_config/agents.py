@@ -69,7 +69,8 @@ def policy_of(fleet: FleetSettings) -> Policy:
     return Policy(
         None if fleet.agents is None else resolved,
         audit=Disclosure(fleet.audit.arguments, fleet.audit.results),
-        flower=Disclosure(fleet.flower.arguments, fleet.flower.results),
+        flower=Disclosure(bool(fleet.flower.arguments), fleet.flower.results),
+        flower_dialogs=fleet.flower.arguments is not False,
         flower_events_per_second=fleet.flower.events_per_second,
         min_replicas=fleet.min_replicas,
     )

@@ -197,8 +197,9 @@ class HistoryBlock(Block):
 class FlowerSettings(Block):
     url: Annotated[Text, AfterValidator(check_site_url)] | None = None
     """The address at which operators open Flower, for the links in webhooks."""
-    arguments: bool = False
-    """Whether Flower shows the start of each call's arguments."""
+    arguments: bool | None = None
+    """Whether Flower shows the start of each call's arguments. By default it shows only those of a held or an
+    interrupted call, in the dialog in which an operator decides on it."""
     results: bool = False
     events_per_second: Count = Policy().flower_events_per_second
     """For the whole fleet. Past it, Flower gets every failure and a sample of the successes."""

@@ -167,6 +167,7 @@ class Policy(msgspec.Struct, frozen=True, rename="camel"):
     flower: Disclosure = Disclosure()
     flower_events_per_second: int = 1000
     min_replicas: int | None = None  # of Redis; None is all the healthy ones
+    flower_dialogs: bool = True  # whether an operator sees the arguments of a call that they are about to decide on
 
     def admits(self, agent: str | None) -> bool:
         return self.of(agent) is not _NOBODY
@@ -218,6 +219,7 @@ class Policy(msgspec.Struct, frozen=True, rename="camel"):
     def _settings(self) -> dict[str, object]:
         agents = {f"agents.{name}": own for name, own in (self.agents or {}).items()}
         others = {"audit": self.audit, "flower": self.flower, "minReplicas": self.min_replicas}
+        others |= {} if self.flower_dialogs else {"flower.arguments": False}
         return {"agents": self.agents is not None, **agents, **others}
 
 

@@ -74,7 +74,7 @@ class _CallData(DataHandler):
 
 class _Review(DataHandler):
     async def read(self, *names: str) -> Json:
-        return await pending.review_call(self._link, names[0])
+        return await pending.review_call(self._link, names[0], may_act=not is_read_only())
 
 
 class _Agents(DataHandler):

@@ -30,12 +30,13 @@ def describe_call(info: CallInfo, message: str | None = None) -> Json:
     return info.to_json() | {"upstream": None, "message": message}
 
 
-async def review_call(link: Link, call_id: str) -> Json:
+async def review_call(link: Link, call_id: str, *, may_act: bool = True) -> Json:
     """What an operator sees before they act on a call. The digest and the arguments are from one reading of it."""
-    shown = (await read_manifest(link)).policy.flower
-    record = await records.require_record(link, call_id)
+    policy, record = (await read_manifest(link)).policy, await records.require_record(link, call_id)
+    shown, is_to_decide = policy.flower, may_act and record.state in (State.HELD, State.INTERRUPTED)
+    has_arguments = shown.arguments or (policy.flower_dialogs and is_to_decide)
     name = "approved" if record.state is State.HELD and record.has_payload("approved") else "arguments"
-    arguments = await read_payload(link, call_id, record, name) if shown.arguments else None
+    arguments = await read_payload(link, call_id, record, name) if has_arguments else None
     info = record.info(call_id)
     late = await _late_result(link, info, shown, LONGEST_TEXT)
     return describe_call(info) | {"arguments": arguments and document(arguments), "lateResult": late}

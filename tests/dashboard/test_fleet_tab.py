@@ -177,7 +177,27 @@ def test_a_held_call_shows_its_user_as_text(running, page):
     call.cancel()
 
 
-def test_without_opting_in_a_held_call_is_denied_here_and_approved_elsewhere(running, flower, page):
+def test_by_default_only_the_dialog_shows_a_held_calls_arguments(running, flower, page):
+    call = hold_for_approval(running, word="hunter2")
+    look_again(page)
+    for path in ("/fleet/overview", f"/fleet/data/calls/{call.id}"):
+        assert "hunter2" not in json.dumps(flower.json(path))
+    dialog = begin(row(page, "held", call.id), "Approve")
+    expect(dialog.locator("pre")).to_contain_text("hunter2")
+    dialog.get_by_role("button", name="Approve").click()
+    assert call.result().structured["arguments"] == {"word": "hunter2"}
+
+
+@pytest.mark.exhaustive
+def test_a_read_only_flower_shows_no_held_calls_arguments(running):
+    call, read_only = hold_for_approval(running, word="hunter2"), Flower(running, FLOWER_READ_ONLY="true")
+    assert read_only.json(f"/fleet/data/reviews/{call.id}").items() > {"state": "held", "arguments": None}.items()
+    read_only.process.stop()
+    call.cancel()
+
+
+def test_after_opting_out_a_held_call_is_denied_here_and_approved_elsewhere(running, flower, page):
+    reconfigure(running, arguments=False)
     call = hold_for_approval(running, word="hunter2")
     look_again(page)
     expect(row(page, "held", call.id)).to_contain_text(WATCHED)

@@ -40,7 +40,7 @@ export function heldPanel({ held, now }) {
   const cells = (call) => [
     h("td", ago(call.created, now)),
     h("td", call.heldUntil && until(call.heldUntil, now)),
-    h("td.fleet-wide", call.arguments ? start(call.arguments) : note(command(`approve ${call.id}`), " shows them.")),
+    h("td.fleet-wide", call.arguments ? start(call.arguments) : note("Not shown in this list.")),
   ];
   return [callTable(held, ["Made", "Expires", "Arguments"], cells, ["approve", "deny"]), pager("held", held)];
 }
