@@ -186,6 +186,15 @@ class HistoryBlock(Block):
     max_bytes: Annotated[Count, Field(le=10**15)] = history_settings.MAX_BYTES
     """Past this size, the oldest entries go before their time."""
 
+    @model_validator(mode="after")
+    def _keeps_something(self) -> Self:
+        """A number of days or of gigabytes would have the whole history pruned as soon as the file is saved."""
+        if self.keep_ms < 1000:
+            raise ValueError("`keepMs` is in milliseconds, so this would empty the history. A day is 86400000")
+        if self.max_bytes < 10_000:
+            raise ValueError("`maxBytes` is in bytes, so this would empty the history. A GiB is 1073741824")
+        return self
+
     @field_validator("url")
     @classmethod
     def _is_a_url(cls, url: str | None) -> str | None:

@@ -281,7 +281,7 @@ def _describe(error: ValidationError, root: str) -> str:
     for fault in error.errors()[:5]:
         steps = (str(step) for step in fault["loc"] if step not in _TAGS)
         path = ".".join(filter(None, [root, *steps]))
-        message = fault["msg"].removeprefix("Value error, ").replace("Input should", "should")
+        message = fault["msg"].removeprefix("Value error, ").replace("Input should", "should").removesuffix(".")
         if fault["type"] == "extra_forbidden":
             key = str(fault["loc"][-1])
             message = _unknown_key(key, (known for known in every_key if known != key))

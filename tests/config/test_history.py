@@ -24,9 +24,9 @@ def config_of(tmp_path, monkeypatch):
 def test_a_relative_path_starts_at_the_file_that_gives_it(tmp_path, config_of):
     first = config_of({"history": {"url": "sqlite:///data/history.db"}})
     (tmp_path / "other").mkdir()
-    second = config_of({"mcpServers": {}, "history": {"keepMs": 5}}, "other/toolq.json")
+    second = config_of({"mcpServers": {}, "history": {"keepMs": 5000}}, "other/toolq.json")
     config = load([*first.paths, *second.paths])
-    assert (history_of(config).url.file, history_of(config).keep_ms) == (tmp_path / "data/history.db", 5)
+    assert (history_of(config).url.file, history_of(config).keep_ms) == (tmp_path / "data/history.db", 5000)
     assert config.servers == {}
 
 
@@ -65,6 +65,7 @@ def test_a_bad_url_is_refused_without_being_quoted(config_of, url):
     with pytest.raises(ConfigError, match=r"history\.url: The history's URL must look like") as error:
         config_of({"mcpServers": {}, "history": {"url": url}})
     assert "hunter2" not in str(error.value)
+    assert str(error.value).endswith("%3F.")
 
 
 @pytest.mark.parametrize("servers", ["", '[mcp_servers.a]\ncommand = "a"\n'])
@@ -75,3 +76,14 @@ def test_codexs_own_history_is_ignored(config_of, servers):
 def test_a_server_may_still_be_named_history(config_of):
     config = config_of({"history": {"url": "https://history.example.com/mcp"}})
     assert (list(config.servers), history_of(config)) == (["history"], None)
+
+
+@pytest.mark.parametrize("slip", [{"keepMs": 90}, {"maxBytes": 4}, {"maxBytes": 4096}])
+def test_a_limit_in_the_wrong_unit_is_refused(config_of, slip):
+    with pytest.raises(ConfigError, match="would empty the history"):
+        config_of({"mcpServers": {}, "history": slip})
+
+
+def test_a_path_may_start_at_the_home_folder(tmp_path, config_of, monkeypatch):
+    monkeypatch.setenv("HOME", str(tmp_path / "home"))
+    assert history_of(config_of({"history": {"url": "sqlite:///~/calls.db"}})).url.file == tmp_path / "home/calls.db"

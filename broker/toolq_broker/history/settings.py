@@ -41,7 +41,8 @@ class HistoryUrl:
     def parse(cls, text: str, folder: Path | None = None) -> Self:
         """A relative path starts at `folder`. Whichever driver the URL names, toolq uses its own."""
         if (found := _SQLITE.fullmatch(text)) and found[1] != ":memory:":
-            return cls.of_file((folder or Path()) / unquote(found[1]))
+            path = Path(unquote(found[1]))
+            return cls.of_file(path.expanduser() if found[1].startswith("~/") else (folder or Path()) / path)
         if not (found := _POSTGRESQL.fullmatch(text)) or not _PLACE.fullmatch(found[3]):
             raise UsageError(
                 "The history's URL must look like sqlite:///history.db or postgresql://USER:PASSWORD@HOST/DATABASE. "
