@@ -5,7 +5,7 @@ from typing import Annotated
 
 from typer import Argument, Option
 
-from toolq_core.calls import State
+from toolq_core.calls import State, tool_pattern
 from toolq_core.names import checked_name
 
 Configs = Annotated[list[Path], Argument(metavar="CONFIG...", help="Config files; later ones win, key by key.")]
@@ -26,7 +26,12 @@ LogLevel = Annotated[str, Option(envvar="TOOLQ_LOG_LEVEL", metavar="LEVEL", help
 ServerName = Annotated[str, Argument(metavar="SERVER")]
 Follow = Annotated[bool, Option("--follow", "-f", help="Go on printing new entries.")]
 InState = Annotated[State | None, Option("--state")]
-ToolPattern = Annotated[str | None, Option("--tool", metavar="PATTERN", help="A public name; * matches anything.")]
+ToolPattern = Annotated[
+    str | None,
+    Option(
+        "--tool", metavar="PATTERN", callback=tool_pattern, help="A public name, or a word in it; * matches anything."
+    ),
+]
 Code = Annotated[str | None, Option("--code", metavar="CODE", help="An error's, such as denied.")]
 ToolErrors = Annotated[bool, Option("--tool-errors", help="Only calls whose tool reported its own failure.")]
 Since = Annotated[str | None, Option(metavar="WHEN", help="An age such as 90s, 15m, 2h or 1d, or an ISO time.")]

@@ -3,6 +3,7 @@
 import fnmatch
 import math
 import os
+import re
 from collections.abc import Collection, Mapping
 from contextvars import ContextVar
 from enum import StrEnum
@@ -16,6 +17,7 @@ from toolq_core.names import checked_name
 TOOLS_CALL = "tools/call"
 
 _LONGEST_SECONDS = 366 * 86_400
+_START_OF_A_UUID = re.compile(r"[0-9a-f]{4,8}(-[0-9a-f-]{0,26})?")
 
 # Log lines carry the id of the call that the current task works on.
 current_call: ContextVar[str | None] = ContextVar("current_call", default=None)
@@ -156,6 +158,11 @@ class CallRequest(msgspec.Struct):
         return self.name if self.server else TOOLS_CALL
 
 
+def tool_pattern(typed: str | None) -> str | None:
+    """What an operator means by a filter on tools. A bare word finds the tools whose names contain it."""
+    return f"*{typed}*" if typed and not any(sign in typed for sign in ("*", "?", "[", "__")) else typed
+
+
 class CallFilter(NamedTuple):
     """Which stored calls to find. `AsyncClient.calls` describes each field. An empty `agent` or `user` means none."""
 
@@ -260,8 +267,7 @@ class CallInfo(msgspec.Struct, frozen=True, rename="camel"):
 
 
 def unknown_call(call_id: str, advice: str = "") -> UnknownCall:
-    return UnknownCall(
-        f"Redis has no call {call_id}: the id is wrong, the call is past retention, or Redis lost its data.{advice}",
-        call_id=call_id,
-        may_have_run=True,
-    )
+    why = "the id is wrong, the call is past retention, or Redis lost its data."
+    if _START_OF_A_UUID.fullmatch(call_id):
+        why += " If that is only the start of an id, give all of it."
+    return UnknownCall(f"Redis has no call {call_id}: {why}{advice}", call_id=call_id, may_have_run=True)

@@ -9,7 +9,7 @@ from toolq_broker.catalog.manifests import read_manifest
 from toolq_broker.history.reader import HistoryReader
 from toolq_broker.redis.link import Link
 from toolq_core.backend import Json
-from toolq_core.calls import CallFilter, State, ToolSummary
+from toolq_core.calls import CallFilter, State, ToolSummary, tool_pattern
 from toolq_core.errors import BrokerUnavailable, UsageError
 from toolq_core.moments import moment
 from toolq_core.results import Result
@@ -47,15 +47,15 @@ async def show_call(history: HistoryReader, link: Link, id_or_prefix: str) -> Js
 def _filter_of(query: Mapping[str, str]) -> CallFilter:
     if "state" in query and query["state"] not in set(State):
         raise UsageError(f"No state is named {query['state']!r}. The states are {', '.join(State)}.")
-    tool = query.get("tool")
-    is_a_word = tool and not any(sign in tool for sign in ("*", "?", "[", "__"))
+    if query.get("tool-errors", "on") not in ("on", "true", "1", ""):
+        raise UsageError("To see only tool errors, give tool-errors=on. To see all calls, leave it out.")
     return CallFilter(
         state=State(query["state"]) if "state" in query else None,
         server=query.get("server"),
         agent="" if query.get("agent") == _NO_NAME else query.get("agent"),
         user="" if query.get("user") == _NO_NAME else query.get("user"),
         since=moment(query.get("since")),
-        tool=f"*{tool}*" if is_a_word else tool,
+        tool=tool_pattern(query.get("tool")),
         key=query.get("key"),
         code=query.get("code"),
         tool_errors="tool-errors" in query,

@@ -181,7 +181,9 @@ def test_the_filters_of_the_list_are_in_its_address(running, page, visit):
     assert not layout_faults(page)
 
 
-@pytest.mark.parametrize("query", ["since=soon", "state=lost", "before=x", "agent=%1b%7f", "since=9" + "9" * 400])
+@pytest.mark.parametrize(
+    "query", ["since=soon", "state=lost", "before=x", "tool-errors=off", "agent=%1b%7f", "since=9" + "9" * 400]
+)
 def test_a_wrong_filter_is_refused(flower, query):
     assert flower.page(f"/fleet/data/calls?{query}") == "400"
 

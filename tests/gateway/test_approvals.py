@@ -231,3 +231,8 @@ def test_the_command_line_denies_and_retries(running):
     assert call.info().message == "agent staff denied the call: Too much."
     assert command(running, "retry", call.id, agent="clerk").returncode == 0
     assert until(lambda: held_ids(running.at_gateway("staff"))) == [call.info().retried_as]
+
+
+def test_the_start_of_an_id_is_said_to_be_too_little(running):
+    refused = command(running, "approve", running.held().id[:8])
+    assert (refused.returncode, "only the start of an id, give all of it" in refused.stderr) == (1, True)

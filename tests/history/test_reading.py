@@ -92,6 +92,14 @@ def test_the_command_shows_a_call_by_a_prefix(running):
 
 
 @only_on("sqlite")
+def test_a_word_finds_the_calls_of_the_tools_that_have_it(running):
+    client = running.client_of("wordy")
+    wanted, _ = client.call("mcp__p__echo"), client.call("mcp__p__act", DECLINE)
+    [found] = running.json("calls", "--agent", "wordy", "--tool", "echo")["calls"]
+    assert found["id"] == wanted.call_id
+
+
+@only_on("sqlite")
 def test_the_command_prints_all_of_an_open_call_as_text(running):
     call = running.client_of("careful").submit("mcp__p__echo", {"text": "\x1b[2J[red]"})
     until(lambda: call.state() == "held")
