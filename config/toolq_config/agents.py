@@ -106,6 +106,8 @@ def doubts(fleet: FleetSettings, servers: Collection[str]) -> Iterator[str]:
             for pattern in getattr(settings, name):
                 for warning in _pattern_warnings(pattern, servers, fleet):
                     yield f"agents.{agent}.{key}: `{pattern}` {warning}"
+        if settings.approvers and not ((fleet.jwt and fleet.jwt.user_claim) or fleet.connect.sign_in):
+            yield f"agents.{agent}.approvers: nobody can prove such a name without `jwt.userClaim` or `connect.signIn`"
 
 
 def _pattern_warnings(pattern: str, servers: Collection[str], fleet: FleetSettings) -> Iterator[str]:

@@ -36,7 +36,10 @@ class WebhookSettings(Block):
         if not has_placeholder(self.url):
             check_url(self.url, "streamable-http")
         if self.secret is None and self.format == "standard":
-            raise ValueError("needs a `secret`, by which its receiver can tell that a request is toolq's")
+            raise ValueError(
+                "needs a `secret`, by which its receiver can tell that a request is toolq's. "
+                "For Slack, set `format: slack` instead"
+            )
         if self.secret is not None and not has_placeholder(self.secret):
             _signing_key(self.secret)
         return self

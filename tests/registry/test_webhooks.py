@@ -12,7 +12,7 @@ from standardwebhooks import Webhook
 
 from tests.dashboard.test_flower import Flower
 from tests.support.cluster import Cluster
-from tests.support.harness import DURABLE, Fleet, puppet
+from tests.support.harness import DURABLE, Fleet, puppet, toolq_command
 from tests.support.logins import log_in
 from tests.support.servers.protected import protected_server
 from tests.support.servers.stateless import LEGACY
@@ -225,3 +225,9 @@ def test_a_bad_webhook_is_refused_with_its_cause(tmp_path, webhook, cause):
     with pytest.raises(UsageError, match=cause) as caught:
         resolve_webhooks(load([path]).fleet.webhooks, tmp_path)
     assert "hunter2" not in str(caught.value)
+
+
+def test_check_finds_a_webhook_that_the_registry_would_refuse(tmp_path):
+    (config := tmp_path / "c.yaml").write_text("mcpServers: {}\nwebhooks: [{url: '${UNSET_HOOK}', format: slack}]")
+    checked = toolq_command("check", config)
+    assert (checked.returncode != 0, "set the variable UNSET_HOOK" in checked.stdout) == (True, True)

@@ -7,7 +7,7 @@ import sys
 import pytest
 import typer
 
-from tests.support.harness import ROOT, Fleet, toolq_command
+from tests.support.harness import ROOT, Fleet, clean_environment, toolq_command
 from tests.support.waiting import PATIENCE
 from toolq_cli.main import app
 
@@ -45,7 +45,8 @@ def test_python_examples_run(running, program):
 @pytest.mark.parametrize("config", examples("yaml"))
 def test_config_examples_have_no_problem(tmp_path, config):
     (tmp_path / "example.yaml").write_text(config)
-    assert '"problems": []' in toolq_command("check", "--json", tmp_path / "example.yaml").stdout
+    env = clean_environment(SLACK_WEBHOOK_URL="https://slack.example.com/hook", WEBHOOK_SECRET="whsec_" + "A" * 32)
+    assert '"problems": []' in toolq_command("check", "--json", tmp_path / "example.yaml", env=env).stdout
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.stem)

@@ -262,6 +262,11 @@ def test_check_doubts_patterns_that_miss_or_reach_too_far(tmp_path):
         assert doubt in output
 
 
+def test_check_doubts_approvers_who_cant_sign_in(tmp_path):
+    (config := tmp_path / "c.yaml").write_text("agents: {finance: {approves: ['*'], approvers: [ann]}}")
+    assert "agents.finance.approvers: nobody can prove such a name" in toolq_command("check", config).stdout
+
+
 def test_a_yaml_alias_shares_no_earlier_patterns(tmp_path):
     (first := tmp_path / "a.yaml").write_text("agents: {admin: {allow: ['*']}, intern: {allow: []}}")
     (second := tmp_path / "b.yaml").write_text("agents: {admin: &same {allow: [mcp__a__b]}, intern: *same}")

@@ -18,6 +18,7 @@ def check(configs: options.Configs, as_json: options.Json = False) -> None:
     from toolq_config.history import history_of
     from toolq_config.launch import LaunchError, resolve
     from toolq_config.loading import Problem, load
+    from toolq_config.webhook_settings import resolve_webhooks
 
     try:
         config = load(configs)
@@ -35,10 +36,11 @@ def check(configs: options.Configs, as_json: options.Json = False) -> None:
         except LaunchError as error:
             # A missing program is only a warning, since it may exist where the worker runs.
             problems.append(Problem(name, "warning" if launch else "error", str(error)))
-    try:
-        history_of(config)
-    except UsageError as error:
-        problems.append(Problem(None, "error", str(error)))
+    for read in (lambda: history_of(config), lambda: resolve_webhooks(config.fleet.webhooks, config.plugin_folder)):
+        try:
+            read()
+        except UsageError as error:
+            problems.append(Problem(None, "error", str(error)))
     servers = [
         {
             "name": name,
