@@ -37,7 +37,12 @@ class Target:
     def address(self) -> Address:
         url = self.redis or os.environ.get("TOOLQ_REDIS_URL") or None
         keys = os.environ.get(SECRET_KEY_VARIABLE) or DataFolder(self.data_dir).secret_key_for(url)
-        return replace(locate(url, self.namespace, self.data_dir), secret_keys=keys)
+        try:
+            return replace(locate(url, self.namespace, self.data_dir), secret_keys=keys)
+        except BrokerUnavailable as error:
+            if not os.environ.get("TOOLQ_URL"):
+                raise
+            raise BrokerUnavailable(f"This command needs Redis, and can't use TOOLQ_URL. {error.message}") from None
 
     @cached_property
     def backend(self) -> RedisBackend:

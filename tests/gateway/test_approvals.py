@@ -236,3 +236,7 @@ def test_the_command_line_denies_and_retries(running):
 def test_the_start_of_an_id_is_said_to_be_too_little(running):
     refused = command(running, "approve", running.held().id[:8])
     assert (refused.returncode, "only the start of an id, give all of it" in refused.stderr) == (1, True)
+
+
+def test_an_operators_command_says_that_a_token_wont_do(running, tmp_path):
+    assert "needs Redis, and can't use TOOLQ_URL" in command(running, "status", "--data-dir", tmp_path).stderr
