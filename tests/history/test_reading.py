@@ -155,6 +155,7 @@ def test_a_late_result_and_a_dismissal_outlast_the_record(running):
     forget(running, call.id)
     story, [listed] = show(running, call.id), find(running, state=toolq.State.INTERRUPTED).calls
     assert events(story)[-3:] == ["interrupted", "late_result", "call_dismissed"]
+    assert story.timeline[-3].note is None  # its code says no more than its state
     assert (listed, listed.has_late_result, listed.dismissed_by) == (story.info, True, "eve")
     running.wait_for("p")
 

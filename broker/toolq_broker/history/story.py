@@ -116,7 +116,8 @@ def _milestones(
     # A call that a restore or a failover has opened again ends a second time.
     ends = [info_of(entry) for entry in entries if entry["type"] == "call"]
     for end in {each.finished: each for each in (*ends, info) if each.finished}.values():
-        yield Milestone(end.finished or 0, end.state, note=TOOL_ERROR if end.is_error else end.code)
+        note = TOOL_ERROR if end.is_error else end.code
+        yield Milestone(end.finished or 0, end.state, note=note if note != end.state else None)
     yield from (each for each in actions if each.event not in ("call_approved", "call_denied", "call_cancelled"))
 
 

@@ -65,7 +65,7 @@ function timeline(call) {
       h("td.text-nowrap", clock(time)),
       h("td.text-nowrap", duration(time - call.created)),
       h("td.fleet-agent", by),
-      h("td.fleet-agent", note && note !== event && withLinks(note)),
+      h("td.fleet-agent", note && withLinks(note)),
     ),
   );
   return panel("Timeline", table(["Event", "Time", "After", "By", "Note"], h("tbody", rows)));
