@@ -19,6 +19,7 @@ from tests.registry.test_webhooks import AGENTS, SECRET, receiving, told
 from tests.support.harness import ROOT, SCRIPTS, Process, clean_environment, is_alive, puppet, toolq_command
 from tests.support.matrix import exhaustive
 from tests.support.mcp_over_http import Wire
+from tests.support.postgres import FAST, Postgres
 from tests.support.waiting import PATIENCE, until
 from toolq_cli.stack.child import STOP_SECONDS
 
@@ -281,3 +282,21 @@ def test_a_stack_keeps_a_history_that_commands_find_even_once_it_has_stopped(sta
     shown = stack.run("show", call_id[:8])
     assert (shown.returncode, call_id in shown.stdout, "completed" in shown.stdout) == (0, True, True)
     assert "No local stack is running" in shown.stderr
+
+
+@pytest.mark.exhaustive
+def test_the_stacks_flower_reads_a_history_that_needs_a_password(stack):
+    def warnings():
+        with urllib.request.urlopen(f"{address}/fleet/data/calls?agent=-", timeout=PATIENCE) as page:
+            calls = json.load(page)
+        return calls["warnings"] if calls["items"] else ["no call yet"]
+
+    with Postgres(*FAST) as postgres:
+        history = {"url": postgres.new_database()}
+        stack.config.write_text(json.dumps({"mcpServers": {"p": puppet()}, "history": history}))
+        with stack.start() as up, stack.client() as fleet:
+            address = re.search(r"^Flower +(\S+)", up.log, re.MULTILINE)[1]
+            with pytest.raises(toolq.UnknownTool):  # only the history lists a refused call
+                fleet.call("mcp__p__missing")
+            until(lambda: warnings() == [])
+            assert up.stop() == 0

@@ -14,6 +14,7 @@ from anyio.abc import Process, TaskGroup
 from msgspec.structs import replace
 
 from toolq_broker.credentials import SECRET_KEY_VARIABLE
+from toolq_broker.history.settings import URL_VARIABLE
 from toolq_broker.redis.address import Address
 from toolq_broker.redis.discovery import DataFolder, StackNote
 from toolq_broker.redis.link import Link
@@ -24,6 +25,7 @@ from toolq_cli.stack.child import STOP_SECONDS, TOOLQ, WORKER_STOP_SECONDS, Chil
 from toolq_cli.stack.ports import LOOPBACK, free_port, wait_for_listener
 from toolq_cli.stack.progress import Progress
 from toolq_cli.target import Target
+from toolq_config.history import history_of
 from toolq_config.loading import Config
 from toolq_core.errors import UsageError, root_cause
 from toolq_dashboard.address import flower_url
@@ -62,6 +64,14 @@ def _free(wanted: int, flag: str) -> int:
     if port := free_port(wanted):
         return port
     raise UsageError(f"Port {wanted} is in use. Stop what has it, or choose another {flag}.")
+
+
+def _history_login(config: Config) -> dict[str, str]:
+    """Flower reads no config, and the URL that it finds in Redis has no password."""
+    with suppress(UsageError):  # the registry reports it
+        if (history := history_of(config)) and any(history.url.secrets):
+            return {URL_VARIABLE: history.url.whole}
+    return {}
 
 
 def _is_in_foreground() -> bool:
@@ -180,8 +190,8 @@ class _Stack:
     def _start_parts(self, environment: dict[str, str], port: int, flower_port: int | None) -> list[str]:
         """Returns the workers' names."""
 
-        def part(name: str, *arguments: str) -> Child:
-            return Child(name, [*TOOLQ, *arguments], {"TOOLQ_LOG_LEVEL": "error", **environment}, self._warden)
+        def part(name: str, *arguments: str, **own: str) -> Child:
+            return Child(name, [*TOOLQ, *arguments], {"TOOLQ_LOG_LEVEL": "error", **environment, **own}, self._warden)
 
         configs = [str(path.absolute()) for path in self._plan.config.paths]
         history = "--default-history", str(self._folder.history)
@@ -191,7 +201,8 @@ class _Stack:
         self._start(self._services, part("registry", "registry", *history, *configs))
         self._start(self._services, part("gateway", "gateway", "--port", str(port), *configs))
         if flower_port:
-            self._start(self._services, part("Flower server", "flower", "--port", str(flower_port)))
+            login = _history_login(self._plan.config)
+            self._start(self._services, part("Flower server", "flower", "--port", str(flower_port), **login))
         return names
 
     def _start(self, group: list[Child], child: Child) -> None:
