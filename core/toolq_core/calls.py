@@ -269,5 +269,6 @@ class CallInfo(msgspec.Struct, frozen=True, rename="camel"):
 def unknown_call(call_id: str, advice: str = "") -> UnknownCall:
     why = "the id is wrong, the call is past retention, or Redis lost its data."
     if _START_OF_A_UUID.fullmatch(call_id):
-        why += " If that is only the start of an id, give all of it."
+        advice += " If that is only the start of an id, give all of it."
+    advice = advice or " An operator may still find it with `toolq show`."
     return UnknownCall(f"Redis has no call {call_id}: {why}{advice}", call_id=call_id, may_have_run=True)

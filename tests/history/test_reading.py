@@ -92,6 +92,12 @@ def test_the_command_shows_a_call_by_a_prefix(running):
 
 
 @only_on("sqlite")
+def test_asking_for_a_forgotten_result_points_to_the_command_that_still_answers(running):
+    forget(running, call_id := running.client.call("mcp__p__echo").call_id)
+    assert "`toolq show`" in running.run("result", call_id).stderr
+
+
+@only_on("sqlite")
 def test_a_word_finds_the_calls_of_the_tools_that_have_it(running):
     client = running.client_of("wordy")
     wanted, _ = client.call("mcp__p__echo"), client.call("mcp__p__act", DECLINE)
