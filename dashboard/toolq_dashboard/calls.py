@@ -28,10 +28,10 @@ async def list_calls(history: HistoryReader, query: Mapping[str, str]) -> Json:
 
 
 async def show_call(history: HistoryReader, link: Link, id_or_prefix: str) -> Json:
-    story, shown = await history.show(id_or_prefix), None
+    story, shown = await history.show(id_or_prefix.strip()), None
     with suppress(BrokerUnavailable):  # the story says so, and without the policy no payload is shown
         shown = (await read_manifest(link)).policy.flower
-    return describe_call(story.info, story.error_text) | {
+    return describe_call(story.info) | {
         "timeline": story.timeline,
         "attempts": story.attempts,
         "actions": story.actions,

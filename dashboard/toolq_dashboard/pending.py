@@ -6,6 +6,7 @@ from toolq_broker.calls import records
 from toolq_broker.calls.record import read_payload
 from toolq_broker.catalog import pins
 from toolq_broker.catalog.manifests import read_manifest
+from toolq_broker.history.story import explain
 from toolq_broker.operate.actions import Approve, require_held
 from toolq_broker.redis.link import Link
 from toolq_core.backend import Json
@@ -18,16 +19,13 @@ from toolq_core.recent import Recent
 from toolq_core.text import one_line
 from toolq_dashboard.excerpts import LONGEST_TEXT, Search, document, excerpt
 
-_LATE = "Its worker came back later with the server's answer, so the tool did run."
 _LONGEST_IN_A_ROW = 300
 _ROWS_CACHED = 500
 
 
-def describe_call(info: CallInfo, message: str | None = None) -> Json:
+def describe_call(info: CallInfo) -> Json:
     """A call's record for a page. It leaves out `upstream`, where a server may have put anything."""
-    # The error's own message says that the outcome is unknown, which a late result makes untrue.
-    message = _LATE if info.has_late_result else message or one_line(info.message or "", 500)
-    return info.to_json() | {"upstream": None, "message": message}
+    return info.to_json() | {"upstream": None, "message": one_line(explain(info) or "", 1000)}
 
 
 async def review_call(link: Link, call_id: str, *, may_act: bool = True) -> Json:

@@ -277,7 +277,7 @@ def test_a_half_written_file_leaves_the_keys_as_they_were(gateway, issuer, key_f
     [
         pytest.param("jwksFile", None, "No such file", marks=pytest.mark.exhaustive),
         ("jwksFile", {"keys": [RSAAlgorithm.to_jwk(KEYS["first"], as_dict=True)]}, "is a private key"),
-        pytest.param("caFile", "no certificate", "as jwt.caFile", marks=pytest.mark.exhaustive),
+        pytest.param("caFile", "no certificate", "as the caFile", marks=pytest.mark.exhaustive),
     ],
     ids=["missing", "private", "not PEM"],
 )

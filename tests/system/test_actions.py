@@ -49,6 +49,7 @@ def test_a_dismissed_call_is_audited_and_waits_no_longer(running):
     assert (call.state(), call.info().dismissed_by) == ("interrupted", "ann")
     assert call.id not in waiting(running)
     assert call.id not in running.run("retry", "--state", "interrupted", "--dry-run").stdout
+    assert "if need be" not in running.run("show", call.id).stdout
     again = running.run("dismiss", call.id)
     assert (again.returncode, "it was dismissed by ann" in again.stderr) == (1, True)
 
@@ -57,6 +58,13 @@ def test_a_dismissed_call_is_audited_and_waits_no_longer(running):
 def test_only_an_interrupted_call_can_be_dismissed(running):
     done = running.run("dismiss", running.client.call("mcp__p__echo").call_id)
     assert (done.returncode, "isn't interrupted: it is completed" in done.stderr) == (1, True)
+
+
+@pytest.mark.exhaustive
+def test_a_late_results_outcome_isnt_called_unknown(running, late):
+    done = running.run("result", late["alone"].id)
+    assert "released alone" in done.stderr
+    assert "unknown" not in done.stderr
 
 
 def test_retry_shows_a_late_result_and_doesnt_run_the_tool_again(running, late):

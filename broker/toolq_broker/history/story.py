@@ -13,6 +13,9 @@ from toolq_core.backend import Json
 from toolq_core.calls import CallInfo, State
 from toolq_core.results import TOOL_ERROR
 
+_LATE_RESULT = "Its worker came back later with the server's answer, so the tool did run."
+_ADVICE = " Check its effects"  # how an interrupted call's message goes on
+
 
 class Attempt(msgspec.Struct):
     """Times are in milliseconds. `outcome` is `cut_short`, or else the call's state."""
@@ -47,14 +50,21 @@ class CallStory(msgspec.Struct, rename="camel"):
 
     @property
     def error_text(self) -> str | None:
-        """The error's own message if that is kept, or else what its code means."""
-        if not (error := self.info.error):
-            return None
-        return self.info.message or str(inspect.getdoc(type(error))).partition("\n")[0]
+        return explain(self.info)
 
     def to_json(self) -> Json:
         own: Json = msgspec.to_builtins(self)
         return self.info.to_json() | {name: value for name, value in own.items() if name != "info"}
+
+
+def explain(info: CallInfo) -> str | None:
+    """A call's error as it stands now: its own message if that is kept and still true, or else what its code means."""
+    if not (error := info.error):
+        return None
+    if info.has_late_result:
+        return _LATE_RESULT
+    message = info.message or str(inspect.getdoc(type(error))).partition("\n")[0]
+    return message.partition(_ADVICE)[0] if info.retried_as or info.dismissed_by else message
 
 
 def info_of(entry: Json) -> CallInfo:

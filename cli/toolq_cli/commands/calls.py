@@ -274,6 +274,8 @@ async def _follow(find: Callable[[], Awaitable[AsyncCall]], *, wait: bool, as_js
                 if late := await one.late_result():
                     report["lateResult"] = late.raw
                     say(f"toolq: its worker came back later with this result:\n{late.text}")
+                    error.args = (message := "The call was cut short, but its late result shows that the tool ran.",)
+                    error.message = message
             raise
     except ToolqError as error:
         if not as_json:

@@ -23,7 +23,7 @@ app = typer.Typer()
 @with_target
 async def show(target: Target, call_id: options.CallId, as_json: options.Json = False) -> None:
     """Show all about one call, at any time. The start of its id is enough."""
-    story = await target.history.show(call_id)
+    story = await target.history.show(call_id.strip())
     if as_json:
         print_json(story.to_json())
     else:
@@ -37,8 +37,7 @@ def _facts(story: "CallStory") -> Iterator[str]:
     facts = {
         "Call": info.id,
         "State": info.state + (f", with a {TOOL_ERROR}: the tool reported its own failure" if info.is_error else ""),
-        # The error's message says that the outcome is unknown, which a late result makes untrue.
-        "Error": info.code and info.code + ("" if info.has_late_result else f": {story.error_text}"),
+        "Error": info.code and f"{info.code}: {story.error_text}",
         "Tool": info.tool,
         "Server": info.server,
         "Agent": info.agent,
@@ -49,7 +48,6 @@ def _facts(story: "CallStory") -> Iterator[str]:
         "Retry of": info.retry_of,
         "Retried as": info.retried_as,
         "Same as": info.same_as,
-        "Late result": info.has_late_result and "Its worker came back with the result, so the tool did run.",
         "Dismissed by": info.dismissed_by,
     }
     return (f"{name:13}{one_line(str(value))}" for name, value in facts.items() if value)

@@ -104,13 +104,9 @@ export function payload({ text, isCut }, call) {
 
 /** `setting` is `arguments` or `results`. */
 export function notShown(setting, call) {
-  return note(
-    "Not shown without ",
-    h("code", `flower.${setting}`),
-    " in the config. See ",
-    command(`show ${call.id}`),
-    ".",
-  );
+  const isGone = setting === "arguments" && call.state === "completed"; // Redis drops them then
+  const elsewhere = isGone ? [] : [" See ", command(`show ${call.id}`), "."];
+  return note("Not shown without ", h("code", `flower.${setting}`), " in the config.", ...elsewhere);
 }
 
 /** A completed call whose tool has reported its own failure never looks like a success. */
