@@ -12,9 +12,9 @@ import psutil
 from benchmarks.contenders import durable_fleet
 from benchmarks.measuring import SECONDS, checked, cpu_seconds, interleaved, load, p99_ms, resident_mb
 from tests.support.harness import ROOT, Process, is_listening
+from tests.support.ports import free_port
 from tests.support.waiting import until
 from toolq_broker.credentials.vault import SECRET, VaultEntry
-from toolq_cli.stack.ports import free_port
 
 USERS, IN_FLIGHT, LONE_CALLS, ROUNDS = 1000, 64, 200, 5
 IDLE_SECONDS = 60  # in which a shared connection is probed three times, and lists its tools once

@@ -14,13 +14,13 @@ import toolq
 from tests.dashboard.test_flower import Flower
 from tests.support.harness import ROOT, Fleet, RedisServer, puppet
 from tests.support.matrix import exhaustive
+from tests.support.ports import free_port
 from tests.support.producers import USES_CELERY
 from tests.support.replicas import Shard, UnderSentinels, replication_of
 from tests.support.waiting import PATIENCE, until
 from toolq.celery import signature
 from toolq_broker.celery.app import make_app
 from toolq_broker.redis.address import Address
-from toolq_cli.stack.ports import free_port
 
 pytestmark = USES_CELERY
 

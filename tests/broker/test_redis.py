@@ -13,6 +13,7 @@ import trustme
 import toolq
 from tests.dashboard.test_flower import Flower
 from tests.support.harness import DURABLE, Fleet, RedisServer, puppet, toolq_command
+from tests.support.ports import free_port
 from tests.support.producers import run_celery_example
 from tests.support.programs import redis_program
 from tests.support.relay import relay
@@ -20,7 +21,6 @@ from tests.support.stored import on_each, redis_of
 from tests.support.waiting import until
 from tests.worker.test_reload import under_load
 from toolq_broker.delivery import lease
-from toolq_cli.stack.ports import free_port
 
 
 @pytest.fixture

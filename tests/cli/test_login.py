@@ -9,12 +9,12 @@ import pytest
 from tests.cli.test_up import Stack
 from tests.support.harness import Fleet
 from tests.support.logins import await_login_required, hosting_protected, log_in, login_command
+from tests.support.ports import free_port
 from tests.support.servers.oauth_issuer import sign_in, visit
 from tests.support.servers.protected import protected_server
 from tests.support.waiting import PATIENCE, until
 from toolq_broker.credentials import logins, user_secrets
 from toolq_cli.callback import parameter
-from toolq_cli.stack.ports import free_port
 
 
 @pytest.fixture(scope="module")

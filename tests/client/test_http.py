@@ -17,10 +17,10 @@ import pytest
 import toolq
 from tests.support.harness import DURABLE, ROOT, SCRIPTS, Fleet, RedisServer, clean_environment, puppet
 from tests.support.issuer import running_issuer, token_from
+from tests.support.ports import free_port
 from tests.support.relay import relay
 from tests.support.stored import redis_of
 from tests.support.waiting import PATIENCE, until
-from toolq_cli.stack.ports import free_port
 
 SERVERS = {"p": puppet(), "other": puppet()}
 AGENTS = {name: {"allow": ["*"], "token": f"token-of-{name}"} for name in ("ann", "bob")}

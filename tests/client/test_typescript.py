@@ -15,11 +15,11 @@ from playwright.sync_api import sync_playwright
 from tests.support.browsing import OFFLINE
 from tests.support.connecting import add_personal_server
 from tests.support.harness import ROOT, SCRIPTS, Fleet, Process, is_listening, puppet
+from tests.support.ports import free_port
 from tests.support.programs import PATH_WITH_NODE, debian_program
 from tests.support.skill_files import write
 from tests.support.typescript_types import TYPES_FILE, typescript_types
 from tests.support.waiting import PATIENCE, until
-from toolq_cli.stack.ports import free_port
 
 PACKAGE = ROOT / "client-ts"
 SERVERS = {

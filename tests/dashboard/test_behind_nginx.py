@@ -14,10 +14,10 @@ from tests.dashboard.test_flower import AGENTS, Flower
 from tests.support.balancer import nginx
 from tests.support.browsing import last_toast, new_page, press
 from tests.support.harness import ROOT, Fleet, puppet
+from tests.support.ports import free_port
 from tests.support.servers.oauth_issuer import KeepAliveHandler
 from tests.support.servers.remote import Local, serving
 from tests.support.waiting import until
-from toolq_cli.stack.ports import free_port
 
 
 class Provider(KeepAliveHandler):

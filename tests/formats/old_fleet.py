@@ -8,9 +8,9 @@ from pathlib import Path
 
 from tests.support.harness import Fleet, Process, RedisServer, puppet
 from tests.support.mcp_over_http import Wire
+from tests.support.ports import free_port
 from tests.support.programs import release_scripts
 from tests.support.waiting import PATIENCE, until
-from toolq_cli.stack.ports import free_port
 
 OLD_TOOLQ = release_scripts(1) / "toolq"
 SERVERS = {"p": puppet(pin=True), "q": puppet(concurrency=1), "s": puppet(sessions=True), "c": puppet()}

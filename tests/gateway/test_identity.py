@@ -9,8 +9,8 @@ from mcp.shared.auth import ProtectedResourceMetadata
 
 from tests.support.issuer import KEYS, running_issuer, token_from
 from tests.support.mcp_over_http import Wire, read_messages
+from tests.support.ports import free_port
 from tests.support.waiting import until
-from toolq_cli.stack.ports import free_port
 
 UNPUBLISHED = rsa.generate_private_key(65537, 2048)
 

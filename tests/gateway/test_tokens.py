@@ -18,12 +18,12 @@ from tests.gateway.test_gateway import said
 from tests.support.harness import Fleet, puppet
 from tests.support.issuer import KEYS, key_set, running_issuer, token_from
 from tests.support.mcp_over_http import request
+from tests.support.ports import free_port
 from tests.support.programs import NODE, NODE_PROJECT
 from tests.support.servers.oauth_issuer import OAuthIssuer, visit
 from tests.support.servers.remote import serving
 from tests.support.stored import redis_of
 from tests.support.waiting import PATIENCE, until
-from toolq_cli.stack.ports import free_port
 
 
 @pytest.fixture(scope="module")

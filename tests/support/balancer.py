@@ -3,9 +3,9 @@
 from contextlib import contextmanager
 
 from tests.support.harness import Process, is_listening
+from tests.support.ports import free_port
 from tests.support.programs import debian_program
 from tests.support.waiting import until
-from toolq_cli.stack.ports import free_port
 
 
 @contextmanager

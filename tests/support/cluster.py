@@ -4,10 +4,10 @@ import subprocess
 from contextlib import ExitStack, contextmanager
 
 from tests.support.harness import RedisServer
+from tests.support.ports import free_port
 from tests.support.programs import redis_program
 from tests.support.waiting import PATIENCE, until
 from toolq_broker.redis.nodes import SLOTS, slot_of
-from toolq_cli.stack.ports import free_port
 
 
 class ServerGroup(ExitStack):

@@ -21,6 +21,7 @@ from redis.backoff import NoBackoff
 from redis.retry import Retry
 
 import toolq
+from tests.support.ports import free_port
 from tests.support.waiting import PATIENCE, until
 from toolq_broker.catalog.manifests import read_manifest
 from toolq_broker.credentials.vault import Vault
@@ -28,7 +29,6 @@ from toolq_broker.operate import actions, audit
 from toolq_broker.operate.status import read_status
 from toolq_broker.redis.link import Link
 from toolq_cli.stack import embedded_redis
-from toolq_cli.stack.ports import free_port
 from toolq_worker.process import warden_program
 
 ROOT = Path(__file__).parents[2]

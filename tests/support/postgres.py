@@ -14,9 +14,9 @@ import psutil
 import psycopg
 
 from tests.support.harness import Process
+from tests.support.ports import free_port
 from tests.support.programs import debian_program
 from tests.support.waiting import until
-from toolq_cli.stack.ports import free_port
 
 FAST = ("-c", "fsync=off")
 

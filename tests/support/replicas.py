@@ -8,8 +8,8 @@ import redis
 
 from tests.support.cluster import Cluster, ServerGroup
 from tests.support.harness import Process, RedisServer, default_redis_program, is_listening
+from tests.support.ports import free_port
 from tests.support.waiting import until
-from toolq_cli.stack.ports import free_port
 
 
 class Valve:

@@ -18,10 +18,10 @@ import toolq
 from tests.support.deployments import MOUNT, SECRETS, compose_services, pods, secret, specs
 from tests.support.harness import ROOT, SCRIPTS, Process, clean_environment, is_listening, toolq_command
 from tests.support.mcp_over_http import Wire
+from tests.support.ports import free_port
 from tests.support.postgres import FAST, Postgres
 from tests.support.programs import debian_program, redis_program
 from tests.support.waiting import PATIENCE, until
-from toolq_cli.stack.ports import free_port
 
 SHARDS = ["shard-1", "shard-2", "shard-3"]
 
@@ -43,7 +43,7 @@ class Machine(ExitStack):
 
     def give_addresses(self, network):
         """Each shard gets a host of its own, as a container would. The Cluster's bus is 10,000 ports above."""
-        self._port = self._port or until(lambda: free_port(free_port() % 10_000 + 10_000))
+        self._port = self._port or free_port() - 10_000
         self._listening |= {name: (f"127.0.{network}.{name[-1]}", self._port) for name in SHARDS}
         self._local = {f"{name}:6379": f"127.0.{network}.{name[-1]}:{self._port}" for name in SHARDS} | {
             given: local for given, local in self._local.items() if not given.startswith("shard")

@@ -14,9 +14,9 @@ from celery import Celery
 import toolq
 from tests.dashboard.test_flower import Flower
 from tests.support.harness import ROOT, Fleet, Process, puppet
+from tests.support.ports import free_port
 from tests.support.programs import debian_program
 from tests.support.waiting import PATIENCE, until
-from toolq_cli.stack.ports import free_port
 
 DEPLOY = ROOT / "deploy/prometheus"
 RULES = yaml.safe_load((DEPLOY / "alerts.yml").read_text())["groups"][0]["rules"]

@@ -10,12 +10,12 @@ import pytest
 import toolq
 from tests.support.harness import ROOT, Fleet, Process, is_listening
 from tests.support.matrix import exhaustive
+from tests.support.ports import free_port
 from tests.support.programs import NODE, NODE_PROJECT, OLD_SDK_PYTHON
 from tests.support.servers.remote import serving
 from tests.support.servers.verbatim import replies
 from tests.support.servers.verbatim_remote import QUICK, VerbatimHttp, event
 from tests.support.waiting import PATIENCE, until
-from toolq_cli.stack.ports import free_port
 
 SERVERS = ROOT / "tests/support/servers"
 EVERYTHING = NODE_PROJECT / "node_modules/@modelcontextprotocol/server-everything/dist/index.js"

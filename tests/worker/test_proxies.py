@@ -9,10 +9,10 @@ import pytest
 from tests.gateway.test_identity import ping
 from tests.support.harness import Fleet
 from tests.support.issuer import IssuerPages, token_from
+from tests.support.ports import free_port
 from tests.support.servers.remote import Handler, HttpPuppet, Local, SocksProxy, serving
 from tests.support.servers.verbatim_remote import VerbatimHttp, verbatim_websocket
 from tests.support.waiting import until
-from toolq_cli.stack.ports import free_port
 from toolq_core.proxies import choose_proxy
 
 TRANSPORTS = ["json", "sse", "websocket"]

@@ -7,11 +7,11 @@ import pytest
 
 import toolq
 from tests.support.harness import ROOT, puppet
+from tests.support.ports import free_port
 from tests.support.programs import PATH_WITH_NODE
 from tests.support.servers.stateless import LEGACY, MODERN, Stateless, hosting
 from tests.support.servers.task_server import TaskServer
 from tests.support.waiting import until
-from toolq_cli.stack.ports import free_port
 
 RESEARCH = "mcp__everything__simulate-research-query"
 ACCEPTED = {"action": "accept", "content": {"interpretation": "snake"}}

@@ -10,9 +10,9 @@ import trustme
 import toolq
 from tests.support.harness import ROOT, Process, is_listening, puppet
 from tests.support.mcp_over_http import Wire
+from tests.support.ports import free_port
 from tests.support.servers.remote import HttpPuppet, Proxy, serving, websocket_puppet
 from tests.support.waiting import until
-from toolq_cli.stack.ports import free_port
 
 QUICK = puppet()["reconnect"]
 
