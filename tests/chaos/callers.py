@@ -1,4 +1,4 @@
-"""The load: calls through the client, some with keys, and plain Celery messages. Each notes how it ended."""
+"""The load: calls through the client, some with keys or users, and plain Celery messages. Each notes how it ended."""
 
 import asyncio
 import itertools
@@ -16,6 +16,10 @@ IN_FLIGHT = {"busy": 400, "quiet": 12}
 
 def is_repeatable(number):
     return number % 3 == 0
+
+
+def user_of(number):
+    return f"user-{number % 82}" if number % 2 else None
 
 
 class Callers:
@@ -43,7 +47,8 @@ class Callers:
                 if number % 7 == 0:
                     self.outcomes[number] = await self._through_celery(client, link, server, tool, arguments)
                 else:
-                    call = await client.submit(tool, arguments, key=str(number) if number % 5 == 0 else None)
+                    key = str(number) if number % 5 == 0 else None
+                    call = await client.submit(tool, arguments, key=key, user=user_of(number))
                     if server == "quiet":  # only an open call's record says that it was handed over
                         self.handed_over += b"standby" in (await link.command("GET", link.keys.record + call.id) or b"")
                     self.outcomes[number] = await call.result()
@@ -52,7 +57,7 @@ class Callers:
 
     async def _through_celery(self, client, link, server, tool, arguments):
         task_id = f"task-{arguments['number']}"
-        body = json.dumps([[tool, arguments], {}, {}])
+        body = json.dumps([[tool, arguments], {"user": user_of(arguments["number"])}, {}])
         message = {"body": body, "content-type": "application/json", "headers": {"task": "toolq.call", "id": task_id}}
         await link.command("LPUSH", link.keys.inlet + server, json.dumps(message), needs=Needs.HEALTHY)
         while not await link.command("EXISTS", link.keys.record + task_id):
