@@ -15,8 +15,9 @@ from tests.support.producers import USES_CELERY, producer
 from tests.support.servers.remote import HttpPuppet, serving
 from tests.support.stored import keys_like, redis_of
 from tests.support.waiting import PATIENCE, until
+from toolq_broker.calls.records import read_waiting
 from toolq_broker.catalog.manifests import read_manifest
-from toolq_dashboard.pending import Pending
+from toolq_core.calls import State
 
 pytestmark = USES_CELERY
 
@@ -43,7 +44,7 @@ def pid_of(result):
 
 
 async def is_offered_for_retry(link, call):
-    return call.id in [each["id"] for each in (await Pending(link).interrupted())["items"]]
+    return call.id in [each.id for each in await read_waiting(link, State.INTERRUPTED, 100, 0)]
 
 
 @pytest.mark.cluster_too
