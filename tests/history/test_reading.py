@@ -156,7 +156,7 @@ def test_a_late_result_and_a_dismissal_outlast_the_record(running):
     worker.send_signal(signal.SIGCONT)
     until(call.late_result)
     assert show(running, call.id).late_result["content"][0]["text"] == "released late"
-    assert "Error        interrupted\n" in running.run("show", call.id).stdout
+    assert "interrupted: Its worker came back later" in running.run("show", call.id).stdout
     assert running.run("dismiss", call.id[:8], "--by", "eve").returncode == 0
     forget(running, call.id)
     story, [listed] = show(running, call.id), find(running, state=toolq.State.INTERRUPTED).calls
