@@ -45,7 +45,10 @@ def basic(login):
         ({"url": "https://a-long-token@h/mcp"}, "a-long-token"),
         ({"url": "https://h", "proxy": "http://ann:hunter2@proxy"}, basic("ann:hunter2")),
         ({"url": "https://h", "headers": {"Cookie": "sid=0123456789; theme=dark"}}, "0123456789"),
-        ({"url": "https://h", "oauth": {"issuer": "i", "clientId": "c", "clientSecret": "a+b/"}}, basic("c:a%2Bb%2F")),
+        (
+            {"url": "https://h", "oauth": {"issuer": "https://i", "clientId": "c", "clientSecret": "a+b/"}},
+            basic("c:a%2Bb%2F"),
+        ),
         ({"command": "bridge", "args": ["https://h/mcp?token=a%2Bb%3D"]}, "a%2bb%3d"),
         ({"command": "bridge", "args": ["--header", "Authorization: Bearer abc123"]}, "abc123"),
         ({"command": "bridge", "args": ["--header=X-API-Key: abc123"]}, "abc123"),
