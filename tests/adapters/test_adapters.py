@@ -412,6 +412,7 @@ async def test_a_run_without_a_conversation_has_one_session_of_its_own(agent):
     assert a == b != c == d
 
 
+@pytest.mark.exhaustive
 @pytest.mark.parametrize("framework", ["langchain", "openai_agents"])
 @pytest.mark.filterwarnings("ignore::toolq.ResumeWarning")
 async def test_the_session_of_a_run_without_a_conversation_ends_with_the_run(agent):

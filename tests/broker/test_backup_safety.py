@@ -86,6 +86,7 @@ WORKFLOWS = {
 }
 
 
+@pytest.mark.exhaustive
 @pytest.mark.parametrize("kind", [pytest.param("chain", marks=pytest.mark.exhaustive), "chord"])
 async def test_a_workflow_that_advances_during_the_backup_ends_aloud(fleet, kind):
     def advance():
@@ -141,6 +142,7 @@ def test_reading_a_queue_misses_nothing_that_stays_in_it(fleet, redis_server, le
     assert set(range(1000)) <= {*found, *left}
 
 
+@pytest.mark.exhaustive
 def test_keys_keep_their_ages(running, fleet, redis_server):
     running.client.call("mcp__p__echo", key="aged")
     running.run("backup", path := fleet.folder / "fleet.backup")
@@ -165,6 +167,7 @@ def test_a_damaged_record_comes_back_interrupted_and_costs_no_other(running, red
         assert [new.client.get(each).state() for each in (damaged, sound)] == ["interrupted", "completed"]
 
 
+@pytest.mark.exhaustive
 def test_a_message_that_repeats_a_key_takes_its_calls_outcome(fleet):
     fleet.start({"p": puppet()}).client.call("mcp__p__echo", {"tag": "again"}, key="once")
     for process in fleet.processes:
@@ -187,6 +190,7 @@ def test_a_call_that_waited_in_a_lost_session_fails_and_gives_up_its_key(fleet):
         assert new.client.session("another").submit("mcp__s__echo", key="unsent").id != waiting.id
 
 
+@pytest.mark.exhaustive
 @pytest.mark.parametrize("open_calls", [0, pytest.param(1, marks=pytest.mark.exhaustive), 2])
 def test_a_key_that_two_partitions_had_leads_to_both_calls_once_they_are_one(fleet, tmp_path, open_calls):
     def submit_both(to):

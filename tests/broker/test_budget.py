@@ -54,6 +54,7 @@ async def test_plain_calls_go_on_in_a_small_redis_with_default_settings(fleet):
     assert memory["used_memory"] - memory["used_memory_startup"] < 15 * 2**20  # a Cluster's node starts with more
 
 
+@pytest.mark.exhaustive
 @pytest.mark.parametrize(
     "traffic",
     [{"count": 8000, "keys": itertools.count()}, *exhaustive({"count": 8000}, {"count": 800, "text": "x" * 10_000})],
@@ -66,6 +67,7 @@ async def test_what_toolq_counts_is_what_redis_reports(fleet, traffic):
     assert counted == pytest.approx(bytes_in_redis(fleet), rel=0.15)
 
 
+@pytest.mark.exhaustive
 async def test_queued_calls_are_counted_as_redis_reports_them(fleet):
     start(fleet, echo_entry()).run("pause", "p")
     async with fleet.async_client() as client:

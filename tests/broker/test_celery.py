@@ -221,6 +221,7 @@ def test_a_continuation_that_is_sent_again_runs_none_of_its_calls_twice(running,
     assert [running.runs(f"resent {tag}") for tag in "abcdefgh"] == [1] * 8
 
 
+@pytest.mark.exhaustive
 def test_another_apps_variables_dont_divert_a_worker(fleet):
     names = ("BROKER_URL", "BROKER_READ_URL", "BROKER_WRITE_URL", "RESULT_BACKEND")
     fleet.env |= {f"CELERY_{name}": fleet.celery_url.replace("/0", "/9") for name in names}
@@ -310,6 +311,7 @@ def test_revoke(running, app):
     assert (app.AsyncResult(finished.id).state, running.runs("never")) == ("SUCCESS", 0)
 
 
+@pytest.mark.exhaustive
 @pytest.mark.cluster_too
 def test_with_no_worker_messages_get_records_and_can_be_revoked_or_expire(fleet):
     fleet.configure({"p": puppet(), "impatient": puppet(queueTimeoutMs=300), "short": puppet(maxQueued=1)})

@@ -63,6 +63,7 @@ def test_an_operator_is_shown_a_damaged_call(fleet):
     assert call.id in fleet.run("status").stdout
 
 
+@pytest.mark.exhaustive
 @pytest.mark.parametrize("is_waiting", [True, False], ids=["a call that waits", "a later call"])
 def test_a_session_goes_on_after_its_running_call_is_damaged(fleet, is_waiting):
     broken = fleet.start({"p": puppet(sessions=True)}).hold("broken", session="s")
@@ -82,6 +83,7 @@ def test_an_ended_call_that_is_found_damaged_is_shown(running):
     assert running.status()["damage"][-1]["subject"] == f"call {call.id}"
 
 
+@pytest.mark.exhaustive
 def test_a_dead_workers_calls_are_recovered_beside_a_damaged_one(fleet):
     fleet.start({"p": puppet()})
     broken, sound = fleet.hold("broken"), fleet.hold("sound", "mcp__p__wait_safely")

@@ -129,6 +129,7 @@ def test_a_paused_server_finishes_what_runs_and_its_queue_timeout_stands_still(g
     assert waiting.result().text
 
 
+@pytest.mark.exhaustive
 @pytest.mark.parametrize(
     ("arguments", "complaint"),
     [(["vaul"], "Did you mean vault"), (["--agent", "rot"], "Did you mean root"), ([], "either")],

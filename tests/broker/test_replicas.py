@@ -76,6 +76,7 @@ def fleet(shared):
     shared.redis.wait_until_replicated()
 
 
+@pytest.mark.exhaustive
 def test_a_replica_stays_healthy_at_the_turn_of_a_second(fleet):
     """Just then, Redis may give its lag as -1."""
 
@@ -176,6 +177,7 @@ def test_killing_a_master_whose_replication_is_delayed_loses_and_repeats_nothing
         assert [fleet.runs(tag) for tag in (*tags, "running", "held")] == [1] * 10
 
 
+@pytest.mark.exhaustive
 @pytest.mark.on_cluster
 @pytest.mark.cluster_too
 def test_a_replica_that_the_cluster_didnt_list_yet_is_found_when_its_master_dies(tmp_path):
@@ -187,6 +189,7 @@ def test_a_replica_that_the_cluster_didnt_list_yet_is_found_when_its_master_dies
         assert not fleet.client.call("mcp__p__echo", queue_timeout=PATIENCE).is_error
 
 
+@pytest.mark.exhaustive
 def test_a_replica_that_falls_behind_is_left_out_until_it_catches_up(tmp_path):
     with started(tmp_path, Replicated(tmp_path, has_valve=True)) as fleet:
         assert gauges(fleet) == [1, 1]
@@ -216,6 +219,7 @@ def test_a_redis_without_replicas_is_never_waited_for(tmp_path):
         assert gauges(fleet) == [0, 0]
 
 
+@pytest.mark.exhaustive
 @pytest.mark.parametrize("program", ["redis-8", *exhaustive("valkey")])
 def test_newer_servers_wait_too(tmp_path, program):
     with started(tmp_path, Replicated(tmp_path, has_valve=True, program=redis_program(program))) as fleet:
@@ -230,6 +234,7 @@ def test_newer_servers_wait_too(tmp_path, program):
         assert reading.result(PATIENCE) == "completed"
 
 
+@pytest.mark.exhaustive
 def test_an_acl_that_denies_role_and_wait_goes_on_working(tmp_path):
     redis = UnderSentinels(tmp_path, "--user", "toolq", *RELEASED_ACL.split())
     with redis, Fleet(tmp_path, redis.url.replace("//", "//toolq:secret@"), "team:") as fleet:

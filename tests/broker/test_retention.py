@@ -193,6 +193,7 @@ def test_a_lost_session_is_remembered_while_logs_and_results_are_evicted(fleet):
         fleet.client.call("mcp__stateful__echo", session="lost")
 
 
+@pytest.mark.exhaustive
 def test_a_lower_budget_takes_effect_on_what_is_stored(fleet):
     calls = results_of_size(start(fleet, maxBytes=10_000_000), 100_000, 40)
     fleet.configure({"p": puppet(concurrency=1)}, retention={"maxBytes": budget_for(fleet, 1_000_000)})

@@ -53,6 +53,7 @@ def test_a_runtime_error_is_located_in_a_script_with_a_shebang(fleet):
     assert "retention().keys_ms" in statement_named_by(raised.value)
 
 
+@pytest.mark.exhaustive
 def test_a_failed_command_is_located_in_a_script_without_a_shebang(running):
     redis_of(running, "p").rpush(Keys(running.namespace).keys, "not a hash")
 

@@ -217,6 +217,7 @@ def still_old(tmp_path_factory):
         assert fleet.redis.client.get("toolq:format") == b"1"
 
 
+@pytest.mark.exhaustive
 def test_a_command_gives_up_waiting_and_says_why(still_old):
     done = still_old.run("status")
     assert done.returncode != 0
@@ -230,6 +231,7 @@ def test_a_process_that_waits_can_be_stopped(still_old, part):
     assert process.stop() == 0
 
 
+@pytest.mark.exhaustive
 def test_an_old_worker_that_was_frozen_through_the_upgrade_exits_and_drops_no_call(tmp_path):
     with old_fleet(tmp_path) as fleet:
         fleet.start_old({"p": puppet()})

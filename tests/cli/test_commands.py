@@ -95,6 +95,7 @@ def test_with_no_stack_and_no_url(tmp_path):
     assert (done.returncode, "Start one with `toolq up CONFIG`" in done.stderr) == (1, True)
 
 
+@pytest.mark.exhaustive
 def test_a_call_with_no_worker_says_so_and_ends(fleet):
     fleet.start({"p": puppet()})
     assert fleet.run("health", "worker").returncode == 0
@@ -139,7 +140,6 @@ def test_tools_and_status(running):
     )
 
 
-@pytest.mark.cluster_too
 def test_calls_are_found_cancelled_and_retried_by_filters(running):
     def ids(command, *filters):
         return [each["id"] for each in running.json(command, "--agent", "bulk", *filters)["calls"]]

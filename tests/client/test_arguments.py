@@ -180,6 +180,7 @@ def test_a_schema_that_doesnt_compile_shows_in_status(running):
     assert not running.server("off")["warnings"]
 
 
+@pytest.mark.exhaustive
 def test_playwright_takes_a_screenshot_on_its_defaults(fleet):
     launch = {"executablePath": debian_program("chromium"), "chromiumSandbox": os.geteuid() != 0}
     launch["args"] = ["--disable-quic", "--host-resolver-rules=MAP * ~NOTFOUND"]  # or Chromium would call its makers

@@ -49,6 +49,7 @@ def test_another_process_gets_the_result_later(running):
     assert call.state() == "completed"
 
 
+@pytest.mark.exhaustive
 async def test_thousands_of_waiting_calls_share_a_few_connections_to_redis(running):
     async with running.async_client() as fleet:
         before = redis_of(running, "p").info()["total_connections_received"]

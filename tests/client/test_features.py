@@ -160,6 +160,7 @@ def test_a_key_whose_tool_has_gone_isnt_said_never_to_have_run(running):
     assert errors == [(True, True), (False, False)]
 
 
+@pytest.mark.exhaustive
 def test_the_command_line_makes_finds_and_cancels_calls(running):
     assert running.run("call", "mcp__p__typed", "count=2").stdout == '{"count": 2}\n'
     assert "mcp__p__typed" in running.run("tools", "typed").stdout

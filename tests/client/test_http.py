@@ -284,6 +284,7 @@ def test_a_wait_and_a_submission_ride_out_a_redis_outage_longer_than_the_gateway
         assert fleet.runs("during") == 1
 
 
+@pytest.mark.exhaustive
 async def test_ten_thousand_waiting_calls_take_five_connections(running):
     def connections():
         return sum(each.raddr[1:] == (running.gateway.port,) for each in psutil.Process().net_connections())

@@ -511,6 +511,7 @@ def test_a_gateway_without_the_key_says_so(running, app, person, user, monkeypat
     assert person.open(link) == "Accounts can't be connected here"
 
 
+@pytest.mark.exhaustive
 def test_a_login_with_no_worker_has_its_page_and_can_be_tried_again(running, app, person, user):
     person.open(app.connect_link("crm", user=user))
     running.workers[0].stop()

@@ -109,6 +109,7 @@ def test_a_gateway_that_stops_closes_an_idle_tls_connection(running, files):
         assert gateway.stop() == 0
 
 
+@pytest.mark.exhaustive
 @pytest.mark.parametrize(
     ("arguments", "complaint"),
     [

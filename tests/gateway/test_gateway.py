@@ -213,6 +213,7 @@ def test_a_question_reaches_its_caller_and_only_its_caller(running, gateway):
         running.release("bystander")
 
 
+@pytest.mark.exhaustive
 @pytest.mark.parametrize("revision", ["2025-11-25", MODERN])
 def test_a_question_that_is_never_answered_says_so(fleet, revision):
     fleet.start({"p": puppet(script={"revision": revision}, answerTimeoutMs=200)})

@@ -57,6 +57,7 @@ def test_a_skill_is_cut_too_and_an_error_isnt(running):
         assert "It may have run" in wire.call("p__act", {"error": "no"})["content"][0]["text"]
 
 
+@pytest.mark.exhaustive
 def test_a_new_server_changes_all_its_lists_and_a_stdio_client_hears_that_after_redis_lost_its_session(
     tmp_path, redis_kind
 ):
@@ -153,6 +154,7 @@ def test_stdio_takes_its_agents_settings_from_the_fleet(running):
     assert (error["error"]["code"], len(listed["result"]["tools"])) == (-32700, 3)
 
 
+@pytest.mark.exhaustive
 def test_it_needs_a_free_port_a_known_server_and_beyond_loopback_a_token(running):
     for arguments, complaint in [
         (["--port", running.gateway.port], "Choose another --port"),

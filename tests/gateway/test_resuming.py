@@ -169,6 +169,7 @@ async def test_a_python_client_gets_its_result_though_its_gateway_is_killed(
             assert ((await call).content[0].text, running.runs(tag)) == (f"released {tag}", 1)
 
 
+@pytest.mark.exhaustive
 @pytest.mark.parametrize(
     ("sdk", "has_spare"),
     [(CURRENT, True), pytest.param(CURRENT, False, marks=exhaustive), pytest.param("sdk-1.12", True, marks=exhaustive)],

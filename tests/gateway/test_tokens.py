@@ -329,6 +329,7 @@ def test_a_token_is_replaced_with_no_outage_and_each_step_is_audited_once(rotati
     assert ": 0 added, 1 removed, 1 now" in rotating.run("audit", "--type", "tokens_changed").stdout
 
 
+@pytest.mark.exhaustive
 def test_a_restart_audits_only_what_has_changed(rotating):
     rotating.give(changed="first-token", kept="kept-token", left="last-token")
     rotating.start_reporting().stop()

@@ -388,6 +388,7 @@ def test_resources_and_prompts_are_asked_for_as_the_user(running, connect):
     assert [entry.get("user") for entry in running.audit()[before:]] == ["bob"] * 4
 
 
+@pytest.mark.exhaustive
 def test_no_subscription_is_promised_on_a_server_that_has_a_connection_for_each_user(fleet):
     fleet.configure({"own": own_puppet(script={"library": "own"})})
     fleet.start_worker(), fleet.start_registry()

@@ -124,6 +124,7 @@ def test_a_new_redis_whose_clock_is_behind_loses_nothing(fleet, url):
     assert names_in(stored(fleet, url)) == [*names, "ahead", None]
 
 
+@pytest.mark.exhaustive
 @pytest.mark.cluster_too
 @pytest.mark.parametrize("new_database", ["sqlite", *exhaustive("postgresql")], indirect=True)
 def test_a_restored_fleet_repeats_no_entry(fleet, url, tmp_path):
@@ -152,6 +153,7 @@ def test_a_damaged_entry_holds_up_no_other(fleet, url):
     assert [entry["type"] for entry in stored(fleet, url)] == ["damaged", "damaged", "worker_shut_down"]
 
 
+@pytest.mark.exhaustive
 def test_fleets_that_start_at_once_share_a_database(tmp_path, redis_server, url):
     with ExitStack() as stack:
         fleets = [stack.enter_context(Fleet(tmp_path / name, redis_server)) for name in "ab"]
@@ -234,6 +236,7 @@ def test_while_the_database_is_down_calls_go_on_and_it_shows(fleet, own_postgres
     assert "ssword/of" not in unquote("".join(shown))
 
 
+@pytest.mark.exhaustive
 @pytest.mark.plain_only("it is about the database")
 def test_while_the_database_hangs_the_registry_does_its_other_work(fleet, own_postgres):
     history = {"url": own_postgres.new_database()}

@@ -316,6 +316,7 @@ def test_with_redis_away_the_history_still_answers(running):
     assert (call_id in done.stdout, "only what the history holds" in done.stderr) == (True, True)
 
 
+@pytest.mark.exhaustive
 @only_on("sqlite")
 def test_sqlalchemy_is_loaded_only_to_read_the_history(running):
     call_id = running.client.call("mcp__p__echo").call_id

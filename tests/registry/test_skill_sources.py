@@ -147,6 +147,7 @@ def test_the_feed_the_prompt_and_its_updates(empty):
     assert update == "These skills are new or have changed:\n- edited: Changes.\nThese skills are gone: old"
 
 
+@pytest.mark.exhaustive
 @pytest.mark.cluster_too
 def test_content_is_stored_once_and_collected_with_its_last_user(fleet):
     def stored():

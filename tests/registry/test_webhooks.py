@@ -198,6 +198,7 @@ def test_a_shard_that_is_down_holds_up_no_other_shards_notices(tmp_path):
         nodes[lost].start()
 
 
+@pytest.mark.exhaustive
 def test_a_server_is_told_down_once_across_leaders_and_then_up(running, receiver):
     running.configure(running.servers | {"flaky": puppet(command="no-such-command")}, **running.settings)
     [down] = until(lambda: told(receiver.taken, "server_down", server="flaky"))

@@ -110,7 +110,6 @@ def test_approval_doesnt_outrank_a_later_deny(guarded):
             call.result()
 
 
-@pytest.mark.cluster_too
 def test_held_calls_pins_and_pauses_outlive_every_process(tmp_path, redis_kind):
     changed = puppet(pin=True, script={"tools": [{"name": "sneaked_in"}]})
     agents = {"default": {"allow": ["*"], "requireApproval": ["*__echo"]}}

@@ -115,6 +115,7 @@ def expected_at(path):
     return {name: name for name in names["random"]}
 
 
+@pytest.mark.exhaustive
 @pytest.mark.parametrize("path", PATHS)
 def test_the_typescript_client_lists_and_calls_every_tool(gateway, path):
     command = [NODE, NODE_PROJECT / "every_tool.mjs", gateway.url + path]

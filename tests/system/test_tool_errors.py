@@ -86,7 +86,6 @@ def test_by_default_a_chain_goes_on(running, app):
     assert running.runs("goes on") == 1
 
 
-@pytest.mark.cluster_too
 def test_raise_on_error_stops_a_chain_and_runs_its_errback(running, app):
     broken = step(app, DECLINE, raise_on_error=True).on_error(step(app, {"tag": "errback"}))
     with pytest.raises(Exception, match="tool_error: mcp__p__act reported a failure: card declined"):

@@ -168,6 +168,7 @@ def hung_threads(fleet):
     return sum(int(warning.split()[0]) for warning in fleet.server("py")["warnings"] if "threads" in warning)
 
 
+@pytest.mark.exhaustive
 def test_hung_threads_count_against_concurrency_across_a_restart_and_a_reload(fleet):
     entry = {"python": "extensions", "concurrency": 2}
     with_extensions(fleet).start({"py": entry})

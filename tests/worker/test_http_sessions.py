@@ -64,6 +64,7 @@ def real_server(folder, kind, port):
         yield
 
 
+@pytest.mark.exhaustive
 @pytest.mark.parametrize("kind", ["python-1.12", *exhaustive("everything")])
 def test_a_real_server_that_restarts_gets_a_new_session(fleet, kind):
     port = free_port()
@@ -245,6 +246,7 @@ def test_a_guessed_sse_server_may_come_back_as_streamable_http(running, remotes)
     until(lambda: running.client.tools()["mcp__moving__say"].transport == "streamable-http")
 
 
+@pytest.mark.exhaustive
 def test_an_sse_endpoint_on_another_origin_is_named(fleet):
     with serving(VerbatimHttp("sse")) as server:
         elsewhere = f"http://localhost:{server.server_port}"

@@ -117,6 +117,7 @@ def test_a_skill_index_is_read_through_socks(under_socks, socks):
     assert address(under_socks.index) in socks.targets
 
 
+@pytest.mark.exhaustive
 @pytest.mark.parametrize("name", TRANSPORTS)
 def test_an_exempt_server_ignores_proxies_that_are_dead_or_unusable(with_bad_proxies, name):
     with_bad_proxies.wait_for_state(f"exempt_{name}", "connected")

@@ -183,6 +183,7 @@ def test_pings_from_a_server_that_takes_no_answers_are_left_unread(running, remo
     assert running.client.call("mcp__bystander__echo").text == "{}"
 
 
+@pytest.mark.exhaustive
 def test_other_calls_go_on_while_every_transport_is_flooded(fleet):
     def flood(unit, connection, _):
         socket = socket_of(connection)

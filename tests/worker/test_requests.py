@@ -113,6 +113,7 @@ def names(fleet, server):
     return [tool.remote_name for tool in fleet.client.tools() if tool.server == server]
 
 
+@pytest.mark.exhaustive
 @pytest.mark.parametrize(
     ("server", "handshake"),
     [

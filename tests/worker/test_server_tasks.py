@@ -57,6 +57,7 @@ def progress_of(call):
     return [event for event in call.events() if event.type == "tool_progress"]
 
 
+@pytest.mark.exhaustive
 def test_server_everything_does_its_research(running):
     call = running.client.submit(RESEARCH, {"topic": "python", "ambiguous": True}, answers=["elicitation"])
     [(name, question)] = call.questions().items()
@@ -201,6 +202,7 @@ def test_a_2026_poll_is_routed_by_its_task(running, hosted, tag):
     assert (headers["Mcp-Method"], headers["Mcp-Name"]) == ("tasks/get", tag)
 
 
+@pytest.mark.exhaustive
 def test_a_task_outlives_a_refused_connection(fleet, tag):
     server, port = Stateless(), free_port()
     server.answer = TaskServer(LEGACY, fleet.folder).answer

@@ -64,7 +64,6 @@ def test_a_sessions_calls_reach_one_private_process_in_order(running):
         mine.call(ACT)
 
 
-@pytest.mark.cluster_too
 def test_every_way_in_reaches_the_same_session_and_another_agent_doesnt(running):
     pid = pid_of(running.client.call(ACT, session="shared"))
     assert json.loads(running.run("call", ACT, "--session", "shared").stdout)["pid"] == pid
@@ -205,6 +204,7 @@ def test_a_session_that_no_call_reached_has_nothing_to_lose(running):
         assert session.call("mcp__fickle__echo").text == "{}"
 
 
+@pytest.mark.exhaustive
 def test_on_an_http_server_each_has_its_own_mcp_session_and_is_told_when_the_server_forgets_it(fleet):
     with serving(HttpPuppet(fleet.folder)) as server:
         fleet.start({"s": {"url": f"{server.url}/mcp", "sessions": True}})
@@ -259,6 +259,7 @@ def test_a_draining_worker_serves_its_sessions_and_a_dead_ones_are_lost(fleet):
         until(lambda kind=kind: not keys_like(fleet.redis, f"{fleet.namespace}*toolq:{kind}:*"))
 
 
+@pytest.mark.exhaustive
 def test_a_worker_without_sessions_leaves_their_calls_to_one_that_has_them(fleet):
     fleet.start({"s": puppet()})
     newer = fleet.start_worker(config=fleet.configure({"s": puppet(sessions={"max": 1})}, fleet.folder / "newer.json"))
@@ -271,6 +272,7 @@ def test_a_worker_without_sessions_leaves_their_calls_to_one_that_has_them(fleet
         assert all(f"-{newer.pid}@" in call.info().worker for call in calls)
 
 
+@pytest.mark.exhaustive
 def test_a_restart_a_reload_a_lost_lease_and_the_grace_period_end_a_session_aloud(fleet):
     fleet.start({"s": puppet(sessions=True, connections={"min": 0, "max": 1, "idleMs": 50})}, drainTimeoutMs=200)
     restarted, reloaded, cut_off, stopped = (fleet.client.session() for _ in range(4))

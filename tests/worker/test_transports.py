@@ -83,6 +83,7 @@ def test_a_2026_servers_subscription(running):
     until(lambda: "mcp__http__grown" in running.client.tools())
 
 
+@pytest.mark.exhaustive
 @pytest.mark.parametrize(("transport", "path"), [("streamable-http", "mcp"), ("sse", "sse")])
 def test_a_remote_server_that_dies_and_comes_back(fleet, transport, path):
     with sdk_server(fleet.folder, transport) as first:
@@ -162,6 +163,7 @@ def test_oauth_client_credentials_are_exchanged_and_refreshed(fleet):
         assert "not-the-secret" not in repr(fleet.wait_for_state("wrong", "backoff")) + fleet.workers[0].log
 
 
+@pytest.mark.exhaustive
 def test_a_session_ends_with_the_2025_connection_that_held_its_state(fleet):
     with sdk_server(fleet.folder, "streamable-http") as first:
         fleet.start({"p": {"url": f"http://127.0.0.1:{first.port}/mcp", "sessions": True, "reconnect": QUICK}})

@@ -73,7 +73,6 @@ def test_an_unlisted_tool_is_denied_before_it_asks_for_a_login(running):
         running.client_of("outsider").call("mcp__waiting__echo", user="ann")
 
 
-@pytest.mark.cluster_too
 def test_the_first_secret_lists_the_tools_for_everyone_and_they_stay(running):
     set_script(running, "ann", "stored")
     generation = until_listed(running, "mcp__stored__echo").generation
@@ -212,6 +211,7 @@ def test_a_killed_worker_leaves_no_process_and_the_tools_outlast_it(fleet):
     assert catalog.generation == generation
 
 
+@pytest.mark.exhaustive
 def test_draining_finishes_the_call_in_flight_and_hands_back_the_one_that_waits(fleet):
     for user in ("ann", "bob"):
         set_script(fleet, user)
