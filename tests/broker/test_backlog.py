@@ -51,6 +51,7 @@ def test_a_paused_agent_cant_keep_others_out_of_the_queue(fleet):
     assert not fleet.client_of("bob").call(ECHO).is_error
 
 
+@pytest.mark.exhaustive
 @pytest.mark.parametrize("agent", ["unlisted", None])
 def test_pausing_default_stops_the_callers_that_fall_under_it(fleet, agent):
     fleet.start({"p": puppet()}, agents={"default": ALL, "listed": ALL}).run("pause", "--agent", "default")

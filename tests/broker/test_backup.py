@@ -261,6 +261,7 @@ def test_servers_lie_in_the_partitions_that_were_asked_for(fleet):
     assert len(partitions) == wanted
 
 
+@pytest.mark.exhaustive
 def test_after_a_stop_counters_go_on_from_where_they_were(moved):
     assert moved.counters["c"] == moved.old.on_link(read_counters, "c")
     assert sum(moved.counters["c"].calls.values()) == 2

@@ -159,6 +159,7 @@ def test_doctor_says_that_other_data_fills_redis(fleet):
     assert "so it refuses new calls" in " ".join(doctor.stdout.split())
 
 
+@pytest.mark.exhaustive
 @pytest.mark.parametrize("script", [{}, {"revision": "2026-07-28"}], ids=["a 2025 server", "a 2026 server"])
 def test_a_question_that_has_no_room_is_refused_aloud(fleet, script):
     gateway = start(fleet, puppet(script=script), 600_000).start_gateway()

@@ -334,6 +334,7 @@ def test_with_no_worker_messages_get_records_and_can_be_revoked_or_expire(fleet)
     assert fleet.runs("never") == 0
 
 
+@pytest.mark.exhaustive
 def test_messages_behind_a_busy_worker_meet_the_queues_limits(fleet, redis_server):
     fleet.start({"p": puppet(concurrency=1, maxQueued=1500)}).hold("ahead")
     redis_server.celery.client.lpush(f"{fleet.namespace}toolq.p", *(envelope(id=f"m{n}") for n in range(3000)))

@@ -218,6 +218,7 @@ async def test_a_message_that_was_left_behind_isnt_adopted_again_once_its_record
         assert (messages_left(fleet), fleet.runs("once")) == (0, 1)
 
 
+@pytest.mark.exhaustive
 @pytest.mark.parametrize("program", ["valkey", *exhaustive("redis-7.0", "redis-8")])
 def test_each_server_with_a_password(tmp_path, program):
     with Cluster(tmp_path, program=redis_program(program)) as cluster:

@@ -45,6 +45,7 @@ def shard_of(fleet, server):
     return shard
 
 
+@pytest.mark.exhaustive
 @pytest.mark.parametrize(
     "limit", [{"maxPending": 2}, pytest.param({"perUser": {"maxPending": 2}}, marks=pytest.mark.exhaustive)]
 )
@@ -86,6 +87,7 @@ async def test_a_wait_over_http_for_a_shard_that_is_down_holds_up_no_other_in_it
             await next(waits)
 
 
+@pytest.mark.exhaustive
 async def test_calls_go_on_if_the_registry_dies_between_copying_a_policy_and_publishing_it(fleet):
     fleet.start({"p": puppet()}).registry.stop()
     stricter = fleet.configure({"p": puppet()}, fleet.folder / "stricter.json", agents={"somebody": ALL})

@@ -109,6 +109,7 @@ def test_a_master_that_comes_back_empty_during_its_failover_isnt_believed(tmp_pa
     assert (caught.type, "promoting" in caught.value.message) == (toolq.BrokerUnavailable, True)
 
 
+@pytest.mark.exhaustive
 @pytest.mark.parametrize("is_celerys_own", [False, *exhaustive(True)])
 def test_celery_follows_while_the_old_master_still_takes_writes(tmp_path, is_celerys_own):
     with UnderSentinels(tmp_path) as redis, RedisServer(tmp_path) as plain:

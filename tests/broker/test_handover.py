@@ -25,6 +25,7 @@ def standing(fleet):
     return redis_of(fleet, "p").hkeys(f"{fleet.namespace}toolq:standby:p")
 
 
+@pytest.mark.exhaustive
 @pytest.mark.cluster_too
 def test_lone_calls_touch_no_queue_unless_they_are_large_or_impatient(fleet):
     def pushes():
@@ -45,6 +46,7 @@ def test_lone_calls_touch_no_queue_unless_they_are_large_or_impatient(fleet):
     assert standing(fleet) == []
 
 
+@pytest.mark.exhaustive
 def test_a_frozen_worker_holds_up_one_call_until_its_lease_ends(fleet):
     frozen = fleet.start({"p": puppet()}).workers[0]
     until(lambda: standing(fleet))

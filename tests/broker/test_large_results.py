@@ -96,6 +96,7 @@ def test_it_keeps_its_slot_until_it_is_stored(fleet):
     assert all(earlier.info().finished <= later.info().started for earlier, later in pairwise(calls))
 
 
+@pytest.mark.exhaustive
 def test_a_full_redis_still_takes_it(fleet):
     call = hold_large(fleet.start({"p": puppet()}))
     redis_of(fleet, "p").set(f"{fleet.namespace}ballast", "x" * 20_000_000)
@@ -104,6 +105,7 @@ def test_a_full_redis_still_takes_it(fleet):
     assert list(call.result().content) == WHOLE
 
 
+@pytest.mark.exhaustive
 def test_a_late_one_is_kept_whole(fleet):
     call = finish_late(fleet, *fleet.start({"p": puppet()}).workers)
     assert (call.state(), keys_like(fleet.redis, "*:staged:*")) == ("interrupted", [])

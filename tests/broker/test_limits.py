@@ -32,6 +32,7 @@ def test_calls_that_are_never_sent_dont_use_a_servers_rate(guarded):
     assert counted.isdisjoint(task.id for task in refused)
 
 
+@pytest.mark.exhaustive
 def test_each_attempt_counts_against_a_servers_rate(fleet):
     fleet.start({"p": puppet(rate="2/h")})
     with pytest.raises(toolq.Expired, match="rate"):

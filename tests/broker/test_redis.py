@@ -222,6 +222,7 @@ def test_each_server_by_each_way_in(tmp_path_factory, program, way_in):
             assert "CERTIFICATE_VERIFY_FAILED" in toolq_command("status", "--redis", url.partition("?")[0]).stderr
 
 
+@pytest.mark.exhaustive
 @pytest.mark.parametrize(
     ("options", "program", "complaint"),
     [

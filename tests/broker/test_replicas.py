@@ -201,6 +201,7 @@ def test_a_replica_that_falls_behind_is_left_out_until_it_catches_up(tmp_path):
         until(lambda: gauges(fleet) == [1, 1])
 
 
+@pytest.mark.exhaustive
 @pytest.mark.parametrize("kind", [UnderSentinels, SLOW_SHARD])
 def test_with_no_replica_left_calls_go_on_and_the_status_says_so(tmp_path, kind):
     with started(tmp_path, kind(tmp_path)) as fleet:

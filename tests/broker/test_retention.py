@@ -202,6 +202,7 @@ def test_a_lower_budget_takes_effect_on_what_is_stored(fleet):
     assert is_kept(calls[-1])
 
 
+@pytest.mark.exhaustive
 def test_the_audit_trail_is_bounded(fleet):
     client = start(fleet, auditEntries=10)
     for call in [client.submit(ECHO) for _ in range(400)]:

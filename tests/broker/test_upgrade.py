@@ -195,6 +195,7 @@ def test_nothing_is_found_damaged_or_malformed(upgraded):
     assert upgraded.redis.client.exists("toolq:damaged", "toolq:malformed") == 0
 
 
+@pytest.mark.exhaustive
 def test_it_waits_and_says_why_until_the_old_worker_and_the_old_registry_have_stopped(tmp_path):
     with old_fleet(tmp_path) as fleet:
         fleet.start_old({"p": puppet()})

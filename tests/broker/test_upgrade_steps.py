@@ -203,6 +203,7 @@ async def tidy(link):
     await link.run("storage/tidy")
 
 
+@pytest.mark.exhaustive
 def test_a_fleet_on_a_redis_at_its_maxmemory_runs_what_was_queued_and_evicts_nothing(fleet, saved):
     redis = fleet.redis.client
     redis.zadd("toolq:pauses", {"server q": 0})

@@ -74,6 +74,7 @@ def test_a_cluster_is_checked_master_by_master(tmp_path):
     assert "Set TOOLQ_CELERY_URL" in said
 
 
+@pytest.mark.exhaustive
 def test_a_shard_without_a_replica_and_celerys_redis_without_a_log_are_named(tmp_path):
     with Cluster(tmp_path, *DURABLE, shards=2) as cluster, Fleet(tmp_path, cluster) as fleet:
         fleet.start({"p": puppet(), "q": puppet()})

@@ -190,6 +190,7 @@ def test_a_webhook_links_to_the_stacks_own_pages(stack):
             assert up.stop() == 0
 
 
+@pytest.mark.exhaustive
 def test_what_keeps_it_from_starting(stack):
     with socket.create_server(("127.0.0.1", 0)) as taken:
         port = taken.getsockname()[1]
@@ -203,6 +204,7 @@ def test_what_keeps_it_from_starting(stack):
     assert "has format 2" in stack.run(*stack.arguments).stderr
 
 
+@pytest.mark.exhaustive
 def test_with_no_redis_on_path_it_installs_one_once(stack):
     stack.env |= {"PATH": str(SCRIPTS), "XDG_CACHE_HOME": str(stack.folder / "cache")}
     runs = [stack.run(*stack.arguments, "--", "toolq", "call", "mcp__p__echo") for _ in range(2)]
@@ -238,6 +240,7 @@ def test_installed_outside_the_checkout(stack, source):
     )
 
 
+@pytest.mark.exhaustive
 def test_the_example_agent_resumes_a_failed_run_and_charges_once(stack):
     program = f"""
 import contextlib, os, runpy, toolq
@@ -263,6 +266,7 @@ with toolq.Client() as fleet:
     assert stack.run(*stack.arguments, "--", sys.executable, "-c", program).stdout.endswith("Charged 40 euros. 1\n")
 
 
+@pytest.mark.exhaustive
 def test_the_example_of_a_kill_and_a_resume_prints_what_the_manual_says(stack):
     stack.arguments[1] = ROOT / "examples/shop.yaml"
     done = stack.run(*stack.arguments, "--", sys.executable, ROOT / "examples/resume.py")

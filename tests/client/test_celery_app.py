@@ -1,11 +1,14 @@
 """`toolq.celery.app()` on the kinds of Redis that a stock app can't reach by toolq's URL."""
 
+import pytest
+
 from tests.support.cluster import Cluster
 from tests.support.harness import Fleet, puppet
 from tests.support.producers import run_celery_example
 from tests.support.replicas import UnderSentinels
 
 
+@pytest.mark.exhaustive
 def test_under_sentinel(tmp_path):
     with UnderSentinels(tmp_path) as redis, Fleet(tmp_path, redis.url) as fleet:
         assert run_celery_example(fleet.start({"p": puppet()})) == ["Oslo", "Lima"]

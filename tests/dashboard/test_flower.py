@@ -191,6 +191,7 @@ def test_another_apps_task_keeps_flowers_own_page(running, flower):
     assert "send_mail" in flower.page("/task/theirs")
 
 
+@pytest.mark.exhaustive
 def test_a_worker_is_shut_down_on_the_record_and_then_forgotten(fleet):
     def mentions():
         return [worker["name"] in flower.page(path) for path in ("/metrics", "/api/workers", "/workers?json=1")]

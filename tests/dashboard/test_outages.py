@@ -75,6 +75,7 @@ def test_an_approval_whose_reply_is_lost_is_said_to_be_unknown(running, browser)
     assert call.result().text == "{}"
 
 
+@pytest.mark.exhaustive
 def test_every_page_says_that_redis_is_down_and_recovers(running, flower, browser):
     [worker] = running.status()["workers"]
     with new_page(browser, flower.port) as page:

@@ -153,6 +153,7 @@ def test_a_session_ends_with_its_jwt(running, page):
     until(lambda: SIGN_IN in page.request.get(page.url).text())
 
 
+@pytest.mark.exhaustive
 def test_a_session_ends_when_its_token_leaves_the_config(running, page):
     config = running.configure(SERVERS, running.folder / "rotating.json", **running.settings())
     open_with(page, url_of(running.start_gateway(config=config)))

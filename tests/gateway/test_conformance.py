@@ -65,12 +65,14 @@ def test_every_required_scenario_passes(gateway, tmp_path, revision, count):
     assert (len(passed), status) == (count, 0), set(required_scenarios(revision, "server")) - set(passed)
 
 
+@pytest.mark.exhaustive
 @pytest.mark.parametrize("scenario", TASKS)
 def test_the_tasks_extension(gateway, tmp_path, scenario):
     status, checks = conformance(gateway, "/mcp/tasks", tmp_path, "--scenario", f"tasks-{scenario}")
     assert (status, list(map(has_passed, checks.values()))) == (0, [True])
 
 
+@pytest.mark.exhaustive
 @pytest.mark.parametrize("scenario", ["enumeration", "manifest", "directory"])
 def test_the_skills_extension(running, gateway, tmp_path, scenario):
     files = {"references/style.md": b"Be brief.", "scripts/deep/run.sh": b"true", "logo.png": b"\x89PNG\xff"}

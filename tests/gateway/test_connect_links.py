@@ -500,6 +500,7 @@ def test_a_gateway_doesnt_start_without_its_sign_ins_secret(running):
     assert "Set the variable UNSET_SECRET" in done.stderr
 
 
+@pytest.mark.exhaustive
 def test_a_gateway_without_the_key_says_so(running, app, person, user, monkeypatch):
     monkeypatch.delitem(running.env, "TOOLQ_SECRET_KEY")
     keyless = gateway_with(running)

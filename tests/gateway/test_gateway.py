@@ -20,8 +20,6 @@ from tests.support.mcp_over_http import MODERN, TASKS, Wire, read_messages
 from tests.support.programs import NODE, NODE_PROJECT
 from tests.support.waiting import PATIENCE, until
 
-pytestmark = pytest.mark.cluster_too
-
 REVISIONS = ["2025-06-18", "2025-11-25", MODERN]
 FORM = {"message": "Who?", "requestedSchema": {"type": "object", "properties": {"name": {"type": "string"}}}}
 QUESTION = {"question": {"method": "elicitation/create", "params": FORM}}
@@ -55,6 +53,7 @@ def said(result):
     return json.loads(result["content"][0]["text"])
 
 
+@pytest.mark.cluster_too
 @pytest.mark.parametrize("server", ["old", "p", "new"])
 def test_a_client_of_any_revision_reaches_a_server_of_any(wire, server):
     result = wire.call(f"mcp__{server}__echo", {"big": 2**53 + 1})

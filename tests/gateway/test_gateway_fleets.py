@@ -195,6 +195,7 @@ def test_two_behind_nginx_with_one_killed(fleet):
             assert list(changes) == []
 
 
+@pytest.mark.exhaustive
 def test_without_redis_calls_fail_clearly_and_it_recovers_by_itself(tmp_path, redis_kind):
     with redis_kind(tmp_path, *DURABLE) as server, Fleet(tmp_path, server) as fleet:
         gateway = fleet.start({"p": puppet()}).start_gateway()

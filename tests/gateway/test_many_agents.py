@@ -66,6 +66,7 @@ def listed(wire):
     return {tool["name"]: tool.get("description") for tool in wire.ask("tools/list")["tools"]}
 
 
+@pytest.mark.exhaustive
 def test_agents_are_listed_their_own_tools_when_there_are_too_many_to_remember(fleet):
     denied = {f"agent-{number}": ["mcp__p__echo", "mcp__p__wait"][number % 2] for number in range(300)}
     agents = {

@@ -216,6 +216,7 @@ def own_postgres():
         yield server
 
 
+@pytest.mark.exhaustive
 @pytest.mark.plain_only("it is about the database")
 def test_while_the_database_is_down_calls_go_on_and_it_shows(fleet, own_postgres):
     fleet.env["TOOLQ_HISTORY_URL"] = url = own_postgres.new_database()

@@ -86,6 +86,7 @@ async def test_a_malformed_search_is_refused(tmp_path, arguments):
         await HistoryReader(None, HistoryUrl.of_file(tmp_path / "unused.db")).find(*arguments)
 
 
+@pytest.mark.exhaustive
 async def test_the_oldest_go_and_the_database_stays_near_its_size(url):
     chance, most, place = random.Random(7), 4_000_000, HistoryUrl.parse(url)
     with closing(await Writer.open(place, "")) as writer:

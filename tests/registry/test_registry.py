@@ -39,6 +39,7 @@ def test_a_second_registry_takes_over_and_the_first_cant_undo_its_work(fleet):
     assert fleet.client.tools().generation == generation + 1
 
 
+@pytest.mark.exhaustive
 def test_in_a_rolling_upgrade_the_newest_list_wins_and_calls_find_their_tool(fleet):
     fleet.start({"p": puppet()})
     upgraded = fleet.configure({"p": puppet(script={"tools": [NEW_TOOL]})}, fleet.folder / "new.json")

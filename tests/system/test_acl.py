@@ -91,6 +91,7 @@ def remedies(redis):
     return [word.strip("`.") for check in report["checks"] for word in (check["remedy"] or "").split()]
 
 
+@pytest.mark.exhaustive
 def test_a_workflow_step_that_redis_refuses_is_logged_and_sent_once_it_is_allowed(tmp_path):
     with confined(tmp_path, RELEASED) as fleet:
         result = start_chord(fleet)

@@ -76,6 +76,7 @@ def test_a_worker_runs_no_call_while_the_policy_is_damaged(fleet):
     assert not call.result().is_error
 
 
+@pytest.mark.exhaustive
 def test_a_gateway_and_the_registry_outlive_a_damaged_manifest(fleet):
     gateway = fleet.start({"p": puppet()}).start_gateway()
     with damaged(fleet, "catalog", GARBAGE):
@@ -121,6 +122,7 @@ def test_a_report_that_redis_refused_is_sent_again(fleet, redis_server):
     until(lambda: not fleet.server("q"))
 
 
+@pytest.mark.exhaustive
 def test_a_session_keeps_its_state_while_redis_refuses_scripts(fleet, redis_server):
     worker = fleet.start({"p": puppet(sessions=True)}, leaseMs=600_000).workers[0]
     session = fleet.client.session()

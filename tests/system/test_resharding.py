@@ -137,6 +137,7 @@ def test_a_new_shard_is_given_slots_by_redis_cli(tmp_path):
         assert cluster.master_of(first) is newcomer
 
 
+@pytest.mark.exhaustive
 @pytest.mark.cluster_too
 def test_each_master_in_turn_is_killed_and_its_replica_takes_over(tmp_path):
     with Cluster(tmp_path, replicas=1) as cluster, under_load(tmp_path, cluster) as (fleet, load):

@@ -136,6 +136,7 @@ def test_commands_take_a_user(running, user):
     assert other.cancel()
 
 
+@pytest.mark.exhaustive
 def test_a_restored_fleet_knows_each_calls_user_and_their_keys_and_rates(running, fleet, user):
     client = running.client_of("paced")
     ended = client.call("mcp__p__echo", key="first", user=user)

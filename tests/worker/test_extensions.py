@@ -198,6 +198,7 @@ def test_a_call_waits_in_the_queue_for_a_hung_thread_to_return(fleet):
     until(lambda: hung_threads(fleet) == 0)
 
 
+@pytest.mark.exhaustive
 def test_a_worker_exits_though_threads_hang(fleet):
     with_extensions(fleet).start({"py": {"python": "extensions"}})
     hang_a_thread(fleet, fleet.folder / "never")

@@ -54,6 +54,7 @@ def test_a_worker_that_dies_in_mid_refresh_is_not_waited_for_and_is_named_as_the
     assert len(fleet.audit(type="login_lost")) == 1
 
 
+@pytest.mark.exhaustive
 def test_a_worker_that_stops_in_mid_refresh_stores_the_new_token(fleet, wiki):
     worker = start(fleet, wiki, fleet_settings={"drainTimeoutMs": 1})
     reply = stall_in_mid_refresh(fleet, wiki)
@@ -86,6 +87,7 @@ def test_a_login_under_a_lost_key_is_said_to_be_that_and_a_new_one_replaces_it(f
     assert fleet.client.call("mcp__wiki__whoami").text == "ann"
 
 
+@pytest.mark.exhaustive
 def test_an_unfinished_login_under_a_lost_key_does_not_block_the_next(fleet, wiki):
     worker = start(fleet, wiki, env={"TOOLQ_SECRET_KEY": OTHER_KEY})
     fleet.on_vault(logins.start, "wiki", None, REDIRECT_URI, "a browser", keys=OTHER_KEY)

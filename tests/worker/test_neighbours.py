@@ -48,6 +48,7 @@ def submit_behind(fleet, tag, text=""):
     return call
 
 
+@pytest.mark.exhaustive
 @pytest.mark.parametrize("kind", FLOODS)
 def test_a_flood_on_four_connections_stops_no_call(running, bystander, kind):
     floods = [running.client.submit("mcp__loud__act", {"tag": kind, "flood": FLOODS[kind]}) for _ in range(CONNECTIONS)]

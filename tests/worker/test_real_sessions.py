@@ -95,6 +95,7 @@ def test_every_way_in_reaches_the_same_thoughts(running):
     assert [result["structuredContent"][LENGTH] for result in results] == [4, 1, 5, 2]
 
 
+@pytest.mark.exhaustive
 def test_two_agents_on_two_workers_each_keep_their_own_page(running, site):
     def use(name, tool, **arguments):
         result = sessions[name].call(f"mcp__browser__browser_{tool}", arguments)

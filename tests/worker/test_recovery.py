@@ -60,6 +60,7 @@ def test_a_frozen_worker_cant_overwrite_but_its_late_result_is_kept(fleet):
     assert not fleet.client.call("mcp__p__echo").is_error  # under a new lease
 
 
+@pytest.mark.exhaustive
 def test_a_long_call_is_never_redelivered(fleet):
     call = fleet.start({"p": puppet(queueTimeoutMs=3000)}, workers=2).hold("long", "mcp__p__wait_safely")
     time.sleep(lease.LIFE + 1)  # past its lease's life and its queue deadline
@@ -89,6 +90,7 @@ def test_past_the_grace_period_calls_are_handed_on_at_once(fleet, grace_ms, sign
     assert (unsafe.state(), safe.state()) == ("interrupted", "queued")
 
 
+@pytest.mark.exhaustive
 def test_a_rolling_restart_under_load_fails_no_call(fleet):
     fleet.start({"p": puppet()}, workers=2)
     with under_load(fleet, "mcp__p__act", "mcp__p__act"):

@@ -74,6 +74,7 @@ def ask_and_wait(fleet):
     return call
 
 
+@pytest.mark.exhaustive
 @pytest.mark.parametrize("how", ["reload", *exhaustive("restart")])
 def test_an_open_question_holds_up_no_other_call(fleet, how):
     old = about(fleet.start({"p": puppet()}), "p")["pid"]

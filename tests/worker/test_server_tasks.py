@@ -188,6 +188,7 @@ def test_polls_outlast_passing_http_errors(running, hosted, server, tag):
     ) == 1
 
 
+@pytest.mark.exhaustive
 @both_revisions
 @pytest.mark.parametrize("status", [401, 502])
 def test_a_task_that_cant_be_polled_may_have_run(running, hosted, server, tag, status):

@@ -220,6 +220,7 @@ def test_on_an_http_server_each_has_its_own_mcp_session_and_is_told_when_the_ser
             assert other.call(ACT).text
 
 
+@pytest.mark.exhaustive
 def test_a_held_call_keeps_its_place_in_its_session(guarded):
     with guarded.client_of("careful").session() as session:
         first, second = (session.submit(f"mcp__stateful__{tool}") for tool in ("echo", "act"))

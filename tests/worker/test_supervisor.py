@@ -178,6 +178,7 @@ def test_a_deaf_server_is_replaced_though_calls_keep_coming(fleet):
     until(lambda: fleet.client.submit("mcp__p__echo") and not is_alive(old))
 
 
+@pytest.mark.exhaustive
 def test_a_server_that_is_busy_with_a_call_is_left_alone(fleet):
     fleet.start({"p": puppet(script={"oneThread": True}, healthCheck={"intervalMs": 100, "timeoutMs": 1000})})
     old = json.loads(fleet.client.call("mcp__p__act", {"sleep": 3}).text)["pid"]

@@ -164,6 +164,7 @@ def test_a_burst_of_notifications_costs_one_more_sync_and_no_generation(fleet):
     assert fleet.client.tools().generation == generation
 
 
+@pytest.mark.exhaustive
 @pytest.mark.parametrize(
     ("orders", "complaint"),
     [

@@ -194,6 +194,7 @@ def test_a_reload_lists_the_tools_again_without_a_call(running):
     assert "mcp__edited__act" in running.client.tools()
 
 
+@pytest.mark.exhaustive
 def test_a_killed_worker_leaves_no_process_and_the_tools_outlast_it(fleet):
     set_script(fleet, "ann")
     fleet.start({"p": own_puppet()})
