@@ -161,4 +161,6 @@ def _prepare_to_write(connection: sqlite3.Connection) -> None:
     # A power cut may undo the last transactions. Their cursor goes with them, so their entries are copied again.
     connection.execute("PRAGMA synchronous = NORMAL")
     connection.execute("PRAGMA cache_size = -32768")
-    connection.execute("PRAGMA journal_size_limit = 4194304")
+    # Ids are random, so each step changes pages all over their index. Fewer checkpoints write each of them less often.
+    connection.execute("PRAGMA wal_autocheckpoint = 16000")
+    connection.execute("PRAGMA journal_size_limit = 134217728")
