@@ -15,7 +15,7 @@ from toolq_broker.history.sql.tables import entries, fleets, series
 from toolq_broker.operate.audit import AuditFilter, TrailEntry, TrailPlace
 from toolq_core.calls import CallFilter
 
-_LOOKED_AT_PER_CALL = (5, 200)
+_LOOKED_AT_PER_CALL = 5
 _NEVER = 2**62
 _LIKE = {"*": "%", "?": "_", "%": "\\%", "_": "\\_", "\\": "\\\\"}
 
@@ -62,8 +62,12 @@ def ended_calls(
     newest = select(entries.c.created, entries.c.series).where(*own, *span).order_by(entries.c.created.desc())
     if labels and len(own) == 1:
         # What is common is among the last few calls. What is rare is found through its series.
-        times = _newest_if_common(connection, newest, matching, count)
-        times = times or _newest_in_series(connection, matching, span, count)
+        last = newest.limit(_LOOKED_AT_PER_CALL * count).subquery()
+        # Each call's own series is looked up, since a pattern may match thousands.
+        is_matching = matching.where(series.c.id == last.c.series).limit(1).scalar_subquery().is_not(None)
+        common = select(last.c.created).where(is_matching).order_by(last.c.created.desc())
+        if len(times := list(connection.scalars(common.limit(count)))) < count:
+            times = _newest_in_series(connection, matching, span, count)
     else:
         newest = newest.where(_unindexed(entries.c.series.in_(matching))) if labels else newest
         times = list(connection.scalars(newest.limit(count)))
@@ -74,18 +78,6 @@ def ended_calls(
     query = query.where(entries.c.created.in_(set(times)))
     in_order = query.order_by((entries.c.created + 0).desc(), entries.c.call_id.desc(), entries.c.id.desc())
     return list(map(as_entry, connection.execute(in_order.limit(count))))
-
-
-def _newest_if_common(connection: Connection, newest: Select[Any], matching: Select[Any], count: int) -> list[int]:
-    """When the newest matching calls were made, if the last few calls have `count` of them. Otherwise it is empty."""
-    few, many = (newest.limit(each * count).subquery() for each in _LOOKED_AT_PER_CALL)
-    # For a few calls, looking up each one's series is quicker than listing the thousands that a pattern may match.
-    is_own_series = matching.where(series.c.id == few.c.series).limit(1).scalar_subquery().is_not(None)
-    for last, is_matching in ((few, is_own_series), (many, many.c.series.in_(matching))):
-        common = select(last.c.created).where(_unindexed(is_matching)).order_by(last.c.created.desc())
-        if len(times := list(connection.scalars(common.limit(count)))) == count:
-            return times
-    return []
 
 
 def _newest_in_series(
