@@ -63,6 +63,7 @@ def test_each_versions_file_still_opens(fleet, version):
     assert call["queued"].result().structured["arguments"]["tag"] in range(QUEUED)
 
 
+@pytest.mark.exhaustive
 def test_a_backup_has_every_earlier_call_and_its_key_though_they_move_meanwhile(fleet):
     fleet.start({"p": puppet()}).set_paused("server", "p", True)
     ids = {str(number): fleet.client.submit("mcp__p__echo", key=str(number)).id for number in range(600)}

@@ -199,6 +199,7 @@ def messages_left(fleet):
     return fleet.redis.celery.client.llen(f"{fleet.namespace}toolq.p")
 
 
+@pytest.mark.exhaustive
 async def test_a_worker_dies_between_adopting_a_message_and_removing_it(tmp_path, cluster):
     with Fleet(tmp_path, cluster) as fleet, producer(fleet) as app:
         task = await leave_an_adopted_message(fleet, app)

@@ -134,6 +134,7 @@ def test_celery_follows_while_the_old_master_still_takes_writes(tmp_path, is_cel
             fleet.check_logs()
 
 
+@pytest.mark.exhaustive
 def test_a_producer_made_by_toolq_loses_no_message(tmp_path, request):
     request.addfinalizer(current_app.set_current)  # the one that was current before
     with (

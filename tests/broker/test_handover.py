@@ -61,6 +61,7 @@ def test_a_frozen_worker_holds_up_one_call_until_its_lease_ends(fleet):
     assert (fleet.runs("first"), fleet.runs("second"), calls[0].info().attempt) == (1, 1, 1)
 
 
+@pytest.mark.exhaustive
 def test_a_dead_worker_is_handed_nothing(fleet):
     fleet.start({"p": puppet()})
     until(lambda: standing(fleet))

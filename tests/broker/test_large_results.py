@@ -64,6 +64,7 @@ async def test_a_late_one_that_vanishes_is_sent_again(fleet):
         await asyncio.to_thread(finish_late, fleet, worker)
 
 
+@pytest.mark.exhaustive
 @pytest.mark.cluster_too
 async def test_pieces_that_are_sent_twice_dont_spoil_it(fleet):
     text, cuts = "".join(map(str, range(600_000))), []

@@ -29,6 +29,7 @@ def redis_server(tmp_path, redis_kind):
         yield server
 
 
+@pytest.mark.exhaustive
 def test_an_outage_longer_than_a_lease_is_not_the_death_of_every_worker(fleet, redis_server):
     flower = Flower(fleet.start({"p": puppet()}))
     during, after = fleet.hold("during"), fleet.hold("after")

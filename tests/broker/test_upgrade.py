@@ -253,6 +253,7 @@ def test_an_old_worker_that_was_frozen_through_the_upgrade_exits_and_drops_no_ca
         assert (fleet.client.get(delayed).result().is_error, fleet.runs("delayed")) == (False, 1)
 
 
+@pytest.mark.exhaustive
 def test_toolq_up_goes_on_from_the_old_data_folder(tmp_path):
     config, data = tmp_path / "mcp.json", tmp_path / "data"
     config.write_text(json.dumps({"mcpServers": {"p": puppet()}}))

@@ -104,6 +104,7 @@ def test_a_redis_that_cant_be_reached_or_read(tmp_path):
     assert done.stdout.startswith(f"fail  redis        Can't reach Redis at 127.0.0.1:{server.port}")
 
 
+@pytest.mark.exhaustive
 def test_a_fleet_as_it_goes_wrong(tmp_path):
     with RedisServer(tmp_path, *AOF) as server, Fleet(tmp_path, server.url) as fleet:
         servers = {"p": puppet(pin=True)}

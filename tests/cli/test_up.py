@@ -137,6 +137,7 @@ raise SystemExit(2 if signal.sigtimedwait([signal.SIGINT], 1) else 1)
         assert up.wait(PATIENCE) == 1
 
 
+@pytest.mark.exhaustive
 def test_each_part_that_dies_is_started_again_and_none_outlives_a_killed_up(stack):
     def parts():
         return {
@@ -281,6 +282,7 @@ def test_the_demo(stack):
     assert all(part in done.stdout for part in ("14 tools", "Asia/Tokyo", "notes.txt", "required property"))
 
 
+@pytest.mark.exhaustive
 def test_a_stack_keeps_a_history_that_commands_find_even_once_it_has_stopped(stack):
     call_id = json.loads(stack.run(*stack.arguments, "--", "toolq", "call", "mcp__p__echo", "--json").stdout)["id"]
     shown = stack.run("show", call_id[:8])

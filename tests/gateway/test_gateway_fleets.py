@@ -166,6 +166,7 @@ def test_it_needs_a_free_port_a_known_server_and_beyond_loopback_a_token(running
         assert (done.returncode, complaint in done.stderr) == (2, True)
 
 
+@pytest.mark.exhaustive
 def test_two_behind_nginx_with_one_killed(fleet):
     gateways = [fleet.start({"p": puppet(), "single": puppet(concurrency=1)}).start_gateway(), fleet.start_gateway()]
     with (

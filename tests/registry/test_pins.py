@@ -27,6 +27,7 @@ def test_a_new_tool_is_withheld_by_every_way_in(guarded):
     assert guarded.attempt("client", "root", "mcp__pinned__echo")[0] is None
 
 
+@pytest.mark.exhaustive
 def test_accept_shows_the_difference_and_binds_what_it_showed(fleet):
     def add(description):
         return {"name": "add", "description": description}

@@ -53,6 +53,7 @@ def test_in_a_rolling_upgrade_the_newest_list_wins_and_calls_find_their_tool(fle
     until(lambda: "mcp__p__new" not in fleet.client.tools())
 
 
+@pytest.mark.exhaustive
 def test_with_no_worker_tools_stay_listed_and_calls_wait(fleet):
     generation = fleet.start({"p": puppet()}).client.tools().generation
     fleet.workers[0].stop()

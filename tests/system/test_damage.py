@@ -63,6 +63,7 @@ def test_flower_outlives_a_damaged_report(fleet):
     flower.see_a_call()
 
 
+@pytest.mark.exhaustive
 @pytest.mark.plain_only("on a Cluster, calls are checked against their partition's copy, which is still sound")
 def test_a_worker_runs_no_call_while_the_policy_is_damaged(fleet):
     worker = fleet.start({"p": puppet()}).workers[0]

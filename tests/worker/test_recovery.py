@@ -79,6 +79,7 @@ def test_sigterm_finishes_what_runs_and_leaves_the_rest_queued(fleet):
     assert fleet.status()["workers"] == []
 
 
+@pytest.mark.exhaustive
 @pytest.mark.parametrize(("grace_ms", "signals"), [(200, 1), (600_000, 2)])
 def test_past_the_grace_period_calls_are_handed_on_at_once(fleet, grace_ms, signals):
     worker = fleet.start({"p": puppet()}, drainTimeoutMs=grace_ms).workers[0]
@@ -100,6 +101,7 @@ def test_a_rolling_restart_under_load_fails_no_call(fleet):
             fleet.wait_for("p", replicas=2)
 
 
+@pytest.mark.exhaustive
 def test_cancel_works_with_nothing_running(fleet):
     fleet.start({"p": puppet()})
     orphan = fleet.hold("orphan", "mcp__p__wait_safely")

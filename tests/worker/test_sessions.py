@@ -231,6 +231,7 @@ def test_a_held_call_keeps_its_place_in_its_session(guarded):
         assert first.info().finished <= second.info().started
 
 
+@pytest.mark.exhaustive
 def test_a_draining_worker_serves_its_sessions_and_a_dead_ones_are_lost(fleet):
     hosts = fleet.start({"s": puppet(sessions=True)}, drainTimeoutMs=600_000).workers
     sessions = [fleet.client.session() for _ in range(2)]

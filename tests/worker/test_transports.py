@@ -142,6 +142,7 @@ def test_what_each_http_refusal_means(fleet, http_puppet):
     assert caught.value.retry_after == 3600
 
 
+@pytest.mark.exhaustive
 def test_oauth_client_credentials_are_exchanged_and_refreshed(fleet):
     with serving(HttpPuppet(fleet.folder, secret="the-client-secret")) as server:
 
@@ -185,6 +186,7 @@ def test_a_websocket(fleet):
         fleet.workers[0].stop()
 
 
+@pytest.mark.exhaustive
 def test_tls_is_verified_and_goes_through_a_proxy(fleet):
     authority, folder = trustme.CA(), fleet.folder
     authority.cert_pem.write_to_path(folder / "ca.pem")

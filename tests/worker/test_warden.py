@@ -26,6 +26,7 @@ def test_a_killed_workers_call_is_interrupted_without_a_sweep(fleet):
     assert is_interrupted(call)
 
 
+@pytest.mark.exhaustive
 def test_a_killed_workers_repeatable_call_runs_on_another(fleet):
     call = fleet.start({"p": puppet()}, leaseMs=AN_HOUR).hold("again", "mcp__p__wait_safely")
     fleet.start_worker()
