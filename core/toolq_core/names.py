@@ -6,7 +6,7 @@ import hashlib
 import os
 import re
 import socket
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 
 from toolq_core.errors import InvalidArguments
 
@@ -45,6 +45,12 @@ def suggest(wanted: str, known: Iterable[str]) -> str:
     nearest = [name for name in known if name.endswith(f"__{wanted}")][:3]
     nearest = nearest or difflib.get_close_matches(wanted, known, n=3)
     return f" Did you mean {', '.join(nearest)}?" if nearest else ""
+
+
+def first_few(names: Sequence[str], shown: int) -> str:
+    """The first names of a list, and how many are left out."""
+    more = len(names) - shown
+    return ", ".join(names[:shown]) + (f" and {more} more" if more > 0 else "")
 
 
 def checked_name(what: str, name: object) -> str:

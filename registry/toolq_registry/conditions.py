@@ -9,6 +9,7 @@ from toolq_broker.notices.conditions import read_conditions, set_condition
 from toolq_broker.redis.link import Link
 from toolq_core.backend import Json
 from toolq_core.fleet import Manifest, Replica, ServerState
+from toolq_core.names import first_few
 
 _DOWN_AFTER_SECONDS = 10.0  # a restart or a reconnect takes less, and is no news
 _RECHECK_SECONDS = 10.0
@@ -70,8 +71,7 @@ def _withheld_tools(manifest: Manifest) -> Iterator[_Condition]:
         if not listing.withheld:
             yield _Condition(f"withheld {server}", None, None)
             continue
-        more = len(listing.withheld) - _TOOLS_NAMED
-        names = ", ".join(listing.withheld[:_TOOLS_NAMED]) + (f" and {more} more" if more > 0 else "")
+        names = first_few(listing.withheld, _TOOLS_NAMED)
         event = {"type": "tools_withheld", "server": server, "message": names}
         # By the names, and not by the list's digest, which changes with each listing if a description has a timestamp.
         yield _Condition(f"withheld {server}", names, event)

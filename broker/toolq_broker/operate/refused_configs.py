@@ -10,6 +10,7 @@ from typing import Literal, NoReturn
 import msgspec
 
 from toolq_broker.redis.link import Link
+from toolq_core.names import first_few
 from toolq_core.text import one_line
 
 Service = Literal["registry", "worker", "gateway"]
@@ -53,7 +54,6 @@ def describe_refusals(refused: Iterable[RefusedConfig]) -> list[str]:
         by_error[each.error].append(f"the {each.service} {each.process}")
     sentences = []
     for error, processes in by_error.items():
-        more = len(processes) - _PROCESSES_NAMED
-        who = ", ".join(processes[:_PROCESSES_NAMED]) + (f" and {more} more" if more > 0 else "")
+        who = first_few(processes, _PROCESSES_NAMED)
         sentences.append(f"A change to the config isn't in force. It was refused by {who}: {error}")
     return sentences

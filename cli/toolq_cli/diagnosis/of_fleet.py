@@ -11,6 +11,7 @@ from toolq_broker.operate.status import UNREACHABLE, FleetStatus, ServerStatus
 from toolq_cli.diagnosis.finding import Finding
 from toolq_cli.output import clock
 from toolq_core.fleet import ServerState
+from toolq_core.names import first_few
 
 _NAMES_SHOWN = 5
 
@@ -124,5 +125,4 @@ def _history(fleet: FleetStatus) -> Iterator[Finding]:
 
 
 def _first_names(names: Collection[str]) -> str:
-    more = len(names) - _NAMES_SHOWN
-    return ", ".join(sorted(names)[:_NAMES_SHOWN]) + (f" and {more} more" if more > 0 else "")
+    return first_few(sorted(names), _NAMES_SHOWN)
