@@ -90,6 +90,7 @@ export type CallInfo = {
   heldUntil?: number | null | undefined;
   hasLateResult?: boolean | undefined;
   dismissedBy?: string | null | undefined;
+  parent?: string | null | undefined;
 };
 
 export type CallStatus = {
@@ -176,7 +177,7 @@ export type RefusedRequest = {
   error: ApiError;
 };
 
-export type State = "cancelled" | "completed" | "failed" | "held" | "input_required" | "interrupted" | "queued" | "running" | "scheduled";
+export type State = "cancelled" | "completed" | "failed" | "held" | "input_required" | "interrupted" | "queued" | "running" | "scheduled" | "waiting";
 
 export type ToolSummary = {
   remoteToolName?: string | null | undefined;

@@ -5,6 +5,7 @@ from typing import Annotated, Any, Literal, Self
 from pydantic import AfterValidator, BeforeValidator, Field, field_validator, model_validator
 
 from toolq_broker.history import settings as history_settings
+from toolq_config.script_settings import ScriptSettings
 from toolq_config.server_settings import ServerSettings
 from toolq_config.urls import check_base_url, check_site_url, check_url
 from toolq_config.values import (
@@ -248,6 +249,8 @@ class FleetSettings(Block):
     flower: FlowerSettings = Field(default_factory=FlowerSettings)
     webhooks: Annotated[list[WebhookSettings], Field(max_length=16)] = []
     plugins: list[PluginSettings] = []
+    scripts: ScriptSettings | None = None
+    """Adds the server `scripts`, whose tool runs Python that calls other tools. `{}` takes the defaults."""
     retention: RetentionSettings = Field(default_factory=RetentionSettings)
     limits: LimitSettings = Field(default_factory=LimitSettings)
     drain_timeout_ms: Milliseconds = 30_000

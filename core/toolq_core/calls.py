@@ -41,6 +41,7 @@ class State(StrEnum):
         HELD: It waits for a person's approval.
         RUNNING: A worker has claimed it, and its server may have it.
         INPUT_REQUIRED: Its server has asked a question, and waits for the answer.
+        WAITING: It is a script that waits for its steps. No worker has it meanwhile.
         COMPLETED: It has a result, which may be the tool's own error.
         FAILED: It has a toolq error instead of a result.
         CANCELLED: Its caller or an operator cancelled it.
@@ -52,6 +53,7 @@ class State(StrEnum):
     HELD = "held"
     RUNNING = "running"
     INPUT_REQUIRED = "input_required"
+    WAITING = "waiting"
     COMPLETED = "completed"
     FAILED = "failed"
     CANCELLED = "cancelled"
@@ -218,6 +220,7 @@ class CallInfo(msgspec.Struct, frozen=True, rename="camel"):
         held_until: While it is held, when it expires unless someone decides on it.
         has_late_result: Whether it was interrupted, and its worker then came back with the result. Its tool did run.
         dismissed_by: The operator who said that this interrupted call has been dealt with.
+        parent: The id of the script that made it, if it is a step of one.
     """
 
     id: str
@@ -244,6 +247,7 @@ class CallInfo(msgspec.Struct, frozen=True, rename="camel"):
     held_until: int | None = None
     has_late_result: bool = False
     dismissed_by: str | None = None
+    parent: str | None = None
 
     @property
     def may_have_run(self) -> bool:

@@ -10,6 +10,9 @@ from collections.abc import Iterable, Sequence
 
 from toolq_core.errors import InvalidArguments
 
+SCRIPTS_SERVER = "scripts"
+RUN_SCRIPT = "mcp__scripts__run"
+
 LONGEST_NAME = 200
 MAX_LENGTH = 64
 SECRET_NAME = re.compile(r"[A-Za-z0-9_.-]{1,64}")

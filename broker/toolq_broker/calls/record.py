@@ -45,6 +45,7 @@ class Record(msgspec.Struct, omit_defaults=True, kw_only=True):
     waiters: str | None = None  # the channels of the clients that wait for it
     retry_of: str | None = None
     retried_by: str | None = None  # who made this retry
+    parent: str | None = None  # the call that made this one, as a step of its own work
 
     # What a Celery message adds.
     is_task: bool = False

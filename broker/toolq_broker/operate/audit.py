@@ -21,6 +21,7 @@ _NUMBERS = ("generation", "attempt", "waitMs", "runMs")
 # The names that the trail gives to a final record's fields.
 _NAMES = {
     **{name: name for name in ("agent", "user", "tool", "worker", "code", "message", "arguments", "result")},
+    "parent": "parent",
     "server": "mcpServer",
     "digest": "argumentsDigest",
     "key_mark": "keyMark",
