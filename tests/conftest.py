@@ -9,6 +9,7 @@ from kombu import pools
 
 from tests.support.guarded import guarded_fleet
 from tests.support.harness import Fleet, puppet
+from tests.support.processes import start_forking
 from tests.support.producers import producer
 
 pytest_plugins = ["tests.support.matrix"]
@@ -27,6 +28,15 @@ os.environ |= {
     "PYDANTIC_AI_NO_BANNER": "1",
     "PYDANTIC_AI_NO_VERSION_CHECK": "1",
 }
+
+
+def pytest_addoption(parser):
+    parser.addoption("--no-forks", action="store_true", help="start each toolq process afresh, which is slower")
+
+
+def pytest_configure(config):
+    if not config.getoption("--no-forks"):
+        start_forking()
 
 
 @pytest.fixture(scope="session")

@@ -1,20 +1,16 @@
 """Real Redis servers and real toolq processes, for the tests, the chaos run and the benchmarks."""
 
 import json
-import os
 import secrets
 import signal
 import socket
-import subprocess
 import sys
-import sysconfig
 from contextlib import ExitStack, aclosing, suppress
 from dataclasses import replace
 from functools import cache, partial
 from pathlib import Path
 
 import msgspec
-import psutil
 import redis
 from anyio.from_thread import start_blocking_portal
 from redis.backoff import NoBackoff
@@ -22,6 +18,10 @@ from redis.retry import Retry
 
 import toolq
 from tests.support.ports import free_port
+from tests.support.processes import SCRIPTS as SCRIPTS
+from tests.support.processes import Process, clean_environment, start_toolq, toolq_command
+from tests.support.processes import is_alive as is_alive
+from tests.support.processes import warden_of as warden_of
 from tests.support.waiting import PATIENCE, until
 from toolq_broker.catalog.manifests import read_manifest
 from toolq_broker.credentials.vault import Vault
@@ -29,25 +29,12 @@ from toolq_broker.operate import actions, audit
 from toolq_broker.operate.status import read_status
 from toolq_broker.redis.link import Link
 from toolq_cli.stack import embedded_redis
-from toolq_worker.process import warden_program
 
 ROOT = Path(__file__).parents[2]
-SCRIPTS = Path(sysconfig.get_path("scripts"))
 PUPPET = ROOT / "tests/support/servers/puppet.py"
 # For a Redis that a test kills. With `everysec`, a slow disk makes it hold back writes that it has answered.
 DURABLE = ("--appendonly", "yes", "--appendfsync", "always")
 SECRET_KEY = "the key of every fleet in these tests"
-
-
-def is_alive(pid):
-    try:
-        return psutil.Process(pid).status() != psutil.STATUS_ZOMBIE
-    except psutil.NoSuchProcess:
-        return False
-
-
-def warden_of(worker):
-    return next(child for child in psutil.Process(worker.pid).children() if warden_program.__name__ in child.cmdline())
 
 
 def is_listening(port):
@@ -55,55 +42,10 @@ def is_listening(port):
         return probe.connect_ex(("127.0.0.1", port)) == 0
 
 
-def clean_environment(**extra):
-    return {name: value for name, value in os.environ.items() if not name.startswith("TOOLQ_")} | extra
-
-
-def toolq_command(*arguments, env=None, **options):
-    command = [SCRIPTS / "toolq", *map(str, arguments)]
-    done = subprocess.run(
-        command, env=env or clean_environment(), capture_output=True, text=True, timeout=2 * PATIENCE, **options
-    )
-    assert "Traceback" not in done.stderr, done.stderr
-    return done
-
-
 @cache
 def default_redis_program():
     with start_blocking_portal() as portal:
         return portal.call(embedded_redis.find_server)
-
-
-class Process(subprocess.Popen):
-    """A child whose output goes to a file. Leaving its context kills it."""
-
-    def __init__(self, command, log, **options):
-        self.log_path = log
-        with log.open("ab") as output:
-            super().__init__(
-                list(map(str, command)), **{"stdin": subprocess.DEVNULL, "stdout": output, "stderr": output} | options
-            )
-
-    def __exit__(self, *error):
-        self.kill()
-        super().__exit__(*error)
-
-    @property
-    def log(self):
-        return self.log_path.read_text(errors="replace")
-
-    def stop(self, kind=signal.SIGTERM):
-        self.send_signal(kind)
-        return self.wait(PATIENCE)
-
-    def lose_machine(self):
-        """Kills a worker with its warden and its servers, so that nothing is left to end its lease."""
-        warden, family = warden_of(self), psutil.Process(self.pid).children(recursive=True)
-        self.send_signal(signal.SIGSTOP)  # or it would report the deaths of its servers
-        for process in (warden, *family):
-            with suppress(psutil.NoSuchProcess):
-                process.kill()
-        self.stop(signal.SIGKILL)
 
 
 class RedisServer:
@@ -195,9 +137,9 @@ class Fleet(ExitStack):
             self.wait_for(name, replicas=workers)
         return self
 
-    def spawn(self, *arguments, prefix=(), env=None, **options):
+    def spawn(self, *arguments, env=None, **options):
         log = self.folder / f"{arguments[0]}-{len(self.processes)}.log"
-        process = Process([*prefix, SCRIPTS / "toolq", *arguments], log, env=self.env | (env or {}), **options)
+        process = start_toolq(arguments, log, self.env | (env or {}), **options)
         self.processes.append(self.enter_context(process))
         return process
 

@@ -1,0 +1,41 @@
+"""What the fork server imports once, and how a fork of it becomes a `toolq` command."""
+
+import atexit
+import gc
+import os
+import signal
+import sys
+from importlib import import_module
+
+from toolq_cli.__main__ import main
+
+MODULES = (
+    "toolq_cli.main",
+    "toolq_config.loading",
+    "toolq_gateway.service",
+    "toolq_registry.service",
+    "toolq_worker.celery.worker",
+)
+
+for name in MODULES:
+    import_module(name)
+_OWN_PATH = list(filter(None, sys.path))  # without the working folder, as the installed command has it
+gc.freeze()  # or each fork would copy the pages that a collection touches
+
+
+def become(command, env, folder, streams):
+    """`streams` are the paths of its stdin, stdout and stderr."""
+    for descriptor, (path, mode) in enumerate(zip(streams, ("rb", "ab", "ab"), strict=True)):
+        with path.open(mode) as file:
+            os.dup2(file.fileno(), descriptor)
+    sys.stdin = open(0, closefd=False)  # noqa: SIM115 - multiprocessing has closed the first
+    os.chdir(folder)
+    os.environ.clear()
+    os.environ.update(env)
+    sys.argv = command
+    sys.path[:] = [*filter(None, env.get("PYTHONPATH", "").split(os.pathsep)), *_OWN_PATH]
+    signal.signal(signal.SIGINT, signal.default_int_handler)
+    try:
+        main()
+    finally:
+        atexit._run_exitfuncs()  # multiprocessing leaves by os._exit
