@@ -139,6 +139,7 @@ export type ListedTool = {
   repeatable: boolean;
   definition: Json;
   maxOutputBytes?: number | null | undefined;
+  remoteName?: string | null | undefined;
 };
 
 export type ListedTools = {

@@ -217,7 +217,7 @@ class Decided(_Response):
 
 
 class ListedTool(_Response):
-    """A tool. `name`, `description` and `inputSchema` are for a model; `definition` is as its server listed it."""
+    """A tool. `name`, `description` and `inputSchema` are for a model; `definition` is its MCP definition."""
 
     name: str
     description: str
@@ -229,6 +229,7 @@ class ListedTool(_Response):
     repeatable: Annotated[bool, Meta(description="Whether running a call twice is harmless.")]
     definition: Json
     max_output_bytes: int | None = None
+    remote_name: Annotated[str | None, Meta(description="Its server's name for it, if it has been renamed.")] = None
 
 
 class ListedTools(_Response):

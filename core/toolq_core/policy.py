@@ -33,11 +33,16 @@ class _Patterns:
         return bool(self._match(name))
 
     def first_for(self, tool: Tool) -> str | None:
-        """Returns the first pattern that matches the tool's public name, or else its name as the server spells it.
+        """Returns the first pattern that matches the tool under either name, if the config has renamed it."""
+        found = self.first_for_offered(tool)
+        return found if found or not tool.reshaping else self.first_for_offered(tool.original)
+
+    def first_for_offered(self, tool: Tool) -> str | None:
+        """Returns the first pattern that matches the tool's public name, or else that name as it was spelled.
 
         Without the second check, a `deny` would miss a tool whose public name had to be hashed.
         """
-        found = self._match(tool.name) or self._match(f"mcp__{tool.server}__{tool.remote_name}")
+        found = self._match(tool.name) or self._match(f"mcp__{tool.server}__{tool.short_name}")
         return self._patterns[int(str(found.lastgroup)[1:])] if found else None
 
 
@@ -74,7 +79,7 @@ class AgentPolicy(msgspec.Struct, frozen=True, dict=True, rename="camel", omit_d
         allow, deny, require_approval = self._patterns
         if pattern := deny.first_for(tool):
             return Verdict(False, f"it matches `{pattern}` in `deny`")
-        if not (granted := allow.first_for(tool)):
+        if not (granted := allow.first_for_offered(tool)):
             return Verdict(False, "it matches nothing in `allow`")
         # `read` is also the guess when nothing hints at a risk, and such a tool could do anything.
         is_guessed_read = (tool.risk, tool.risk_source) == ("read", "guess")

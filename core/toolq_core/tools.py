@@ -12,13 +12,14 @@ from toolq_core.errors import LoginRequired, ServerUnavailable, SessionRequired,
 from toolq_core.logins import is_about_login
 from toolq_core.names import could_belong_to, public_name, public_prefix, suggest
 from toolq_core.ranking import Index
+from toolq_core.reshaping import Reshaping
 from toolq_core.risk import Risk, RiskSource
 from toolq_core.schemas.definitions import mend_definition
 from toolq_core.schemas.headers import HEADER_KEYWORD, header_fault
 from toolq_core.schemas.vendors import anthropic_schema, openai_schema
 
 
-class Tool(msgspec.Struct, frozen=True, dict=True, rename="camel"):
+class Tool(msgspec.Struct, frozen=True, dict=True, rename="camel", omit_defaults=True):
     """A tool that the fleet offers. Get one from a `Catalog`.
 
     Attributes:
@@ -31,8 +32,9 @@ class Tool(msgspec.Struct, frozen=True, dict=True, rename="camel"):
         risk_source: Where `risk` came from: `"config"` (or `@toolq.tool`), the tool's own `"annotations"`, or a
             `"guess"` from its name and description.
         repeatable: Whether toolq may send a call again when the first attempt's outcome is unknown.
-        definition: The MCP definition, exactly as the server listed it.
+        definition: The MCP definition as the server listed it, but for what the server's `tools` in the config changes.
         max_output_bytes: The size at which `Result.text` is cut, or None for no limit.
+        reshaping: For toolq's own use: how the config has changed the tool, or None if it hasn't.
     """
 
     name: str
@@ -43,6 +45,7 @@ class Tool(msgspec.Struct, frozen=True, dict=True, rename="camel"):
     repeatable: bool
     definition: dict[str, Any]
     max_output_bytes: int | None = None
+    reshaping: Reshaping | None = None
 
     @classmethod
     def for_method(cls, server: str, method: str) -> Self:
@@ -84,11 +87,44 @@ class Tool(msgspec.Struct, frozen=True, dict=True, rename="camel"):
     @property
     def remote_name(self) -> str:
         """The name that the tool has on its own server."""
+        return self.original.short_name
+
+    @property
+    def short_name(self) -> str:
+        """The name without its server's: the one that the config gives it with `as`, or else `remote_name`."""
         return str(self.definition["name"])
 
     @property
+    def original(self) -> "Tool":
+        """The tool as its server listed it, before the config reshaped it. A gateway gives out only its name."""
+        return self._original if self.reshaping else self
+
+    @cached_property
+    def _original(self) -> "Tool":
+        assert self.reshaping
+        definition = self.reshaping.original
+        name = public_name(self.server, definition["name"])
+        return msgspec.structs.replace(self, name=name, definition=definition, reshaping=None)
+
+    def arguments_to_send(self, given: dict[str, Any], agent: str | None, user: str | None) -> dict[str, Any]:
+        """Returns a call's arguments with the config's defaults and fixed values. toolq uses this internally.
+
+        Variables and secrets stay placeholders, which a worker fills in. `reshaping.hidden` names those arguments.
+
+        Args:
+            given: The caller's arguments.
+            agent: The calling agent.
+            user: The person that the call is made for.
+
+        Raises:
+            InvalidArguments: The caller has set a fixed argument.
+            Denied: A fixed value is the agent or the user, and the call has none.
+        """
+        return self.reshaping.apply(given, agent, user) if self.reshaping else given
+
+    @property
     def description(self) -> str:
-        """The description to show a model: the server's own, with `[MCP:SERVER]` in front."""
+        """The description to show a model: that of `definition`, with `[MCP:SERVER]` in front."""
         return f"[MCP:{self.server}] {self.definition.get('description') or ''}"
 
     @property
@@ -285,7 +321,7 @@ def search_index(tools: Iterable[Tool]) -> Index[Tool]:
 
 
 def _searched_texts(tool: Tool) -> Iterator[tuple[str, float]]:
-    yield f"{tool.remote_name} {tool.definition.get('title') or ''}", 4
+    yield f"{tool.short_name} {tool.definition.get('title') or ''}", 4
     yield tool.server, 2
     yield tool.definition.get("description") or "", 1
     properties = tool.input_schema.get("properties")

@@ -88,7 +88,7 @@ class View:
 
     def _name_of(self, tool: Tool) -> str:
         if self._server:
-            return tool.remote_name
+            return tool.short_name
         return tool.name.removeprefix("mcp__") if self._has_short_names else tool.name
 
     def _define(self, tool: Tool, is_modern: bool) -> Json:

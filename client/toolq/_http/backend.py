@@ -21,6 +21,7 @@ from toolq_core.calls import CallFilter, CallInfo, CallRequest, State, ToolSumma
 from toolq_core.errors import TooLarge, UnknownCall
 from toolq_core.events import Event
 from toolq_core.names import checked_name
+from toolq_core.reshaping import Reshaping
 from toolq_core.results import Result
 from toolq_core.tools import Catalog, Tool
 
@@ -187,5 +188,9 @@ class HttpBackend:
 
 
 def _as_catalog(listed: api.ListedTools) -> Catalog:
-    tools = (Tool(*(getattr(tool, name) for name in Tool.__struct_fields__)) for tool in listed.tools)
-    return Catalog(listed.generation, tools, listed.unavailable)
+    return Catalog(listed.generation, map(_as_tool, listed.tools), listed.unavailable)
+
+
+def _as_tool(listed: api.ListedTool) -> Tool:
+    fields = {name: getattr(listed, name) for name in Tool.__struct_fields__ if name != "reshaping"}
+    return Tool(**fields, reshaping=Reshaping({"name": listed.remote_name}) if listed.remote_name else None)

@@ -15,6 +15,8 @@ HOLDS_LIST = frozenset({"allOf", "anyOf", "items", "oneOf", "prefixItems"})
 HOLDS_NAMED = frozenset({"$defs", "definitions", "dependencies", "dependentSchemas", "patternProperties", "properties"})
 HOLDS_SCHEMAS = HOLDS_ONE | HOLDS_LIST | HOLDS_NAMED
 COMBINERS = ("allOf", "anyOf", "oneOf")
+# The keywords whose schemas are about the same value as the schema that has them.
+IN_PLACE = (*COMBINERS, "if", "then", "else", "not", "dependencies", "dependentSchemas")
 
 TYPES_OF_VALUE: dict[type, set[str]] = {
     type(None): {"null"},
@@ -85,6 +87,17 @@ def expand(schemas: Iterable[object], root: Schema, keywords: Iterable[str] = CO
             found[id(schema)] = schema
             waiting += [*children(schema, keywords), resolve(schema.get("$ref"), root)]
     return list(found.values())
+
+
+def names_in(schema: Schema) -> set[str]:
+    """The properties that the schema itself describes or requires."""
+    listed = (schema.get(keyword) for keyword in ("properties", "required"))
+    return {name for names in listed if isinstance(names, dict | list) for name in names if isinstance(name, str)}
+
+
+def argument_names(root: Any) -> set[str]:
+    """The arguments that a tool's input schema names, also through `$ref`, `allOf` and the like."""
+    return {name for part in expand([root], root, IN_PLACE) for name in names_in(part)}
 
 
 def types_of(schema: Schema) -> set[str]:

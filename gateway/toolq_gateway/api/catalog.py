@@ -151,7 +151,10 @@ def _tools(catalog: Catalog, vendor: str | None) -> api.ListedTools:
 
 
 def _listed(tool: Tool, schema: Json) -> api.ListedTool:
-    return api.ListedTool(**msgspec.structs.asdict(tool), description=tool.description, input_schema=schema)
+    fields = msgspec.structs.asdict(tool)
+    del fields["reshaping"]  # it has what the operator has chosen to keep from agents
+    remote_name = None if tool.remote_name == tool.short_name else tool.remote_name
+    return api.ListedTool(**fields, description=tool.description, input_schema=schema, remote_name=remote_name)
 
 
 def _skills(snapshot: SkillSnapshot) -> api.ListedSkills:
