@@ -4,7 +4,10 @@ from toolq._adapters.keys import ResumeWarning
 from toolq._async_client import AsyncClient, AsyncSession
 from toolq._call import AsyncCall
 from toolq._skills import AsyncSkills
-from toolq._sync_client import Call, Client, Session, Skills
+from toolq._sync_call import Call
+from toolq._sync_client import Client
+from toolq._sync_session import Session
+from toolq._sync_skills import Skills
 from toolq_core.accounts import AccountInfo
 from toolq_core.calls import CallInfo, State
 from toolq_core.errors import (

@@ -1,25 +1,22 @@
-"""The client without `await`. Each class runs its async counterpart on a portal.
+"""The client without `await`. It and its handles run their async counterparts on a portal.
 
 The docstrings are repeated here, because editors read only the source. A test keeps them the same.
 """
 
-import builtins
 import copy
-from collections.abc import Collection, Iterable, Iterator, Mapping
-from pathlib import Path
+from collections.abc import Collection, Iterator, Mapping
 from typing import Any, Self
 
-from toolq._async_client import Arguments, AsyncClient, AsyncSession
-from toolq._call import AsyncCall
+from toolq._async_client import Arguments, AsyncClient
 from toolq._portal import Portal
-from toolq._skills import AsyncSkills
+from toolq._sync_call import Call
+from toolq._sync_session import Session
+from toolq._sync_skills import Skills
 from toolq_core.accounts import AccountInfo
 from toolq_core.backend import Token
 from toolq_core.calls import CallInfo, CallOptions, State
 from toolq_core.events import Event
 from toolq_core.results import Result
-from toolq_core.skill_catalog import SkillInfo, SkillSnapshot
-from toolq_core.skills import Skill
 from toolq_core.tools import Catalog
 
 
@@ -166,7 +163,7 @@ class Client:
         session: str | None = None,
         user: str | None = None,
         answers: Collection[str] = (),
-    ) -> "Call":
+    ) -> Call:
         """Submits a call. Once this returns, the call is accepted, and will reach a final state.
 
         Args:
@@ -191,7 +188,7 @@ class Client:
         submitted = self._client.submit(name, arguments, **CallOptions.among(locals())._asdict(), answers=answers)
         return Call(self._portal.run(submitted), self._portal)
 
-    def session(self, name: str | None = None) -> "Session":
+    def session(self, name: str | None = None) -> Session:
         """Returns a session, for servers that keep state. Use it as a context manager, which closes it.
 
         Args:
@@ -202,7 +199,7 @@ class Client:
         """
         return Session(self._client.session(name), self._portal)
 
-    def get(self, call_id: str) -> "Call":
+    def get(self, call_id: str) -> Call:
         """Returns a handle on a call that any process submitted. Whether it exists shows when the handle is used.
 
         To a client that has a user, any call that isn't for that user is unknown.
@@ -398,283 +395,3 @@ class Client:
             ValueError: `after` isn't an event's id.
         """
         return self._portal.iterate(self._client.events(after))
-
-
-class Session:
-    """Calls that share one private connection to each stateful server. Get one from the client's `session`.
-
-    Its calls to one such server run in the order in which they were accepted. Its calls to other servers are ordinary
-    ones. It belongs to the client's agent and user.
-
-    Attributes:
-        name: The name by which any process of that agent and user can use it.
-    """
-
-    def __init__(self, session: AsyncSession, portal: Portal) -> None:
-        self.name = session.name
-        self._session = session
-        self._portal = portal
-
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(self, *_: object) -> None:
-        self.close()
-
-    def call(self, name: str, arguments: Arguments = None, **options: Any) -> Result:
-        """Submits a call in this session, and waits for its result.
-
-        Args:
-            name: The tool's public name, as the catalog has it.
-            arguments: A mapping, a pydantic model, a dataclass or the like, or a JSON object as text or bytes.
-            **options: Those of the client's `call`, except for `session`.
-
-        Raises:
-            SessionLost: The session was closed, or its server's state is gone.
-            ToolqError: The call was refused, or ended without a result.
-        """
-        return self._portal.run(self._session.call(name, arguments, **options))
-
-    def submit(self, name: str, arguments: Arguments = None, **options: Any) -> "Call":
-        """Submits a call in this session, and returns a handle on it once it is accepted.
-
-        Args:
-            name: The tool's public name, as the catalog has it.
-            arguments: A mapping, a pydantic model, a dataclass or the like, or a JSON object as text or bytes.
-            **options: Those of the client's `submit`, except for `session`.
-
-        Raises:
-            SessionLost: The session was closed, or its server's state is gone.
-            ToolqError: The call was refused.
-        """
-        return Call(self._portal.run(self._session.submit(name, arguments, **options)), self._portal)
-
-    def close(self) -> bool:
-        """Ends the session's connections, once its accepted calls have run. Returns False if it had none."""
-        return self._portal.run(self._session.aclose())
-
-
-class Skills:
-    """The skills that a client's agent sees, as its `skills`. They come from the fleet, and need no files here.
-
-    Every method raises `BrokerUnavailable` if Redis or the gateway can't be reached or used.
-    """
-
-    def __init__(self, skills: AsyncSkills, portal: Portal) -> None:
-        self._skills = skills
-        self._portal = portal
-
-    def snapshot(self) -> SkillSnapshot:
-        """Returns the agent's skills as they are now. If nothing has changed, the same object comes back."""
-        return self._portal.run(self._skills.snapshot())
-
-    def list(self) -> list[SkillInfo]:
-        """Returns the name, the description and the source of each of the agent's skills, sorted by name."""
-        return self._portal.run(self._skills.list())
-
-    def watch(self) -> Iterator[SkillSnapshot]:
-        """Yields the current snapshot, and then each one that differs from the last."""
-        return self._portal.iterate(self._skills.watch())
-
-    def get(self, name: str, *, files: bool = False) -> Skill:
-        """Returns a skill with its body.
-
-        Args:
-            name: The skill's name.
-            files: Whether to load its bundled files too. They are of the same version as the body.
-
-        Raises:
-            UnknownSkill: The agent sees no skill of that name.
-        """
-        return self._portal.run(self._skills.get(name, files=files))
-
-    def read_file(self, name: str, path: str) -> bytes:
-        """Returns the content of one of a skill's bundled files.
-
-        Args:
-            name: The skill's name.
-            path: The file's path inside the skill's folder.
-
-        Raises:
-            UnknownSkill: The agent sees no skill of that name.
-            InvalidArguments: The skill has no such file.
-        """
-        return self._portal.run(self._skills.read_file(name, path))
-
-    def publish(
-        self, skills: Skill | Iterable[Skill] | str | Path, *, scope: str | None = None
-    ) -> builtins.list[SkillInfo]:
-        """Pushes skills to the fleet, all or none. If a registry runs, this waits a moment for it to publish them.
-
-        Args:
-            skills: One skill or several, or the path of a folder that has one or a tree of them.
-            scope: The agent whose layer gets them. By default every agent does.
-
-        Returns:
-            An entry for each skill, with any warnings about it.
-
-        Raises:
-            InvalidArguments: A skill is invalid or can't be read, or two have the same name.
-            TooLarge: A skill is past the fleet's limits.
-            Overloaded: The fleet has as many pushed skills as it can hold.
-        """
-        return self._portal.run(self._skills.publish(skills, scope=scope))
-
-    def remove(self, name: str, *, scope: str | None = None) -> None:
-        """Removes a pushed skill. One that comes from a folder or an index has to be removed there.
-
-        Args:
-            name: The skill's name.
-            scope: The agent whose layer it was pushed to, if any.
-
-        Raises:
-            UnknownSkill: No such skill was pushed.
-        """
-        self._portal.run(self._skills.remove(name, scope=scope))
-
-
-class Call:
-    """A handle on one call, from the client's `submit` or `get`. The call goes on whether or not anyone holds one.
-
-    Every method raises `BrokerUnavailable` if Redis or the gateway can't be reached or used.
-
-    Attributes:
-        id: The call's id, by which any process can `get` it.
-    """
-
-    def __init__(self, call: AsyncCall, portal: Portal) -> None:
-        self.id = call.id
-        self._call = call
-        self._portal = portal
-
-    def __repr__(self) -> str:
-        return repr(self._call)
-
-    def info(self) -> CallInfo:
-        """Returns the call's record as it is now.
-
-        Raises:
-            UnknownCall: The id is wrong, or the call is past retention.
-        """
-        return self._portal.run(self._call.info())
-
-    def state(self) -> State:
-        """Returns the call's state as it is now.
-
-        Raises:
-            UnknownCall: The id is wrong, or the call is past retention.
-        """
-        return self._portal.run(self._call.state())
-
-    def result(self) -> Result:
-        """Waits for the call to end, and returns its result. Giving up on the wait leaves the call alone.
-
-        Raises:
-            ToolqError: The call ended without a result, or is unknown. The subclass says why.
-        """
-        return self._portal.run(self._call.result())
-
-    def questions(self) -> dict[str, dict[str, Any]]:
-        """Waits until the server asks something. It asks only the kinds that `submit` named in `answers`.
-
-        Returns:
-            Each open question by its name, as an MCP request with `method` and `params`. It is empty once the call
-            has ended.
-
-        Raises:
-            UnknownCall: The id is wrong, or the call is past retention.
-        """
-        return self._portal.run(self._call.questions())
-
-    def answer(self, name: str, result: Mapping[str, Any]) -> bool:
-        """Answers one of the server's questions. Only the agent that made the call may, for the same user.
-
-        Args:
-            name: The question's name, as `questions` gave it.
-            result: The MCP result, such as `{"action": "decline"}`.
-
-        Returns:
-            False if the question isn't open to this agent and user.
-        """
-        return self._portal.run(self._call.answer(name, result))
-
-    def late_result(self) -> Result | None:
-        """Returns what the server answered to an interrupted call, if its worker came back with that, or else None."""
-        return self._portal.run(self._call.late_result())
-
-    def cancel(self, *, by: str | None = None) -> bool:
-        """Cancels the call. If it is running, its server is told, but may have acted already.
-
-        Args:
-            by: An operator's name. If it is given, the audit trail records who cancelled the call.
-
-        Returns:
-            Whether the call is now cancelled. One that had ended in another way stays as it is.
-
-        Raises:
-            UnknownCall: The call has no record. A Celery message with this id that is still on a queue won't run,
-                unless the client has a user.
-        """
-        return self._portal.run(self._call.cancel(by=by))
-
-    def arguments(self) -> dict[str, Any] | None:
-        """Returns the arguments that would run: for a held call, what hooks made of the caller's.
-
-        It returns None for a completed call, whose arguments aren't kept, and for an unknown one.
-        """
-        return self._portal.run(self._call.arguments())
-
-    def approve(self, *, by: str | None = None, reason: str | None = None) -> bool:
-        """Lets a held call run, with exactly the arguments that `arguments` shows.
-
-        Args:
-            by: Who approves it, for the audit trail. By default it is USER@HOST. A gateway takes the token's name.
-            reason: Why, for the audit trail.
-
-        Returns:
-            False if the call isn't held.
-
-        Raises:
-            Denied: At a gateway, the token is no approver's, or the call may be its own.
-            UnknownCall: The id is wrong, or the call is past retention.
-        """
-        return self._portal.run(self._call.approve(by=by, reason=reason))
-
-    def deny(self, *, by: str | None = None, reason: str | None = None) -> bool:
-        """Refuses a held call, which then fails with `Denied`.
-
-        Args:
-            by: Who denies it, for the audit trail. By default it is USER@HOST. A gateway takes the token's name.
-            reason: Why. The agent gets it in the error's message.
-
-        Returns:
-            False if the call isn't held.
-
-        Raises:
-            Denied: At a gateway, the token is no approver's, or the call may be its own.
-            UnknownCall: The id is wrong, or the call is past retention.
-        """
-        return self._portal.run(self._call.deny(by=by, reason=reason))
-
-    def retry(self, *, by: str | None = None) -> "Call":
-        """Makes a call that ended without a result again, as a new call. Check `may_have_run` in its `info` first.
-
-        Args:
-            by: Who retries it, for the audit trail. By default it is USER@HOST.
-
-        Returns:
-            A handle on the new call. A call is retried only once, so asking again gives the same one.
-
-        Raises:
-            InvalidArguments: The call is open or has completed, or its arguments were never stored.
-            ToolqError: The call is unknown, or the new one was refused.
-        """
-        return Call(self._portal.run(self._call.retry(by=by)), self._portal)
-
-    def events(self) -> Iterator[Event]:
-        """Yields this call's events, from its start to its `tool_result`, as far as they are still kept.
-
-        Raises:
-            UnknownCall: The id is wrong, or the call is past retention.
-        """
-        return self._portal.iterate(self._call.events())
