@@ -91,6 +91,7 @@ export type CallInfo = {
   hasLateResult?: boolean | undefined;
   dismissedBy?: string | null | undefined;
   parent?: string | null | undefined;
+  heldReason?: string | null | undefined;
 };
 
 export type CallStatus = {

@@ -11,6 +11,7 @@ from toolq_config import dialects
 from toolq_config.fleet_settings import AgentSettings, FleetSettings, PerUserSettings
 from toolq_config.values import parse_rate
 from toolq_core.policy import AgentPolicy, Disclosure, Policy, UserLimits, could_match
+from toolq_core.rules.rule import Rule
 
 _TOOL_PATTERNS = {"allow": "allow", "deny": "deny", "requireApproval": "require_approval", "approves": "approves"}
 _PATTERNS = _TOOL_PATTERNS | {"actsFor": "acts_for", "approvers": "approvers"}
@@ -29,22 +30,30 @@ def checked(block: dict[str, Any], path: Path) -> dict[str, Any]:
 
     The second value would silently replace the first, which may be a `deny`.
     """
-    for table in (block, *(each for each in block.values() if isinstance(each, dict))):
-        for key in table:
-            dialects.refuse_repeated(table, key, path)
+    _refuse_repeated_keys(block, path)
     # Copy each agent's mapping, because a YAML alias can make two agents share one.
     return {name: dict(each or {}) if isinstance(each, dict | None) else each for name, each in block.items()}
 
 
+def _refuse_repeated_keys(value: object, path: Path) -> None:
+    if isinstance(value, dict):
+        for key, inner in value.items():
+            dialects.refuse_repeated(value, key, path)
+            _refuse_repeated_keys(inner, path)
+    elif isinstance(value, list):
+        for inner in value:
+            _refuse_repeated_keys(inner, path)
+
+
 def add_earlier_patterns(earlier: dict[str, Any], later: dict[str, Any]) -> dict[str, Any]:
-    """Puts each agent's patterns from earlier files in front of those in `later`, and returns `later`.
+    """Puts each agent's patterns and rules from earlier files in front of those in `later`, and returns `later`.
 
     Merging files replaces lists, and without this a later file would drop an earlier `deny`.
     """
     for name, before in earlier.get("agents", {}).items():
         match later:
             case {"agents": dict(block)} if isinstance(after := block.get(name), dict):
-                for key in _PATTERNS:
+                for key in (*_PATTERNS, "rules"):
                     if key in before and isinstance(after.get(key), list):
                         after[key] = before[key] + after[key]
     return later
@@ -65,7 +74,14 @@ def lineages(agents: Mapping[str, AgentSettings]) -> dict[str, tuple[str, ...]]:
 
 def policy_of(fleet: FleetSettings) -> Policy:
     agents = fleet.agents or {}
-    resolved = {agent: _resolve([agents[name] for name in names]) for agent, names in sorted(lineages(agents).items())}
+    own_rules = {
+        agent: [rule.as_rule(f"agents.{agent}.rules.{index}") for index, rule in enumerate(settings.rules)]
+        for agent, settings in agents.items()
+    }
+    resolved = {
+        agent: _resolve([agents[name] for name in names], tuple(rule for name in names for rule in own_rules[name]))
+        for agent, names in sorted(lineages(agents).items())
+    }
     return Policy(
         None if fleet.agents is None else resolved,
         audit=Disclosure(fleet.audit.arguments, fleet.audit.results),
@@ -76,8 +92,8 @@ def policy_of(fleet: FleetSettings) -> Policy:
     )
 
 
-def _resolve(nearest_first: list[AgentSettings]) -> AgentPolicy:
-    fields = set(AgentPolicy.__struct_fields__)
+def _resolve(nearest_first: list[AgentSettings], rules: tuple[Rule, ...]) -> AgentPolicy:
+    fields = set(AgentPolicy.__struct_fields__) - {"rules"}
     stated = dict(ChainMap(*(layer.model_dump(include=fields, exclude_unset=True) for layer in nearest_first)))
     for name in _PATTERNS.values():
         stated[name] = tuple(dict.fromkeys(pattern for layer in nearest_first for pattern in getattr(layer, name)))
@@ -88,7 +104,7 @@ def _resolve(nearest_first: list[AgentSettings]) -> AgentPolicy:
     if stated.get("rate"):
         stated["rate"] = parse_rate(stated["rate"])
     stated["per_user"] = _user_limits([layer.per_user for layer in nearest_first])
-    return AgentPolicy(**stated)
+    return AgentPolicy(**stated, rules=rules)
 
 
 def _user_limits(nearest_first: list[PerUserSettings]) -> UserLimits | None:
@@ -102,8 +118,10 @@ def doubts(fleet: FleetSettings, servers: Collection[str]) -> Iterator[str]:
     if fleet.agents == {}:
         yield "`agents` is empty, so every call is refused"
     for agent, settings in (fleet.agents or {}).items():
-        for key, name in _TOOL_PATTERNS.items():
-            for pattern in getattr(settings, name):
+        lists = {key: getattr(settings, name) for key, name in _TOOL_PATTERNS.items()}
+        lists |= {f"rules.{index}.tools": rule.tools for index, rule in enumerate(settings.rules)}
+        for key, patterns in lists.items():
+            for pattern in patterns:
                 for warning in _pattern_warnings(pattern, servers, fleet):
                     yield f"agents.{agent}.{key}: `{pattern}` {warning}"
         if settings.approvers and not ((fleet.jwt and fleet.jwt.user_claim) or fleet.connect.sign_in):

@@ -5,6 +5,7 @@ from typing import Annotated, Any, Literal, Self
 from pydantic import AfterValidator, BeforeValidator, Field, field_validator, model_validator
 
 from toolq_broker.history import settings as history_settings
+from toolq_config.rule_settings import RuleSettings
 from toolq_config.script_settings import ScriptSettings
 from toolq_config.server_settings import ServerSettings
 from toolq_config.urls import check_base_url, check_site_url, check_url
@@ -82,6 +83,8 @@ class AgentSettings(Block):
     risks: list[Risk] | None = None
     """The risks that it may use; by default, all. A tool that is `read` only by a guess counts as `execute`."""
     require_approval: list[Pattern] = []
+    rules: list[RuleSettings] = []
+    """Which calls are denied or held because of their arguments. They add up as `deny` does."""
     approval_timeout_ms: Annotated[Count, Field(le=LONGEST_MS)] = AgentPolicy().approval_timeout_ms
     rate: RateText | None = None
     """Such as 100/s, across the whole fleet. Further calls are refused."""

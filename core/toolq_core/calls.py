@@ -221,6 +221,7 @@ class CallInfo(msgspec.Struct, frozen=True, rename="camel"):
         has_late_result: Whether it was interrupted, and its worker then came back with the result. Its tool did run.
         dismissed_by: The operator who said that this interrupted call has been dealt with.
         parent: The id of the script that made it, if it is a step of one.
+        held_reason: Why it was held, if a rule on its arguments was the cause.
     """
 
     id: str
@@ -248,6 +249,7 @@ class CallInfo(msgspec.Struct, frozen=True, rename="camel"):
     has_late_result: bool = False
     dismissed_by: str | None = None
     parent: str | None = None
+    held_reason: str | None = None
 
     @property
     def may_have_run(self) -> bool:

@@ -23,8 +23,8 @@ class FleetCatalog:
 
     A gateway has any number of agents, so nothing is kept by an agent's name. A call asks the policy about its one
     tool. A list or a search uses a *selection*: a byte for each tool, which is 1 if that tool is allowed. Agents with
-    the same rules share a selection. A new one is joined from a part for each server, and agents share a part if their
-    rules for that server are the same, however they differ elsewhere.
+    the same permissions share a selection. A new one is joined from a part for each server, and agents share a part
+    if their permissions on that server are the same, however they differ elsewhere.
     """
 
     def __init__(self, manifest: Manifest, tools: Iterable[Tool]) -> None:
@@ -68,7 +68,7 @@ class FleetCatalog:
             unavailable = {server: why for server, why in self.whole.unavailable.items() if own.may_reach(server)}
             return Catalog(self.whole.generation, self.tools_of(agent), unavailable)
 
-        return self._catalogs.get(own.rules, build)
+        return self._catalogs.get(own.permissions, build)
 
     def explain(self, agent: str | None, tool: Tool) -> Verdict:
         verdict = self.manifest.policy.decide(agent, tool)
@@ -98,11 +98,11 @@ class FleetCatalog:
 
     def _selection_of(self, agent: str | None, for_models: bool) -> bytes:
         own = self.manifest.policy.of(agent)
-        return self._selections.get((own.rules, for_models), partial(self._join_parts, own, for_models))
+        return self._selections.get((own.permissions, for_models), partial(self._join_parts, own, for_models))
 
     def _join_parts(self, own: AgentPolicy, for_models: bool) -> bytes:
         return b"".join(
-            self._parts.get((place, own.rules_for(server), for_models), partial(_select, own, tools, for_models))
+            self._parts.get((place, own.permissions_on(server), for_models), partial(_select, own, tools, for_models))
             for place, (server, tools) in enumerate(self._by_server)
         )
 

@@ -12,9 +12,11 @@ from toolq_core.errors import Denied
 from toolq_core.limits import Rate
 from toolq_core.names import public_prefix
 from toolq_core.risk import Risk
+from toolq_core.rules.rule import Rule
 from toolq_core.tools import Tool
 
 DEFAULT_AGENT = "default"
+KNOWN_GUARDS = frozenset({"rules"})
 
 
 class Verdict(NamedTuple):
@@ -74,6 +76,7 @@ class AgentPolicy(msgspec.Struct, frozen=True, dict=True, rename="camel", omit_d
     acts_for: tuple[str, ...] = ()
     approves: tuple[str, ...] = ()
     approvers: tuple[str, ...] | None = None  # None if the config doesn't say, and then each of its tokens approves
+    rules: tuple[Rule, ...] = ()  # they judge calls, so `decide` and the lists know nothing of them
 
     def decide(self, tool: Tool) -> Verdict:
         allow, deny, require_approval = self._patterns
@@ -89,6 +92,9 @@ class AgentPolicy(msgspec.Struct, frozen=True, dict=True, rename="camel", omit_d
         if pattern := require_approval.first_for(tool):
             return Verdict(True, f"it matches `{granted}` in `allow`, and `{pattern}` in `requireApproval`", True)
         return Verdict(True, f"it matches `{granted}` in `allow`")
+
+    def rules_for(self, tool: Tool) -> list[Rule]:
+        return [rule for rule, tools in self._rules if tools.first_for(tool)]
 
     def may_reach(self, server: str) -> bool:
         """Whether the agent could be allowed anything on this server. If not, it isn't told that the server exists."""
@@ -109,18 +115,22 @@ class AgentPolicy(msgspec.Struct, frozen=True, dict=True, rename="camel", omit_d
         return self._approves.first_for(tool) is not None
 
     @property
-    def rules(self) -> Hashable:
+    def permissions(self) -> Hashable:
         """A value that two agents have in common only if they are allowed the same tools."""
         return self.allow, self.deny, self.risks
 
-    def rules_for(self, server: str) -> Hashable:
-        """Like `rules`, but for the tools of one server."""
+    def permissions_on(self, server: str) -> Hashable:
+        """Like `permissions`, but for the tools of one server."""
         allow, deny = (tuple(each for each in part if could_match(each, server)) for part in (self.allow, self.deny))
         return (allow, deny, self.risks) if allow else None
 
     @cached_property
     def _patterns(self) -> tuple[_Patterns, _Patterns, _Patterns]:
         return _Patterns(self.allow), _Patterns(self.deny), _Patterns(self.require_approval)
+
+    @cached_property
+    def _rules(self) -> list[tuple[Rule, _Patterns]]:
+        return [(rule, _Patterns(rule.tools)) for rule in self.rules]
 
     @cached_property
     def _users(self) -> _Patterns:
@@ -173,6 +183,11 @@ class Policy(msgspec.Struct, frozen=True, rename="camel"):
     flower_events_per_second: int = 1000
     min_replicas: int | None = None  # of Redis; None is all the healthy ones
     flower_dialogs: bool = True  # whether an operator sees the arguments of a call that they are about to decide on
+
+    @property
+    def guards(self) -> list[str]:
+        """The features that it uses and that a worker of an earlier release would ignore, and so run calls without."""
+        return ["rules"] if any(own.rules for own in (self.agents or {}).values()) else []
 
     def admits(self, agent: str | None) -> bool:
         return self.of(agent) is not _NOBODY

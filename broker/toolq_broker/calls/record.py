@@ -75,6 +75,7 @@ class Record(msgspec.Struct, omit_defaults=True, kw_only=True):
     cut_short: list[dict[str, Any]] = []  # each attempt that was sent again: its `worker`, `started` and `ended`
     held_at: int | None = None
     held_digest: str | None = None
+    held_reason: str | None = None
     decided_by: str | None = None
     finished: int | None = None
     generation: int = 0

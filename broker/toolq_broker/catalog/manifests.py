@@ -8,9 +8,10 @@ import msgspec
 
 from toolq_broker.catalog.content import read_content
 from toolq_broker.redis.link import Link
+from toolq_core.errors import ToolqError
 from toolq_core.fleet import Manifest
 from toolq_core.fleet_catalog import FleetCatalog
-from toolq_core.policy import Policy
+from toolq_core.policy import KNOWN_GUARDS, Policy
 from toolq_core.skill_catalog import SkillManifest
 from toolq_core.tools import Tool
 
@@ -45,7 +46,16 @@ async def read_policy(link: Link, *, unless: str) -> tuple[str, Policy] | None:
     if (await link.command("HGET", link.keys.policy, "stamp") or b"").decode() == unless:
         return None
     stamp, document, _ = await _read_document(link, link.keys.policy, "document")
-    return (stamp, msgspec.json.decode(document, type=Policy)) if stamp else ("", Policy(agents={}))
+    return (stamp, _decode_policy(document)) if stamp else ("", Policy(agents={}))
+
+
+def _decode_policy(document: bytes) -> Policy:
+    if document.startswith(b"["):
+        guards, inner = msgspec.json.decode(document, type=tuple[set[str], msgspec.Raw])
+        if unknown := ", ".join(sorted(guards - KNOWN_GUARDS)):
+            raise ToolqError(f"This worker can't enforce the policy's {unknown}, so it takes no calls. Upgrade it.")
+        document = bytes(inner)
+    return msgspec.json.decode(document, type=Policy)
 
 
 async def _read_document(link: Link, name: str, field: str) -> tuple[str, bytes, bytes]:

@@ -36,7 +36,7 @@ async def publish_tools(
     link: Link, registry: str, manifest: Manifest, *, replaces: str, policy_changes: dict[str, Any], by: str
 ) -> bool:
     """Stores the manifest, its policy and its servers' names in one step, and audits any change of policy."""
-    policy, pages = _stamped(manifest.policy), _in_pages(policy_changes)
+    policy, pages = _stamped_policy(manifest.policy), _in_pages(policy_changes)
     fields: dict[str, Any] = {"policy_stamp": policy.digest, "policy_changes": next(pages, None), "by": by}
     if await link.command("HGET", link.keys.policy, "stamp") != policy.digest.encode():
         fields |= {
@@ -60,7 +60,12 @@ async def _publish(link: Link, registry: str, manifest: Manifest | SkillManifest
 
 
 def stamp_of(policy: Policy) -> str:
-    return _stamped(policy).digest
+    return _stamped_policy(policy).digest
+
+
+def _stamped_policy(policy: Policy) -> Content:
+    """Readers ignore fields that they don't know. A worker that would ignore a guard fails to read the pair instead."""
+    return _stamped((guards, policy) if (guards := policy.guards) else policy)
 
 
 def _stamped(value: object) -> Content:

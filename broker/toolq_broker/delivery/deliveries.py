@@ -95,11 +95,11 @@ class Delivery:
         )
         return bool(claimed)
 
-    async def hold(self, tool: Tool, arguments: Arguments, life_ms: int) -> State | None:
+    async def hold(self, tool: Tool, arguments: Arguments, life_ms: int, reason: str | None) -> State | None:
         """Leaves the call to wait for approval of these arguments."""
         changed: dict[str, Parts] = {} if arguments.json == self.arguments else {"arguments": (arguments.json,)}
-        summary, digest = encode_summary(tool.summary), arguments.digest
-        return _state(await self._step_with("delivery/hold", changed, summary=summary, digest=digest, life_ms=life_ms))
+        fields = {"summary": encode_summary(tool.summary), "digest": arguments.digest, "reason": reason}
+        return _state(await self._step_with("delivery/hold", changed, life_ms=life_ms, **fields))
 
     def report_progress(self, progress: float, total: float | None, message: str | None) -> asyncio.Future[object]:
         fields = {"progress": progress, "total": total, "message": message}

@@ -1,5 +1,6 @@
 -- Sets aside a call that needs a person's approval.
--- Given: id, lease, delivery, life_ms, summary, digest (of the arguments to approve), arguments? (if they changed).
+-- Given: id, lease, delivery, life_ms, summary, digest (of the arguments to approve), arguments? (if they changed),
+--   reason? (if a rule holds it).
 -- Changes: queued -> held. Takes the call from its lease, stores those arguments, and tells the waiters.
 -- Replies: the call's state, or nil if it is unknown.
 -- needs: calls/lib/settle
@@ -18,11 +19,11 @@ local function run(request)
     attach(call, 'approved', request.arguments)
   end
   call.state, call.lease, call.summary, call.held_digest = 'held', nil, request.summary, request.digest
-  call.held_at = now
+  call.held_at, call.held_reason = now, request.reason
   set_deadline(call, now + request.life_ms)
   save(call)
   emit(about(call, {type = 'tool_held'}), call.id)
-  notify(about(call, {type = 'call_held'}), call.id)
+  notify(about(call, {type = 'call_held', reason = request.reason}), call.id)
   tell_waiters(call.waiters, call.id, '!{"type":"held"}')
   if call.session then
     advance(call.session)  -- the session may have been lost while the worker had the call

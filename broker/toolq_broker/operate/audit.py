@@ -32,6 +32,7 @@ _NAMES = {
     "held_at": "heldAt",
     "decided_by": "decidedBy",
     "held_digest": "heldDigest",
+    "held_reason": "heldReason",
     "cut_short": "cutShort",
 }
 _DOCUMENTS = {"arguments", "result", "changes"}

@@ -102,6 +102,8 @@ def _decision_command(decision: type[Decision]) -> Callable[..., None]:
         shown = readable_json(msgspec.json.format(arguments).decode())
         caller = (info.agent or "A caller with no name") + (f", for {info.user}," if info.user else "")
         (say if as_json else print_text)(f"{caller} calls {info.tool} with\n{shown}")
+        if info.held_reason:
+            (say if as_json else print_text)(f"Why it is held: {info.held_reason}")
         if not dry_run:
             if not yes:
                 confirm_on_a_terminal(f"{decision.__name__} it?")

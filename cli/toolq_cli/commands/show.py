@@ -44,6 +44,7 @@ def _facts(story: "CallStory") -> Iterator[str]:
         "User": info.user,
         "Attempts": info.attempt,
         "Held until": info.held_until and clock(info.held_until / 1000),
+        "Why held": info.held_reason,
         "Decided by": info.decided_by,
         "Retry of": info.retry_of,
         "Retried as": info.retried_as,

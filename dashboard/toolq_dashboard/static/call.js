@@ -35,6 +35,7 @@ function about(call) {
     User: filter("user", call.user),
     Server: filter("server", call.server),
     Expires: call.heldUntil && clock(call.heldUntil),
+    "Why held": call.heldReason,
     "Decided by": call.decidedBy,
     "Dismissed by": call.dismissedBy,
     "Retry of": call.retryOf && callLink(call.retryOf),

@@ -16,6 +16,7 @@ function details(call, effect) {
   ];
   return [
     h("p", "Call ", callLink(call.id), ` ${effect}`),
+    call.heldReason && [h("h3", "Why it was held"), h("p", call.heldReason)],
     h("h3", "Arguments"),
     call.arguments ? payload(call.arguments, call) : notShown("arguments", call),
     lateResult,

@@ -53,7 +53,7 @@ class _Document(NamedTuple):
         return cls(body, hashlib.sha256(body).hexdigest()[:32])
 
 
-# By the catalog or snapshot that each was made from. Agents with the same rules share those.
+# By the catalog or snapshot that each was made from. Agents with the same permissions share those.
 _documents: Recent[_Document] = Recent(16)
 
 

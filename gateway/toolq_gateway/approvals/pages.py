@@ -100,6 +100,7 @@ def _item(call: CallInfo, home: str) -> Html:
 def _facts(call: CallInfo) -> Html:
     facts = {"Tool": call.tool, "Server": call.server, "Agent": call.agent or "no name", "For": call.user}
     facts |= {"Retry of": call.retry_of, "Expires": _time_left(call) if call.held_until else None}
+    facts |= {"Why": call.held_reason}
     rows = (markup("<dt>{}<dd>{}", name, value) for name, value in facts.items() if value)
     return markup("<dl>\n{}\n</dl>", Html("\n".join(rows)))
 

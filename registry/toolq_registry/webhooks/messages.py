@@ -17,7 +17,7 @@ from toolq_config.webhook_settings import Webhook
 from toolq_core.text import one_line
 
 _SENTENCES = {
-    "call_held": "A call of {tool} by {caller} waits for approval.",
+    "call_held": "A call of {tool} by {caller} waits for approval. {reason}",
     "call_interrupted": "A call of {tool} by {caller} was interrupted, and may have run.",
     "login_lost": "The login to {server} of {owner} is lost: {message}",
     "tools_withheld": "The pinned server {server} has new or changed tools, which are withheld: {message}",
@@ -69,7 +69,7 @@ def headers_for(notice: Notification, webhook: Webhook, body: bytes) -> dict[str
 
 
 def _sentence(notice: Notification) -> str:
-    fields = {"message": "the cause is unknown."} | notice.fields
+    fields = {"message": "the cause is unknown.", "reason": ""} | notice.fields
     agent, user = fields.get("agent", "a caller with no name"), fields.get("user")
     names = {"caller": f"{agent} for {user}" if user else agent, "owner": user or "the fleet"}
     return one_line(_SENTENCES[notice.type].format_map(fields | names), 1500)

@@ -37,6 +37,7 @@ from toolq_core.errors import (
 from toolq_core.limits import Limits
 from toolq_core.plugins import RawResult, ToolCall
 from toolq_core.results import TOOL_ERROR, is_input_required, normalize
+from toolq_core.rules.judging import judge
 from toolq_core.tools import Tool, session_required, unknown_tool
 from toolq_worker.calls.job import Job
 from toolq_worker.calls.policy import PolicySnapshot
@@ -173,8 +174,14 @@ class Pipeline:
             call.arguments = msgspec.json.decode(arguments)
             if not entry.check.passes(call.arguments):
                 arguments = await self._convert(entry, call)
-        if verdict.needs_approval and not delivery.is_approved:
-            raise self._hold_for_approval(tool, arguments.decode())
+        held_reason = None
+        if rules := self.snapshot.policy.of(call.agent).rules_for(tool):
+            ruling = judge(rules, call.arguments)
+            ruling.raise_if_denied(tool.name)
+            # Send what was judged. The stored text may repeat a key, which a server could read otherwise.
+            held_reason, arguments = ruling.held_reason, msgspec.json.encode(call.arguments)
+        if (verdict.needs_approval or held_reason) and not delivery.is_approved:
+            raise self._hold_for_approval(tool, arguments.decode(), held_reason)
         if delivery.record.attempt > 1:
             async with (self.account or self.pool).suspects:
                 return await self._claim_and_execute(entry, call, arguments)
@@ -205,9 +212,10 @@ class Pipeline:
         await self._claim(entry)
         return await self._execute(entry, delivery.arguments)
 
-    def _hold_for_approval(self, tool: Tool, arguments: object) -> _HandBack:
+    def _hold_for_approval(self, tool: Tool, arguments: object, reason: str | None = None) -> _HandBack:
         life_ms = self.snapshot.policy.of(self.job.delivery.record.agent).approval_timeout_ms
-        return _HandBack(partial(self.job.delivery.hold, tool, encode_arguments(arguments, self.limits), life_ms))
+        held = encode_arguments(arguments, self.limits)
+        return _HandBack(partial(self.job.delivery.hold, tool, held, life_ms, reason))
 
     async def _claim(self, entry: ToolEntry) -> None:
         if not self.pooled.is_open or not await self.job.delivery.claim(entry.tool, self.snapshot.stamp):
