@@ -1,12 +1,14 @@
 """Logins on workers that die, stop, or lack the key."""
 
+import json
 import signal
 import threading
+import time
 
 import pytest
 
 import toolq
-from tests.support.harness import puppet
+from tests.support.harness import DURABLE, Fleet, puppet
 from tests.support.logins import REDIRECT_URI, await_login_required, log_in
 from tests.support.servers.oauth_issuer import sign_in
 from tests.support.servers.protected import protected_server
@@ -67,6 +69,23 @@ def test_a_worker_that_stops_in_mid_refresh_stores_the_new_token(fleet, wiki):
     assert worker.wait(PATIENCE) == 0
     assert fleet.client.call("mcp__wiki__whoami").text == "ann"
     assert wiki.issuer.counts["refresh_token"] == 1
+
+
+@pytest.mark.exhaustive
+@pytest.mark.plain_only("it kills the one Redis")
+@pytest.mark.timeout(300)
+def test_a_login_outlasts_a_long_outage_of_redis_in_mid_refresh(tmp_path, redis_kind, wiki):
+    with redis_kind(tmp_path, *DURABLE) as redis, Fleet(tmp_path, redis) as fleet:
+        start(fleet, wiki), fleet.start_worker()
+        reply = stall_in_mid_refresh(fleet, wiki)
+        lock = json.loads(fleet.on_vault(read_login, "wiki", None).tokens)["lock"]
+        redis.kill()
+        reply.set()
+        time.sleep(lock["expires_at"] - time.time() + 15)  # the SDK's last attempt to store them has timed out by then
+        redis.start()
+        assert [fleet.client.call("mcp__wiki__whoami").text for _ in range(4)] == ["ann"] * 4
+        assert wiki.issuer.counts["refresh_token"] == 1
+        fleet.check_logs()
 
 
 def test_a_worker_with_no_key_says_so_and_serves_its_other_servers(fleet, wiki):

@@ -12,8 +12,7 @@ from anyio.abc import TaskGroup
 from toolq_broker.calls import control
 from toolq_broker.catalog.listings import Listings
 from toolq_broker.credentials.login_requests import LONGEST_WORK_SECONDS, REQUEST_COMMAND
-from toolq_broker.credentials.stored_login import CHANGED_COMMAND
-from toolq_broker.credentials.vault import Vault
+from toolq_broker.credentials.vault import Vault, VaultEntry
 from toolq_broker.delivery.lease import Leases
 from toolq_broker.operate.refused_configs import keep_reporting
 from toolq_broker.partitions import placement
@@ -92,8 +91,7 @@ class Runtime:
                 "watch": self._servers.recheck_watched,
                 "session": self._servers.wake_session,
                 REQUEST_COMMAND: LoginDesk(self.logins, self._launch_for_logins, self._tasks).notice,
-                CHANGED_COMMAND: self.logins.notice_change,
-                "credential": self._servers.credential_changed,
+                "credential": self._credential_changed,
             }
             self.partitions = Partitions(
                 self._tasks, self._leases, self.policies, self.dispatcher, commands, self.reporter.check
@@ -102,8 +100,7 @@ class Runtime:
                 await self._serve(ready)
                 await self._drain()
             finally:
-                with anyio.move_on_after(LONGEST_WORK_SECONDS, shield=True):
-                    await self.logins.all_stored()
+                await self.logins.stop(LONGEST_WORK_SECONDS)
                 with anyio.move_on_after(_SHUTDOWN_SECONDS, shield=True):
                     await self._plugins.aclose()
                     await self._leases.resign()
@@ -175,6 +172,11 @@ class Runtime:
 
     def _hosts(self, server: str) -> bool:
         return not self._only or server in self._only
+
+    def _credential_changed(self, field: str) -> None:
+        if entry := VaultEntry.named(field):
+            self.logins.notice_change(entry)
+            self._servers.credential_changed(entry)
 
     def _launch_for_logins(self, server: str) -> Launch | None:
         pool = None if self._stopping.is_set() else self._servers.pools.get(server)

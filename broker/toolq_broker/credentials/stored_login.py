@@ -7,7 +7,6 @@ import msgspec
 
 from toolq_broker.credentials.vault import LOGIN, Vault, VaultEntry
 
-CHANGED_COMMAND = "login-changed"
 ENDED = "it has ended, and the issuer gave no way to refresh it"
 
 
@@ -41,15 +40,3 @@ class StoredLogin(msgspec.Struct, frozen=True, rename="camel", omit_defaults=Tru
 async def read_login(vault: Vault, server: str, user: str | None) -> StoredLogin | None:
     text = await vault.get(VaultEntry(LOGIN, server, user))
     return None if text is None else StoredLogin.decode(text)
-
-
-async def announce_change(vault: Vault, server: str, user: str | None) -> None:
-    """Tells the server's workers that a login was made, lost or removed. They also poll, in case they miss this."""
-    await vault.link.run(
-        "credentials/tell_hosts", server=server, command=CHANGED_COMMAND, subject=subject(server, user)
-    )
-
-
-def subject(server: str, user: str | None) -> str:
-    """Names a login in an announcement."""
-    return f"{server}\t{user or ''}"

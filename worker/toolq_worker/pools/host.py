@@ -108,10 +108,9 @@ class ServerHost:
             if pool.sessions and (session := pool.sessions.open.get(connection_id)):
                 session.wakeup.set()
 
-    def credential_changed(self, field: str) -> None:
-        if entry := VaultEntry.named(field):
-            for pool in self._unclosed:
-                pool.credential_changed(entry)
+    def credential_changed(self, entry: VaultEntry) -> None:
+        for pool in self._unclosed:
+            pool.credential_changed(entry)
 
     def drain_all(self) -> None:
         for pool in self._unclosed:

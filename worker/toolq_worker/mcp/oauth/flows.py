@@ -44,7 +44,6 @@ async def _start(login: Login, request: StartLogin) -> str:
 async def _finish(login: Login, request: FinishLogin) -> None:
     auth = await _auth_for_login(login, await _present(login), by=request.by)
     await auth.finish_authorization(request.callback_url, session_id=request.browser)
-    await login.announce_change()
 
 
 async def _log_out(login: Login, by: str | None) -> Logout:
@@ -55,7 +54,6 @@ async def _log_out(login: Login, by: str | None) -> Logout:
     except (Undecryptable, LaunchError) as error:
         await vault.delete(login.entry, action=login.action("logged_out", by=by))
         why = login.launch.mask(str(error))
-    await login.announce_change()
     return Logout(why)
 
 

@@ -34,10 +34,12 @@ class Logins:
         self.vault = vault
         self.inbox = inbox
         self.challenges: dict[str, Mapping[str, str]] = {}  # by URL: how it last refused a request with no token
-        self.known_empty: set[str] = set()  # the subjects of the shared logins that were missing when last read
-        self._changes: WeakValueDictionary[str, asyncio.Event] = WeakValueDictionary()
+        self.known_empty: set[VaultEntry] = set()  # the shared logins that were missing when last read
+        self._changes: WeakValueDictionary[VaultEntry, asyncio.Event] = WeakValueDictionary()
         self._token_requests = 0
         self._all_stored = asyncio.Event()
+        self._storing: set[anyio.CancelScope] = set()
+        self._has_stopped = False
 
     def of(self, launch: Launch, user: str | None = None) -> "Login | None":
         """The login for a connection that serves `user`, or None if the server takes none.
@@ -52,13 +54,13 @@ class Logins:
             return None
         return Login(self, launch, user if settings.login == "user" else None)
 
-    def next_change(self, subject: str) -> asyncio.Event:
+    def next_change(self, entry: VaultEntry) -> asyncio.Event:
         """An event that is set when a change to this login is announced."""
-        return self._changes.setdefault(subject, asyncio.Event())
+        return self._changes.setdefault(entry, asyncio.Event())
 
-    def notice_change(self, subject: str) -> None:
-        self.known_empty.discard(subject)
-        if change := self._changes.pop(subject, None):
+    def notice_change(self, entry: VaultEntry) -> None:
+        self.known_empty.discard(entry)
+        if change := self._changes.pop(entry, None):
             change.set()
 
     @contextmanager
@@ -72,11 +74,25 @@ class Logins:
             if not self._token_requests:
                 self._all_stored.set()
 
-    async def all_stored(self) -> None:
-        """Waits for that work. Once this worker's lease has ended, another would send a spent token again."""
-        while self._token_requests:
-            self._all_stored.clear()
-            await self._all_stored.wait()
+    @contextmanager
+    def outlasting_outages(self) -> Iterator[None]:
+        """Lets the storing of new tokens wait for Redis past the SDK's own time limits, until the worker stops."""
+        with anyio.CancelScope(shield=not self._has_stopped) as scope:
+            self._storing.add(scope)
+            try:
+                yield
+            finally:
+                self._storing.remove(scope)
+
+    async def stop(self, timeout: float) -> None:
+        """Waits for new tokens to be stored. Once this lease has ended, another worker would send a spent one."""
+        with anyio.move_on_after(timeout, shield=True):
+            while self._token_requests:
+                self._all_stored.clear()
+                await self._all_stored.wait()
+        self._has_stopped = True
+        for scope in self._storing:
+            scope.shield = False
 
 
 @dataclass
@@ -105,7 +121,7 @@ class Login:
     @property
     def is_known_empty(self) -> bool:
         """If so, a server that needs no login can reconnect while the vault's Redis is down."""
-        return self._subject in self.logins.known_empty
+        return self.entry in self.logins.known_empty
 
     def action(self, kind: str, **fields: str | None) -> Action:
         """An entry for the audit trail and the events."""
@@ -127,7 +143,7 @@ class Login:
     async def until_changed(self, seen: StoredLogin | None, poll_seconds: float = _POLL_SECONDS) -> StoredLogin | None:
         """Waits until the login has been made, replaced, lost, regained or removed, and returns it as it is then."""
         while True:
-            announced = self.logins.next_change(self._subject)
+            announced = self.logins.next_change(self.entry)
             stored, _ = await self._read()
             if _version(stored) != _version(seen):
                 return stored
@@ -143,15 +159,12 @@ class Login:
         stored, is_news = await self._amend(login_id, lose, self.action("login_lost", message=why))
         if is_news:
             log.warning("%s was lost: %s", self.label, why)
-            await self.announce_change()
         return stored
 
     async def mark_working(self, login_id: str) -> None:
         """A server or an issuer may refuse good tokens for a while, so a lost login can come back."""
         regain = partial(replace, lost=None, rejected_method=None)
-        _, is_news = await self._amend(login_id, regain, self.action("login_regained"))
-        if is_news:
-            await self.announce_change()
+        await self._amend(login_id, regain, self.action("login_regained"))
 
     async def want_scopes(self, login_id: str, scopes: Sequence[str]) -> StoredLogin | None:
         """Has the next login ask for these scopes too."""
@@ -162,18 +175,11 @@ class Login:
 
         return (await self._amend(login_id, widen))[0]
 
-    async def announce_change(self) -> None:
-        await stored_login.announce_change(self.logins.vault, self.launch.name, self.user)
-
-    @property
-    def _subject(self) -> str:
-        return stored_login.subject(self.launch.name, self.user)
-
     async def _read(self) -> tuple[StoredLogin | None, str | None]:
         """Returns the login, or else what is wrong with the stored one, if there is one."""
         stored, problem = await self._read_vault()
         is_empty = not (stored or problem or self.user)
-        (self.logins.known_empty.add if is_empty else self.logins.known_empty.discard)(self._subject)
+        (self.logins.known_empty.add if is_empty else self.logins.known_empty.discard)(self.entry)
         return stored, problem
 
     async def _read_vault(self) -> tuple[StoredLogin | None, str | None]:

@@ -2,6 +2,7 @@
 
 import logging
 import time
+from contextlib import AbstractContextManager, nullcontext
 
 import anyio
 import msgspec
@@ -19,12 +20,16 @@ log = logging.getLogger("toolq.worker")
 _TOKENS = "tokens"
 _LONGEST_STEP_SECONDS = 30 * 60
 # After an outage of Redis, a live worker is without a lease for about a second.
-_CONFIRM_DEATH_SECONDS = 2.0
+_RECONNECT_SECONDS = 2.0
+
+
+class _Lock(msgspec.Struct):
+    expires_at: float
 
 
 class _PrivateFields(msgspec.Struct):
     authorization_id: str
-    lock: object  # None unless a refresh is under way
+    lock: _Lock | None  # None unless a refresh is under way
 
 
 class LoginStore:
@@ -35,19 +40,32 @@ class LoginStore:
         self._login = login
         self._vault = login.logins.vault
         self._by = by
+        self._holds_lock = False
 
     async def get(self, key: StoreKey, /) -> str | None:
         if key.kind != _TOKENS:
             return await self._get(self._step(key))
-        text, stored = await self._read()
-        if text and stored and stored.refresher and await self._has_died(stored.refresher):
-            await self._unlock(text, stored)
+        with self._patience():
+            text, stored = await self._read()
+        if text and stored and stored.refresher and not self._holds_lock:
+            if await self._has_died(stored.refresher):
+                await self._unlock(text, stored)
+            elif _has_lock_expired(stored):  # its holder has waited out an outage, and is about to store new tokens
+                await anyio.sleep(_RECONNECT_SECONDS)
             _, stored = await self._read()
         return _tokens_for(key, stored)
 
     async def compare_and_set(self, key: StoreKey, expected: str | None, value: str | None, ttl: int | None, /) -> bool:
         if key.kind != _TOKENS:
             return await self._set_step(self._step(key), expected, value, ttl)
+        with self._patience():
+            return await self._set_tokens(key, expected, value)
+
+    def _patience(self) -> AbstractContextManager[None]:
+        """Under the lock, the issuer may have replaced a single-use token, and only this process has the new one."""
+        return self._login.logins.outlasting_outages() if self._holds_lock else nullcontext()
+
+    async def _set_tokens(self, key: StoreKey, expected: str | None, value: str | None) -> bool:
         entry, (text, old) = self._login.entry, await self._read()
         if _tokens_for(key, old) != expected:
             return False
@@ -57,7 +75,7 @@ class LoginStore:
             await self._vault.put(entry, encoded, action=action)
         elif not await self._vault.compare_and_set(entry, text, encoded, action=action):
             return False
-        self.latest = new
+        self.latest, self._holds_lock = new, bool(new and new.refresher)
         return True
 
     def _step(self, key: StoreKey) -> VaultEntry:
@@ -80,6 +98,7 @@ class LoginStore:
     async def _read(self) -> tuple[str | None, StoredLogin | None]:
         text = await self._get(self._login.entry)
         self.latest = None if text is None else StoredLogin.decode(text)
+        self._holds_lock &= bool(self.latest and self.latest.refresher == self._login.logins.inbox)
         return text, self.latest
 
     async def _is_undecryptable(self) -> bool:
@@ -116,7 +135,7 @@ class LoginStore:
     async def _has_died(self, worker: str) -> bool:
         if worker == self._login.logins.inbox or await has_lease(self._vault.link, worker):
             return False
-        await anyio.sleep(_CONFIRM_DEATH_SECONDS)
+        await anyio.sleep(_RECONNECT_SECONDS)
         return not await has_lease(self._vault.link, worker)
 
     async def _unlock(self, text: str, stored: StoredLogin) -> None:
@@ -132,6 +151,11 @@ def has_expired(access_token: str | None, stored: StoredLogin | None) -> bool:
     if not tokens or tokens.expires_at is None or tokens.access_token != access_token:
         return False
     return time.time() >= tokens.expires_at - min(1, (tokens.expires_at - tokens.issued_at) / 4)
+
+
+def _has_lock_expired(stored: StoredLogin) -> bool:
+    lock = msgspec.json.decode(stored.tokens, type=_PrivateFields).lock
+    return lock is not None and lock.expires_at <= time.time()
 
 
 def _tokens_for(key: StoreKey, stored: StoredLogin | None) -> str | None:
