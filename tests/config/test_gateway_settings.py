@@ -4,6 +4,7 @@ import json
 
 import pytest
 
+from tests.support.harness import toolq_command
 from toolq_config.documents import ConfigError
 from toolq_config.loading import load
 
@@ -60,3 +61,12 @@ def test_an_empty_login_isnt_taken_for_a_shared_one(tmp_path):
         "mcpServers: {crm: {url: 'https://crm.example.com', oauth: {login: }}}"
     )
     assert "`login` is empty" in load([path]).servers["crm"].error
+
+
+@pytest.mark.parametrize("setting", ["caFile", "jwksFile"])
+def test_check_warns_of_a_missing_file_of_the_issuer(tmp_path, setting):
+    config = tmp_path / "toolq.json"
+    config.write_text(json.dumps({"mcpServers": {}, "agents": {}, "jwt": JWT | {setting: str(tmp_path / "absent")}}))
+    done = toolq_command("check", config)
+    assert done.returncode == 0
+    assert f"absent, as the {setting}: " in done.stdout

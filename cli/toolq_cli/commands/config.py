@@ -41,6 +41,13 @@ def check(configs: options.Configs, as_json: options.Json = False) -> None:
             read()
         except UsageError as error:
             problems.append(Problem(None, "error", str(error)))
+    if config.fleet.jwt:
+        from toolq_gateway.issuer_keys import IssuerKeys
+
+        try:
+            IssuerKeys(config.fleet.jwt)
+        except UsageError as error:  # like a program, the file may exist where the gateway runs
+            problems.append(Problem(None, "warning", str(error)))
     servers = [
         {
             "name": name,
