@@ -53,7 +53,7 @@ def suggest(wanted: str, known: Iterable[str]) -> str:
 def first_few(names: Sequence[str], shown: int) -> str:
     """The first names of a list, and how many are left out."""
     more = len(names) - shown
-    return ", ".join(names[:shown]) + (f" and {more} more" if more > 0 else "")
+    return ", ".join(names[:shown]) + (f" and {more:,} more" if more > 0 else "")
 
 
 def checked_name(what: str, name: object) -> str:

@@ -13,6 +13,11 @@ def is_loopback(host: str) -> bool:
         return False
 
 
+def gateway_root(url: str) -> str:
+    """A gateway's address, also if it is given as that of its MCP endpoint."""
+    return url.rstrip("/").removesuffix("/mcp")
+
+
 def gateway_url(given: str | None, *, is_redis_meant: bool) -> str | None:
     """The gateway that a client is to use, or None if it is to use Redis. Any argument wins over the environment."""
     url = (given or ("" if is_redis_meant else os.environ.get("TOOLQ_URL", ""))).strip()

@@ -10,6 +10,7 @@ from toolq_broker.catalog.content import read_content
 from toolq_broker.redis.link import Link
 from toolq_core.backend import Json
 from toolq_core.errors import UnknownSkill
+from toolq_core.names import first_few
 from toolq_core.ranking import Index
 from toolq_core.recent import Recent
 from toolq_core.skill_catalog import SkillInfo, SkillManifest, SkillSnapshot
@@ -102,6 +103,4 @@ def _as_text(content: bytes) -> Json | None:
 
 
 def _first_names(agents: Iterable[str | None]) -> str:
-    names = sorted(filter(None, agents))
-    more = len(names) - _AGENTS_NAMED
-    return ", ".join(names[:_AGENTS_NAMED]) + (f" and {more:,} more" if more > 0 else "")
+    return first_few(sorted(filter(None, agents)), _AGENTS_NAMED)

@@ -16,7 +16,7 @@ from toolq_config.fleet_settings import JwtSettings
 from toolq_config.loading import Config
 from toolq_config.variables import Variables
 from toolq_core.errors import UsageError
-from toolq_core.network import is_loopback
+from toolq_core.network import gateway_root, is_loopback
 from toolq_core.policy import DEFAULT_AGENT
 from toolq_gateway.exchange import Json, RpcError
 from toolq_gateway.identity import Identity
@@ -194,7 +194,7 @@ class Access:
         A request's Host can't be one. Whoever holds a token for another service could send that service's name in it.
         """
         if jwt.resource:
-            return {f"{_without_mcp(jwt.resource)}/mcp"}
+            return {f"{gateway_root(jwt.resource)}/mcp"}
         scheme = "https" if self._has_tls else "http"
         names = self._hosts | ({self._host, "localhost"} if is_loopback(self._host) else set())
         sites = {f"{scheme}://{_as_in_a_url(name)}:{self._port}" for name in names}
@@ -203,7 +203,7 @@ class Access:
 
     def public_url(self, headers: Mapping[str, str]) -> str:
         if self._issuer and self._issuer.settings.resource:
-            return _without_mcp(self._issuer.settings.resource)
+            return gateway_root(self._issuer.settings.resource)
         scheme = "https" if self._has_tls or headers.get("x-forwarded-proto") == "https" else "http"
         return f"{scheme}://{re.sub(r'[^]A-Za-z0-9.:[-]', '', headers.get('host', ''))}"
 
@@ -221,10 +221,6 @@ def trace_context(carrier: Mapping[str, object], headers: Mapping[str, str]) -> 
             kept = ",".join(member for member in members if token not in member and token not in unquote(member))
             context[name] = "" if token in kept else kept
     return tracing.context_in({name: value for name, value in context.items() if value})
-
-
-def _without_mcp(url: str) -> str:
-    return url.rstrip("/").removesuffix("/mcp")
 
 
 def _as_in_a_url(host: str) -> str:

@@ -5,7 +5,7 @@ from collections import Counter
 from contextlib import aclosing, suppress
 from enum import Enum, auto
 
-from toolq_broker.credentials.keyring import Undecryptable
+from toolq_broker.credentials.keyring import Keyring, Undecryptable
 from toolq_broker.credentials.vault import Action, Vault, VaultEntry
 
 _AT_ONCE = 100
@@ -26,8 +26,7 @@ async def is_key_foreign(vault: Vault) -> bool:
     keyring, has_any = vault.keyring, False
     async with aclosing(vault.entries()) as entries:
         async for entry, encrypted in entries:
-            with suppress(Undecryptable):
-                keyring.decrypt(encrypted, entry.field)
+            if _key_of(keyring, entry, encrypted) is not UnderKey.UNKNOWN:
                 return False
             has_any = True
     return has_any
@@ -48,14 +47,16 @@ async def rotate(vault: Vault, *, by: str) -> int:
 
 
 async def _survey(vault: Vault) -> dict[VaultEntry, UnderKey]:
-    keyring, found = vault.keyring, {}
-    async for entry, encrypted in vault.entries():
-        try:
-            keyring.decrypt(encrypted, entry.field)
-            found[entry] = UnderKey.FIRST if keyring.is_under_first_key(encrypted) else UnderKey.OTHER
-        except Undecryptable:
-            found[entry] = UnderKey.UNKNOWN
-    return found
+    keyring = vault.keyring
+    return {entry: _key_of(keyring, entry, encrypted) async for entry, encrypted in vault.entries()}
+
+
+def _key_of(keyring: Keyring, entry: VaultEntry, encrypted: bytes) -> UnderKey:
+    try:
+        keyring.decrypt(encrypted, entry.field)
+    except Undecryptable:
+        return UnderKey.UNKNOWN
+    return UnderKey.FIRST if keyring.is_under_first_key(encrypted) else UnderKey.OTHER
 
 
 async def _encrypt_anew(vault: Vault, entry: VaultEntry, action: Action | None = None) -> bool:

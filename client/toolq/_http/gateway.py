@@ -17,6 +17,7 @@ import msgspec
 from toolq_core.api import AGENT_HEADER, USER_HEADER, RefusedRequest
 from toolq_core.backend import Token
 from toolq_core.errors import BrokerUnavailable, Denied, TooLarge, ToolqError, UsageError, describe
+from toolq_core.network import gateway_root
 from toolq_core.proxies import ProxyTransport
 
 T = TypeVar("T")
@@ -225,7 +226,7 @@ def _base_of(url: str) -> str:
     with suppress(httpx2.InvalidURL):
         parsed = httpx2.URL(url)
         if parsed.host and not (parsed.userinfo or parsed.query or parsed.fragment) and (parsed.port or 0) < 65_536:
-            return str(parsed).rstrip("/").removesuffix("/mcp").removesuffix("/v1")
+            return gateway_root(str(parsed)).removesuffix("/v1")
     raise UsageError("A gateway's URL is like https://tools.example.com, with no password or query. Give a `token`.")
 
 

@@ -15,6 +15,7 @@ from toolq_broker.credentials.vault import Vault
 from toolq_config.fleet_settings import ConnectSettings
 from toolq_config.loading import Config
 from toolq_core.errors import Denied, LoginRequired, ToolqError, UsageError
+from toolq_core.network import gateway_root
 from toolq_gateway.fleet import Fleet
 from toolq_gateway.identity import Identity
 from toolq_gateway.ownership import find_own
@@ -61,7 +62,7 @@ class Links:
     def base_url(self, headers: Headers | None) -> str:
         """The public URL of the pages, with a slash at its end."""
         if url := self.settings.url or (self._vouched_url(headers) if headers else None):
-            return url.rstrip("/").removesuffix("/mcp") + CONNECT_PREFIX
+            return gateway_root(url) + CONNECT_PREFIX
         raise Denied("This gateway gives no connect links until its config has `connect.url`, its public address.")
 
     def url_of(self, link: ConnectLink, headers: Headers | None) -> str:

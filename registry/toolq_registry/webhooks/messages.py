@@ -14,6 +14,7 @@ import msgspec
 from toolq_broker.notices.reading import Notification
 from toolq_config.fleet_settings import FleetSettings
 from toolq_config.webhook_settings import Webhook
+from toolq_core.network import gateway_root
 from toolq_core.text import one_line
 
 _SENTENCES = {
@@ -39,7 +40,7 @@ class Sites(NamedTuple):
         gateway = fleet.connect.url or (fleet.jwt and fleet.jwt.resource) or os.environ.get("TOOLQ_GATEWAY_URL")
         if not any(agent.approves for agent in (fleet.agents or {}).values()):
             gateway = None  # nobody could sign in to its page
-        return cls(flower and flower.rstrip("/"), gateway and gateway.rstrip("/").removesuffix("/mcp"))
+        return cls(flower and flower.rstrip("/"), gateway and gateway_root(gateway))
 
     def links_for(self, notice: Notification) -> dict[str, str]:
         call = quote(notice.fields.get("callId", ""), safe="")
