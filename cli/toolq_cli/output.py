@@ -14,7 +14,9 @@ from typing import TYPE_CHECKING
 import msgspec
 import typer
 
+from toolq_core.calls import CallInfo
 from toolq_core.errors import ToolqError
+from toolq_core.results import TOOL_ERROR
 from toolq_core.text import one_line, printable
 
 if TYPE_CHECKING:
@@ -23,7 +25,9 @@ if TYPE_CHECKING:
 
 STYLE_OF_WORD = {
     **dict.fromkeys(("connected", "idle", "completed", "in", "active"), "green"),
-    **dict.fromkeys(("connecting", "backoff", "draining", "paused", "running", "held", "interrupted"), "yellow"),
+    **dict.fromkeys(
+        ("connecting", "backoff", "draining", "paused", "running", "waiting", "held", "interrupted"), "yellow"
+    ),
     **dict.fromkeys(("disabled", "login_required", "lost", "failed", "no_worker", "out"), "red"),
 }
 
@@ -52,6 +56,12 @@ def confirm_on_a_terminal(question: str) -> bool:
 
 def clock(seconds: float) -> str:
     return time.strftime("%Y-%m-%d %H:%M:%S", time.localtime(seconds))
+
+
+def remark_on(info: CallInfo) -> str:
+    """A call's error, and what has become of it since."""
+    since = {"has a late result": info.has_late_result, "retried": info.retried_as, "dismissed": info.dismissed_by}
+    return ", ".join(filter(None, [TOOL_ERROR if info.is_error else info.code, *filter(since.get, since)]))
 
 
 @cache

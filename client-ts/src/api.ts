@@ -47,6 +47,7 @@ export type Approval = {
   info?: CallInfo | null | undefined;
   digest?: string | null | undefined;
   arguments?: unknown | undefined;
+  script?: string | null | undefined;
 };
 
 export type Batch = {

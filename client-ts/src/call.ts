@@ -104,7 +104,7 @@ export class Call {
     return new Call(id as string, this.#gateway, this.#batches, this.#user, true);
   }
 
-  /** For an approver: a held call with the arguments that would run, or why it is no longer held. */
+  /** For an approver: a held call with the arguments that would run and a step's script, or why it is no longer held. */
   async approval(options?: Abortable): Promise<Approval> {
     const approval = await this.#send<Approval>("GET", `/v1/approvals/${encodeURIComponent(this.id)}`, options);
     this.#shownDigest = approval.digest ?? this.#shownDigest;

@@ -61,6 +61,8 @@ export interface AccountOptions extends Abortable {
   user?: string | undefined;
 }
 
+const RUN_SCRIPT = "mcp__scripts__run";
+
 function environment(name: string): string | undefined {
   return (globalThis as { process?: { env?: Record<string, string> } }).process?.env?.[name] || undefined;
 }
@@ -127,6 +129,11 @@ export class Client {
     const line = await this.#batches.run("accepted", { ...options, user, tool, arguments: args }, signal);
     if (line.error) throw new ToolqError(line.error);
     return new Call(line.id as string, this.#gateway, this.#batches, user, true);
+  }
+
+  /** Runs a script, and waits for its result. The code is Python that calls tools with `await call(name, arguments)`. */
+  run(code: string, options?: CallOptions): Promise<Result> {
+    return this.call(RUN_SCRIPT, { code }, options);
   }
 
   /** A handle on a call that any process of this agent submitted. Whether it exists shows when the handle is used. */
@@ -196,6 +203,10 @@ export class Session {
 
   async submit(tool: string, args?: Arguments, options?: Omit<SubmitOptions, "session">): Promise<Call> {
     return this.#client.submit(tool, args, { ...options, session: this.#nameIfOpen(options?.user) });
+  }
+
+  run(code: string, options?: Omit<CallOptions, "session">): Promise<Result> {
+    return this.call(RUN_SCRIPT, { code }, options);
   }
 
   /** Ends the session's connections, once its accepted calls have run. It gives false if there were none. */

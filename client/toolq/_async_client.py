@@ -14,7 +14,7 @@ from toolq_core.backend import Token
 from toolq_core.calls import CallContext, CallFilter, CallInfo, CallOptions, CallRequest, State, new_id
 from toolq_core.errors import SessionLost
 from toolq_core.events import Event
-from toolq_core.names import checked_name
+from toolq_core.names import RUN_SCRIPT, checked_name
 from toolq_core.results import Result
 from toolq_core.tools import Catalog
 
@@ -205,6 +205,40 @@ class AsyncClient:
             request.context = CallContext.answering(answers, {})
         return AsyncCall(self._backend, self.agent, *await self._backend.submit(request), user=user)
 
+    async def run(
+        self,
+        code: str,
+        *,
+        key: str | None = None,
+        timeout: float | None = None,
+        queue_timeout: float | None = None,
+        priority: int = 0,
+        session: str | None = None,
+        user: str | None = None,
+    ) -> Result:
+        """Runs a script, and waits for its result. It is a `call` of `mcp__scripts__run`, which `submit` takes too.
+
+        Example:
+            fleet.run('(await call("mcp__time__get_current_time", {"timezone": "UTC"}))["text"]', key="time-1")
+
+        Args:
+            code: Python that calls tools with `await call(name, arguments)`. Its last expression is its result.
+            key: An idempotency key. This agent's calls with the same key, for the same user, are one call.
+            timeout: For how many seconds the script may run, without the time in which it waits for its steps.
+            queue_timeout: For how many seconds it may wait for a worker. By default, the config's `scripts` says.
+            priority: From 0, which runs first, to 9.
+            session: The name of the session that its steps run in, for servers that keep state.
+            user: The person to run it for, with their own credentials and keys. By default, the client's user.
+
+        Returns:
+            The script's result, whose `text` is its last expression as JSON.
+
+        Raises:
+            UnknownTool: The fleet's config has no `scripts`.
+            ToolqError: The script was refused, or ended without a result. The subclass says why.
+        """
+        return await self.call(RUN_SCRIPT, {"code": code}, **CallOptions.among(locals())._asdict())
+
     def get(self, call_id: str) -> AsyncCall:
         """Returns a handle on a call that any process submitted. Whether it exists shows when the handle is used.
 
@@ -357,6 +391,7 @@ class AsyncClient:
         key: str | None = None,
         code: str | None = None,
         tool_errors: bool = False,
+        parent: str | None = None,
         limit: int | None = 100,
     ) -> list[CallInfo]:
         """Finds stored calls, the newest first: any agent's on Redis, and this agent's through a gateway.
@@ -374,6 +409,7 @@ class AsyncClient:
             key: Only calls that were made with this idempotency key, and their retries.
             code: Only calls that ended with this error's code.
             tool_errors: Only calls whose result has `isError`.
+            parent: Only the steps of the script with this id.
             limit: The most calls to return. With None, all are returned.
 
         Raises:
@@ -381,7 +417,7 @@ class AsyncClient:
         """
         user = self.user if user is None else checked_name("user", user)
         wanted = CallFilter(None if state is None else State(state), server, agent, since, user)
-        wanted = wanted._replace(tool=tool, key=key, code=code, tool_errors=tool_errors)
+        wanted = wanted._replace(tool=tool, key=key, code=code, tool_errors=tool_errors, parent=parent)
         return await self._backend.find(wanted, limit)
 
     def events(self, after: str | None = None) -> AsyncGenerator[Event, None]:
@@ -450,6 +486,19 @@ class AsyncSession:
             ToolqError: The call was refused.
         """
         return await self._client.submit(name, arguments, session=self._name_if_open(options), **options)
+
+    async def run(self, code: str, **options: Any) -> Result:
+        """Runs a script whose steps are in this session, and waits for its result.
+
+        Args:
+            code: Python that calls tools with `await call(name, arguments)`. Its last expression is its result.
+            **options: Those of the client's `run`, except for `session`.
+
+        Raises:
+            SessionLost: The session was closed.
+            ToolqError: The script was refused, or ended without a result.
+        """
+        return await self._client.run(code, session=self._name_if_open(options), **options)
 
     async def aclose(self) -> bool:
         """Ends the session's connections, once its accepted calls have run. Returns False if it had none."""

@@ -146,6 +146,13 @@ class AsyncCall:
         arguments = msgspec.json.decode(stored) if stored else None
         return arguments if isinstance(arguments, dict) else None  # a Celery message may have had something else
 
+    async def script(self) -> str | None:
+        """Returns the code of the script that this call is a step of. An approver gets it while the step is held.
+
+        It returns None if the call is no step, if its script has completed, and for an unknown call.
+        """
+        return await self._backend.script(self.id) if await self._is_own() else None
+
     async def approve(self, *, by: str | None = None, reason: str | None = None) -> bool:
         """Lets a held call run, with exactly the arguments that `arguments` shows.
 

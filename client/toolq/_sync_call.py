@@ -101,6 +101,13 @@ class Call:
         """
         return self._portal.run(self._call.arguments())
 
+    def script(self) -> str | None:
+        """Returns the code of the script that this call is a step of. An approver gets it while the step is held.
+
+        It returns None if the call is no step, if its script has completed, and for an unknown call.
+        """
+        return self._portal.run(self._call.script())
+
     def approve(self, *, by: str | None = None, reason: str | None = None) -> bool:
         """Lets a held call run, with exactly the arguments that `arguments` shows.
 

@@ -188,6 +188,40 @@ class Client:
         submitted = self._client.submit(name, arguments, **CallOptions.among(locals())._asdict(), answers=answers)
         return Call(self._portal.run(submitted), self._portal)
 
+    def run(
+        self,
+        code: str,
+        *,
+        key: str | None = None,
+        timeout: float | None = None,
+        queue_timeout: float | None = None,
+        priority: int = 0,
+        session: str | None = None,
+        user: str | None = None,
+    ) -> Result:
+        """Runs a script, and waits for its result. It is a `call` of `mcp__scripts__run`, which `submit` takes too.
+
+        Example:
+            fleet.run('(await call("mcp__time__get_current_time", {"timezone": "UTC"}))["text"]', key="time-1")
+
+        Args:
+            code: Python that calls tools with `await call(name, arguments)`. Its last expression is its result.
+            key: An idempotency key. This agent's calls with the same key, for the same user, are one call.
+            timeout: For how many seconds the script may run, without the time in which it waits for its steps.
+            queue_timeout: For how many seconds it may wait for a worker. By default, the config's `scripts` says.
+            priority: From 0, which runs first, to 9.
+            session: The name of the session that its steps run in, for servers that keep state.
+            user: The person to run it for, with their own credentials and keys. By default, the client's user.
+
+        Returns:
+            The script's result, whose `text` is its last expression as JSON.
+
+        Raises:
+            UnknownTool: The fleet's config has no `scripts`.
+            ToolqError: The script was refused, or ended without a result. The subclass says why.
+        """
+        return self._portal.run(self._client.run(code, **CallOptions.among(locals())._asdict()))
+
     def session(self, name: str | None = None) -> Session:
         """Returns a session, for servers that keep state. Use it as a context manager, which closes it.
 
@@ -346,6 +380,7 @@ class Client:
         key: str | None = None,
         code: str | None = None,
         tool_errors: bool = False,
+        parent: str | None = None,
         limit: int | None = 100,
     ) -> list[CallInfo]:
         """Finds stored calls, the newest first: any agent's on Redis, and this agent's through a gateway.
@@ -363,6 +398,7 @@ class Client:
             key: Only calls that were made with this idempotency key, and their retries.
             code: Only calls that ended with this error's code.
             tool_errors: Only calls whose result has `isError`.
+            parent: Only the steps of the script with this id.
             limit: The most calls to return. With None, all are returned.
 
         Raises:
@@ -379,6 +415,7 @@ class Client:
                 key=key,
                 code=code,
                 tool_errors=tool_errors,
+                parent=parent,
                 limit=limit,
             )
         )

@@ -57,6 +57,19 @@ class Session:
         """
         return Call(self._portal.run(self._session.submit(name, arguments, **options)), self._portal)
 
+    def run(self, code: str, **options: Any) -> Result:
+        """Runs a script whose steps are in this session, and waits for its result.
+
+        Args:
+            code: Python that calls tools with `await call(name, arguments)`. Its last expression is its result.
+            **options: Those of the client's `run`, except for `session`.
+
+        Raises:
+            SessionLost: The session was closed.
+            ToolqError: The script was refused, or ended without a result.
+        """
+        return self._portal.run(self._session.run(code, **options))
+
     def close(self) -> bool:
         """Ends the session's connections, once its accepted calls have run. Returns False if it had none."""
         return self._portal.run(self._session.aclose())

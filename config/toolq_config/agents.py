@@ -10,11 +10,14 @@ from pydantic.alias_generators import to_camel
 from toolq_config import dialects
 from toolq_config.fleet_settings import AgentSettings, FleetSettings, PerUserSettings
 from toolq_config.values import parse_rate
+from toolq_core.names import RUN_SCRIPT, SCRIPTS_SERVER
 from toolq_core.policy import AgentPolicy, Disclosure, Policy, UserLimits, could_match
 from toolq_core.rules.rule import Rule
+from toolq_core.tools import Tool
 
 _TOOL_PATTERNS = {"allow": "allow", "deny": "deny", "requireApproval": "require_approval", "approves": "approves"}
 _PATTERNS = _TOOL_PATTERNS | {"actsFor": "acts_for", "approvers": "approvers"}
+_RUN_TOOL = Tool(RUN_SCRIPT, SCRIPTS_SERVER, "python", "execute", "config", True, {"name": "run"})
 _OUR_KEYS = set(map(to_camel, AgentSettings.model_fields))
 
 
@@ -113,7 +116,7 @@ def _user_limits(nearest_first: list[PerUserSettings]) -> UserLimits | None:
     return UserLimits(parse_rate(rate) if rate else None, max_pending) if rate or max_pending else None
 
 
-def doubts(fleet: FleetSettings, servers: Collection[str]) -> Iterator[str]:
+def doubts(fleet: FleetSettings, policy: Policy, servers: Collection[str]) -> Iterator[str]:
     """Yields a warning for each pattern that is unlikely to do what its author meant."""
     if fleet.agents == {}:
         yield "`agents` is empty, so every call is refused"
@@ -126,6 +129,11 @@ def doubts(fleet: FleetSettings, servers: Collection[str]) -> Iterator[str]:
                     yield f"agents.{agent}.{key}: `{pattern}` {warning}"
         if settings.approvers and not ((fleet.jwt and fleet.jwt.user_claim) or fleet.connect.sign_in):
             yield f"agents.{agent}.approvers: nobody can prove such a name without `jwt.userClaim` or `connect.signIn`"
+    for agent, own in (policy.agents or {}).items():
+        if own.discovery == "code" and fleet.scripts is None:
+            yield f"agents.{agent}.discovery: `code` needs `scripts: {{}}` at the top of the config"
+        elif own.discovery == "code" and not (verdict := own.decide(_RUN_TOOL)).is_allowed:
+            yield f"agents.{agent}.discovery: `code` needs {RUN_SCRIPT}, which it may not use: {verdict.reason}"
 
 
 def _pattern_warnings(pattern: str, servers: Collection[str], fleet: FleetSettings) -> Iterator[str]:

@@ -103,8 +103,9 @@ class AgentSettings(Block):
     approvers: list[Pattern] = []
     """Patterns of the users who approve for it, as a token's `userClaim` or `connect.signIn` names them. If it is left
     out, each token of the agent approves, and nobody by signing in."""
-    discovery: Literal["list", "search"] = "list"
-    """With `search`, the gateway shows a model three tools that find, describe and call the others."""
+    discovery: Literal["list", "search", "code"] = "list"
+    """With `search`, the gateway shows a model three tools that find, describe and call the others. With `code` it
+    shows two: one gives the others' Python signatures, and one runs a script that calls them. That needs `scripts`."""
     short_names: bool = False
     """SERVER__TOOL at the gateway, for clients that add their own prefix."""
     max_output_bytes: Count | None = None

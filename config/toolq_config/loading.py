@@ -121,7 +121,7 @@ def load(paths: Sequence[Path]) -> Config:
     except ValueError as error:
         raise ConfigError(f"{error}.") from None
     servers = {name: _validate(name, draft, problems) for name, draft in drafts.items()}
-    problems += [Problem(None, "warning", doubt) for doubt in agents.doubts(settings, servers)]
+    problems += [Problem(None, "warning", doubt) for doubt in agents.doubts(settings, policy, servers)]
     if not servers and not settings.plugins and not settings.skills:
         problems.append(Problem(None, "warning", "No server is configured. List them under `mcpServers`"))
     return Config(tuple(paths), servers, settings, policy, plugin_folder, skills_folder, history_folder, problems)

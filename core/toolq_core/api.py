@@ -184,6 +184,7 @@ class Approval(_Response):
 
     - `withdrawn` means that it ended in another way before anyone decided, as when its agent cancelled it.
     - `arguments` are those that would run, and `digest` stands for them. They come while this approver may decide.
+    - `script` comes with them if the call is a step of one. It is that script's code, and `info.parent` is its id.
     - `info` comes then too, and after their own decision, without anything that the server said.
     """
 
@@ -194,6 +195,7 @@ class Approval(_Response):
     info: CallInfo | None = None
     digest: str | None = None
     arguments: Raw | UnsetType = UNSET
+    script: str | None = None
 
 
 class NewDecision(_Request):

@@ -72,6 +72,15 @@ def as_json(value: object, limits: Limits) -> bytes:
     return document
 
 
+def code_in(arguments: bytes | None) -> str | None:
+    """The code among a script's stored arguments."""
+    try:
+        code = read_object(arguments, WIDEST_LIMITS).get("code")
+    except InvalidArguments:
+        return None
+    return code if isinstance(code, str) else None
+
+
 def _as_object(given: object, limits: Limits) -> dict[str, Any]:
     try:
         value = given if given is None or isinstance(given, _TEXT) else _builtins(given)

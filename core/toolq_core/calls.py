@@ -177,6 +177,7 @@ class CallFilter(NamedTuple):
     key: str | None = None
     code: str | None = None
     tool_errors: bool = False
+    parent: str | None = None
 
     def matches(self, info: "CallInfo") -> bool:
         """Leaves out `key`, of which a `CallInfo` says nothing."""
@@ -185,6 +186,7 @@ class CallFilter(NamedTuple):
             and self.server in (None, info.server)
             and self.agent in (None, info.agent or "")
             and self.user in (None, info.user or "")
+            and self.parent in (None, info.parent)
             and self.code in (None, info.code)
             and (info.is_error or not self.tool_errors)
             and info.created >= (self.since or 0) * 1000

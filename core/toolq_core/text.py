@@ -41,6 +41,17 @@ def readable_json(text: str) -> str:
     return "".join(each if each.isascii() or _is_visible(each) else ascii(each)[1:-1] for each in text)
 
 
+def readable_code(code: str) -> str:
+    """Numbers a script's lines as its errors do, and writes every invisible character as an escape.
+
+    With a number before each line, no part of the code can pass for the text around it.
+    """
+    lines = re.split(r"\r\n|\r|\n", code.rstrip("\r\n"))
+    shown = ("".join(c if c == "\t" or _is_visible(c) else ascii(c)[1:-1] for c in line) for line in lines)
+    width = len(str(len(lines)))
+    return "\n".join(f"{number:>{width}} | {line}".rstrip() for number, line in enumerate(shown, 1))
+
+
 def _is_visible(character: str) -> bool:
     return character.isprintable() and not _BLANK.match(character)
 

@@ -10,7 +10,7 @@ from toolq_core.apps import is_visible_to
 from toolq_core.calls import ToolSummary
 from toolq_core.errors import LoginRequired, ServerUnavailable, SessionRequired, ToolqError, UnknownTool
 from toolq_core.logins import is_about_login
-from toolq_core.names import could_belong_to, public_name, public_prefix, suggest
+from toolq_core.names import RUN_SCRIPT, could_belong_to, public_name, public_prefix, suggest
 from toolq_core.ranking import Index
 from toolq_core.reshaping import Reshaping
 from toolq_core.risk import Risk, RiskSource
@@ -330,6 +330,8 @@ def _searched_texts(tool: Tool) -> Iterator[tuple[str, float]]:
 
 
 def unknown_tool(name: str, known: Iterable[str]) -> UnknownTool:
+    if name == RUN_SCRIPT:
+        return UnknownTool(f"No tool is named {name!r}. It needs `scripts: {{}}` in the fleet's config.")
     return UnknownTool(f"No tool is named {name[:200]!r}.{suggest(name, known)} `toolq tools` lists them.")
 
 

@@ -14,7 +14,7 @@ from toolq_core.errors import BrokerUnavailable, UsageError
 from toolq_core.moments import moment
 from toolq_core.results import Result
 from toolq_core.text import readable_json
-from toolq_dashboard.excerpts import document, excerpt
+from toolq_dashboard.excerpts import document, excerpt, script
 from toolq_dashboard.pending import describe_call
 
 _PAGE = 50
@@ -34,6 +34,8 @@ async def show_call(history: HistoryReader, link: Link, id_or_prefix: str) -> Js
     return describe_call(story.info) | {
         "timeline": story.timeline,
         "attempts": story.attempts,
+        "steps": list(map(describe_call, story.steps)),
+        "script": script(story.code) if shown and shown.arguments else None,
         "actions": story.actions,
         "isInRedis": story.is_in_redis,
         "warnings": story.warnings,
@@ -58,6 +60,7 @@ def _filter_of(query: Mapping[str, str]) -> CallFilter:
         tool=tool_pattern(query.get("tool")),
         key=query.get("key"),
         code=query.get("code"),
+        parent=query.get("parent"),
         tool_errors="tool-errors" in query,
     )
 

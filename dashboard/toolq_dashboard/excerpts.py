@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import msgspec
 
 from toolq_core.backend import Json
-from toolq_core.text import readable_json
+from toolq_core.text import readable_code, readable_json
 
 LONGEST_TEXT = 20_000
 _LONGEST_ESCAPE = 6  # \uXXXX
@@ -43,3 +43,9 @@ def document(json: bytes, limit: int = LONGEST_TEXT, indent: int = 2) -> Json:
     enough = (limit + 1) * 2 * _LONGEST_ESCAPE  # a character beyond the basic plane takes two escapes
     start = json[:enough] if len(json) > enough else msgspec.json.format(json, indent=indent)
     return excerpt(readable_json(start[:enough].decode(errors="ignore")), limit)
+
+
+def script(code: str | None) -> Json | None:
+    if code is None:
+        return None
+    return {"text": readable_code(code[:LONGEST_TEXT]), "isCut": len(code) > LONGEST_TEXT}

@@ -17,7 +17,7 @@ from toolq_core.fleet import Manifest
 from toolq_core.policy import Disclosure
 from toolq_core.recent import Recent
 from toolq_core.text import one_line
-from toolq_dashboard.excerpts import LONGEST_TEXT, Search, document, excerpt
+from toolq_dashboard.excerpts import LONGEST_TEXT, Search, document, excerpt, script
 
 _LONGEST_IN_A_ROW = 300
 _ROWS_CACHED = 500
@@ -37,7 +37,9 @@ async def review_call(link: Link, call_id: str, *, may_act: bool = True) -> Json
     arguments = await read_payload(link, call_id, record, name) if has_arguments else None
     info = record.info(call_id)
     late = await _late_result(link, info, shown, LONGEST_TEXT)
-    return describe_call(info) | {"arguments": arguments and document(arguments), "lateResult": late}
+    code = await records.read_script(link, record.parent) if has_arguments else None
+    payloads = {"arguments": arguments and document(arguments), "lateResult": late, "parentScript": script(code)}
+    return describe_call(info) | payloads
 
 
 async def require_reviewed(link: Link, approval: Approve) -> None:

@@ -23,6 +23,7 @@ _STATUS = {
     State.FAILED: "failed",
     State.INTERRUPTED: "failed",
 }
+_MESSAGES = {State.HELD: "It waits for a person's approval.", State.WAITING: "The script waits for its steps."}
 
 
 class TaskMethods:
@@ -84,7 +85,7 @@ class TaskMethods:
         return {
             "taskId": info.id,
             "status": _STATUS.get(info.state, "working"),
-            **({"statusMessage": "It waits for a person's approval."} if info.state is State.HELD else {}),
+            **({"statusMessage": _MESSAGES[info.state]} if info.state in _MESSAGES else {}),
             "createdAt": _timestamp(info.created),
             "lastUpdatedAt": _timestamp(info.finished or info.started or info.created),
             "ttlMs": max(0, (info.finished or int(time.time() * 1000)) - info.created) + life_ms,

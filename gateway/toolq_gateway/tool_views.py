@@ -3,14 +3,16 @@
 import msgspec
 
 from toolq_core.fleet_catalog import FleetCatalog
-from toolq_core.names import public_name
+from toolq_core.names import RUN_SCRIPT, public_name
 from toolq_core.results import text_block
 from toolq_core.tools import Tool
+from toolq_gateway import code_discovery
 from toolq_gateway.exchange import Json
 from toolq_gateway.identity import Identity
 
-SEARCH, DESCRIBE, CALL = "search_tools", "describe_tool", "call_tool"
+SEARCH, DESCRIBE, CALL = code_discovery.SEARCH, "describe_tool", "call_tool"
 
+_OWN_TOOLS = {"search": (SEARCH, DESCRIBE, CALL), "code": (SEARCH,)}
 _MOST_FOUND = 50
 _NAME = {"type": "string", "description": f"A name that {SEARCH} gave"}
 _DISCOVERY_TOOLS = [
@@ -51,9 +53,12 @@ class View:
     def __init__(self, catalog: FleetCatalog, caller: Identity) -> None:
         self._agent, self._server = caller.agent, caller.server
         own = catalog.manifest.policy.of(self._agent)
-        self.is_behind_search = own.discovery == "search" and self._server is None
+        self._discovery = own.discovery if self._server is None else "list"
         self._has_short_names = own.short_names
         self._catalog = catalog
+
+    def is_discovery_tool(self, name: object) -> bool:
+        return name in _OWN_TOOLS.get(self._discovery, ())
 
     def find(self, name: str) -> Tool | None:
         tool = self._catalog.find(self._agent, self.public_name_of(name))
@@ -64,11 +69,17 @@ class View:
         return {self._name_of(tool): tool for tool in allowed if self._offers(tool)}
 
     def definitions(self, *, is_modern: bool, for_models: bool) -> list[Json]:
-        if self.is_behind_search:
+        if self._discovery == "search":
             return _DISCOVERY_TOOLS
+        if self._discovery == "code":
+            if not (run := self._catalog.find(self._agent, RUN_SCRIPT)):
+                return [code_discovery.search_tool(code_discovery.why_unusable(self._catalog, self._agent))]
+            return [code_discovery.search_tool_beside(self._name_of(run)), self._define(run, is_modern)]
         return [self._define(tool, is_modern) for tool in self.by_name(for_models=for_models).values()]
 
     def search(self, query: str, limit: object) -> Json:
+        if self._discovery == "code":
+            return code_discovery.search(self._catalog, self._agent, query, limit)
         most = min(limit, _MOST_FOUND) if isinstance(limit, int) and limit > 0 else 10
         found = self._catalog.search(self._agent, query, most)
         offered = filter(self._offers, found)

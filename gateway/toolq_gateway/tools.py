@@ -43,9 +43,8 @@ class ToolMethods:
         limit = settings.max_output_bytes
         if name == SKILL_TOOL and not exchange.caller.server:
             return results.cut_text(await self._fleet.skills.run_tool(agent, arguments), limit)
-        is_direct = not view.is_behind_search or name not in (tool_views.SEARCH, tool_views.DESCRIBE, tool_views.CALL)
         headers = exchange.headers or {}
-        if is_direct:
+        if not view.is_discovery_tool(name):
             tool = await self._find(exchange, view, name, arguments)
             mirrors = exchange.is_modern and headers and tool.has_header_params
             if mirrors and (rejection := validate_mcp_param_headers(tool.input_schema, read(), headers)):

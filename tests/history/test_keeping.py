@@ -173,7 +173,7 @@ def test_a_newer_schema_is_refused_by_name(fleet, url, caplog):
         sql(url, "UPDATE toolq_schema SET version_num = '7'")
         write(fleet, 1)
         catch_up(fleet, keeper)
-    refusal = "It has schema 7, and this toolq knows only schema 1. Upgrade toolq"
+    refusal = "It has schema 7, and this toolq knows only schema 2. Upgrade toolq"
     assert (refusal in caplog.text, sql(url, "SELECT count(*) FROM toolq_entries")) == (True, [(len(names),)])
     assert refusal in ask(fleet, url, HistoryReader.find, CallFilter()).warnings[0]
 

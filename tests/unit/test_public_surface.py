@@ -74,7 +74,9 @@ def test_a_docstring_is_there_and_names_every_parameter(name):
         assert [each for each in parameters(thing) if each not in ("self", "cls") and each not in thing.__doc__] == []
 
 
-@pytest.mark.parametrize("method", [toolq.AsyncClient.call, toolq.AsyncClient.submit, calls.call])
+@pytest.mark.parametrize(
+    "method", [toolq.AsyncClient.call, toolq.AsyncClient.submit, toolq.AsyncClient.run, calls.call, calls.run]
+)
 def test_each_option_of_a_call_is_a_named_parameter(method):
     defaults = {name: parameter.default for name, parameter in parameters(method).items()}
     assert CallOptions.among(defaults) == CallOptions()

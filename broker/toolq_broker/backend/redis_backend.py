@@ -104,6 +104,10 @@ class RedisBackend:
     async def arguments(self, call_id: str) -> bytes | None:
         return await records.read_arguments(self.link, call_id)
 
+    async def script(self, call_id: str) -> str | None:
+        info = await records.read_info(self.link, call_id)
+        return await records.read_script(self.link, info.parent) if info else None
+
     async def questions(self, call_id: str) -> dict[str, Json]:
         return await records.read_questions(self.link, call_id)
 

@@ -12,6 +12,7 @@ from toolq_broker.partitions import placement
 from toolq_broker.redis import large_values
 from toolq_broker.redis.link import Link
 from toolq_broker.redis.replication import Needs
+from toolq_core.arguments import code_in
 from toolq_core.calls import CallInfo, State, ToolSummary, unknown_call
 from toolq_core.errors import Interrupted, ServerError
 from toolq_core.limits import Retention
@@ -77,6 +78,11 @@ async def read_arguments(link: Link, call_id: str, *, as_given: bool = False) ->
         return None
     name = "approved" if record.has_payload("approved") and not as_given else "arguments"
     return await read_payload(link, call_id, record, name)
+
+
+async def read_script(link: Link, parent: str | None) -> str | None:
+    """The code that a step's parent runs, while that is kept."""
+    return code_in(await read_arguments(link, parent)) if parent else None
 
 
 class _Outcome(msgspec.Struct):

@@ -24,7 +24,7 @@ from toolq_broker.redis.link import Link
 from toolq_core.backend import Json
 from toolq_core.calls import CallFilter, CallInfo, State
 from toolq_core.errors import BrokerUnavailable, UnknownCall, UsageError
-from toolq_core.names import checked_name
+from toolq_core.names import RUN_SCRIPT, checked_name
 
 if TYPE_CHECKING:
     from toolq_broker.history.sql.database import Database
@@ -32,6 +32,8 @@ if TYPE_CHECKING:
 _UUID = re.compile(r"[0-9a-f]{8}(-[0-9a-f]{4}){3}-[0-9a-f]{12}")
 _SAFE_PREFIX = re.compile(r"[0-9a-f]{8}[0-9a-f-]*")
 _IDS_NAMED = 5
+_STEPS_SHOWN = 1000
+_CLOCK_SECONDS = 10
 
 
 class AmbiguousId(UsageError):
@@ -72,6 +74,8 @@ class HistoryReader:
             raise UnknownCall(_why_not_found(sources, call_id), call_id=call_id, may_have_run=True)
         if record:
             await sources.ask_redis(lambda link: payloads.add(link, story, record))
+        if story.info.tool == RUN_SCRIPT:
+            await _add_steps(sources, story)
         story.warnings += sources.warnings
         return story
 
@@ -166,6 +170,18 @@ async def _whole_id(sources: Sources, prefix: str) -> str:
     if len(ids) > 1 and prefix not in ids:
         raise AmbiguousId(prefix, sorted(ids)[:_IDS_NAMED])
     return min(ids, default=prefix)
+
+
+async def _add_steps(sources: Sources, story: CallStory) -> None:
+    script = story.info
+    # On a Cluster a step may be on another node, whose clock may be behind.
+    wanted = CallFilter(
+        agent=script.agent, since=script.created / 1000 - _CLOCK_SECONDS, parent=script.same_as or script.id
+    )
+    steps = await listing.find(sources, wanted, _STEPS_SHOWN + 1, None)
+    story.steps = steps[:_STEPS_SHOWN][::-1]
+    if len(steps) > _STEPS_SHOWN:
+        story.warnings.append(f"These are its last {_STEPS_SHOWN:,} steps. `toolq calls --parent` finds the others.")
 
 
 def _why_not_found(sources: Sources, call_id: str) -> str:

@@ -11,6 +11,7 @@ from toolq_broker.calls.record import Record
 from toolq_broker.operate.audit import created_of
 from toolq_core.backend import Json
 from toolq_core.calls import CallInfo, State
+from toolq_core.names import RUN_SCRIPT
 from toolq_core.results import TOOL_ERROR
 
 _LATE_RESULT = "Its worker came back later with the server's answer, so the tool did run."
@@ -46,14 +47,22 @@ class CallStory(msgspec.Struct, rename="camel"):
     arguments: Any = None
     result: Any = None
     late_result: Any = None
+    steps: list[CallInfo] = []  # if it is a script; the oldest first
     warnings: list[str] = []  # why something may be missing
 
     @property
     def error_text(self) -> str | None:
         return explain(self.info)
 
+    @property
+    def code(self) -> str | None:
+        """A script's code, if its arguments are kept whole."""
+        code = self.arguments.get("code") if self.info.tool == RUN_SCRIPT and isinstance(self.arguments, dict) else None
+        return code if isinstance(code, str) else None
+
     def to_json(self) -> Json:
         own: Json = msgspec.to_builtins(self)
+        own["steps"] = [step.to_json() for step in self.steps]
         return self.info.to_json() | {name: value for name, value in own.items() if name != "info"}
 
 

@@ -31,7 +31,7 @@ from toolq_core.calls import CallInfo
 from toolq_core.diffs import mark_words
 from toolq_core.errors import UnknownCall, UsageError
 from toolq_core.names import operator_name
-from toolq_core.text import readable_json
+from toolq_core.text import readable_code, readable_json
 
 app = typer.Typer()
 
@@ -59,6 +59,9 @@ class _OnRedis:
     async def read(self) -> tuple[CallInfo, bytes]:
         return await require_held(self._target.link, self._id), await self._target.backend.arguments(self._id) or b"{}"
 
+    async def script(self) -> str | None:
+        return await self._target.backend.script(self._id)
+
     async def decide(self, decision: Decision, by: str | None) -> None:
         await _perform(decision, self._target, by)
 
@@ -75,6 +78,9 @@ class _AtGateway:
     async def read(self) -> tuple[CallInfo, bytes]:
         arguments = await self._call.arguments()
         return checked_held(await self.info()), msgspec.json.encode(arguments)
+
+    async def script(self) -> str | None:
+        return await self._call.script()
 
     async def decide(self, decision: Decision, by: str | None) -> None:
         if by is not None:
@@ -101,9 +107,12 @@ def _decision_command(decision: type[Decision]) -> Callable[..., None]:
         info, arguments = await (held := kind(target, call_id)).read()
         shown = readable_json(msgspec.json.format(arguments).decode())
         caller = (info.agent or "A caller with no name") + (f", for {info.user}," if info.user else "")
-        (say if as_json else print_text)(f"{caller} calls {info.tool} with\n{shown}")
+        tell, script = say if as_json else print_text, await held.script() if info.parent else None
+        if script is not None:  # it comes first, so that a long one doesn't push the arguments off the screen
+            tell(f"This call is a step of the script {info.parent}:\n{readable_code(script)}\n")
+        tell(f"{caller} calls {info.tool} with\n{shown}")
         if info.held_reason:
-            (say if as_json else print_text)(f"Why it is held: {info.held_reason}")
+            tell(f"Why it is held: {info.held_reason}")
         if not dry_run:
             if not yes:
                 confirm_on_a_terminal(f"{decision.__name__} it?")
@@ -111,7 +120,7 @@ def _decision_command(decision: type[Decision]) -> Callable[..., None]:
         if as_json:
             with suppress(UnknownCall):
                 info = await held.info()
-            print_json(info.to_json() | {"arguments": msgspec.json.decode(arguments)})
+            print_json(info.to_json() | {"arguments": msgspec.json.decode(arguments), "script": script})
 
     return command
 

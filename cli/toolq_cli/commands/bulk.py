@@ -9,13 +9,12 @@ import typer
 from toolq import AsyncCall, CallInfo, State, ToolqError
 from toolq_broker.operate.actions import late_result_warning
 from toolq_cli import options
-from toolq_cli.output import clock, complain, confirm_on_a_terminal, print_json, print_table, say
+from toolq_cli.output import clock, complain, confirm_on_a_terminal, print_json, print_table, remark_on, say
 from toolq_cli.target import AgentTarget, with_target
 from toolq_core.calls import CallFilter
 from toolq_core.errors import BrokerUnavailable, UsageError
 from toolq_core.moments import moment
-from toolq_core.names import operator_name
-from toolq_core.results import TOOL_ERROR
+from toolq_core.names import RUN_SCRIPT, operator_name
 
 app = typer.Typer()
 
@@ -36,12 +35,14 @@ async def calls(
     key: Annotated[str | None, typer.Option(help="An idempotency key.")] = None,
     code: options.Code = None,
     tool_errors: options.ToolErrors = False,
+    parent: Annotated[str | None, typer.Option(metavar="ID", help="Only the steps of this script.")] = None,
     since: options.Since = None,
     limit: Annotated[int, typer.Option(min=1)] = 100,
     as_json: options.Json = False,
 ) -> None:
     """List calls, the newest first: those that Redis has, and those in the history."""
-    wanted = CallFilter(state, server, agent, moment(since), user, tool, key, code, tool_errors)
+    parent = parent and await target.whole_id(parent, to_act=False)
+    wanted = CallFilter(state, server, agent, moment(since), user, tool, key, code, tool_errors, parent)
     if target.gateway:
         found = await _find(target, wanted, limit)
     else:
@@ -152,9 +153,12 @@ def _oldest_first(info: CallInfo) -> int:
     return info.created
 
 
-def _furthest_from_running(info: CallInfo) -> tuple[bool, int]:
-    """Running calls are cancelled last. Otherwise their slots would go to waiting calls that are cancelled next."""
-    return info.state in (State.RUNNING, State.INPUT_REQUIRED), -info.created
+def _furthest_from_running(info: CallInfo) -> tuple[bool, bool, int]:
+    """Running calls are cancelled last. Otherwise their slots would go to waiting calls that are cancelled next.
+
+    Scripts are first, since one whose step is cancelled may go on to make others.
+    """
+    return info.tool != RUN_SCRIPT, info.state in (State.RUNNING, State.INPUT_REQUIRED), -info.created
 
 
 async def _cancel(one: AsyncCall) -> AsyncCall:
@@ -163,23 +167,13 @@ async def _cancel(one: AsyncCall) -> AsyncCall:
     return one
 
 
-def error_of(info: CallInfo) -> str | None:
-    return TOOL_ERROR if info.is_error else info.code
-
-
-def _remark_on(info: CallInfo) -> str | None:
-    """The call's error, and what has become of it since."""
-    since = {"has a late result": info.has_late_result, "retried": info.retried_as, "dismissed": info.dismissed_by}
-    return ", ".join(filter(None, [error_of(info), *filter(since.get, since)]))
-
-
 def _print_calls(found: list[CallInfo], as_json: bool) -> None:
     if as_json:
         print_json({"calls": [info.to_json() for info in found]})
     elif found:
         heads = ("ID", "CREATED", "STATE", "TOOL", "AGENT", "ERROR", *["USER"] * any(info.user for info in found))
         rows = (
-            (info.id, clock(info.created / 1000), info.state, info.tool, info.agent, _remark_on(info), info.user)
+            (info.id, clock(info.created / 1000), info.state, info.tool, info.agent, remark_on(info), info.user)
             for info in found
         )
         print_table(heads, (row[: len(heads)] for row in rows))

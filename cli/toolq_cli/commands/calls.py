@@ -3,11 +3,13 @@
 import asyncio
 import sys
 from collections.abc import Awaitable, Callable
+from importlib.util import decode_source
+from pathlib import Path
 from typing import Annotated, Any
 
 import typer
 
-from toolq import AsyncCall, Result, State, ToolqError
+from toolq import AsyncCall, Result, State, Tool, ToolqError
 from toolq_broker import tracing
 from toolq_broker.catalog import reports
 from toolq_broker.catalog.manifests import read_manifest
@@ -17,9 +19,11 @@ from toolq_cli.assignments import read_arguments
 from toolq_cli.output import print_json, print_text, say
 from toolq_cli.progress_bar import with_progress_bar
 from toolq_cli.target import AgentTarget, with_target
+from toolq_core.backend import Json
 from toolq_core.calls import CallOptions
 from toolq_core.errors import UsageError
 from toolq_core.fleet import ServerState
+from toolq_core.names import RUN_SCRIPT
 from toolq_core.skill_catalog import SKILL_TOOL
 
 app = typer.Typer()
@@ -58,19 +62,37 @@ async def call(
         tools = await target.client(agent).tools()
         known = next((each for each in tools if each.name == tool), None)
         arguments = read_arguments(args, assignments or [], known.input_schema if known else {})
-        # Only Redis can tell whether a worker runs, and what the policy is.
-        if known and not target.gateway and not await _has_worker(target.link, known.server):
-            say(f"toolq: no worker serves {known.server!r}, so the call waits. Start `toolq worker CONFIG`.")
-            if not no_wait:
-                given["queue_timeout"] = queue_timeout or _WAIT_FOR_A_WORKER
-        accepted = await target.client(agent).submit(tool, arguments, **given)
-        if (
-            known
-            and not target.gateway
-            and (await read_manifest(target.link)).policy.decide(agent, known).needs_approval
-        ):
-            say(f"toolq: the call needs approval: `toolq approve {accepted.id}`")
-        return accepted
+        return await _submit(target, agent, known or tool, arguments, given, waits=not no_wait)
+
+    tracing.configure("cli")
+    await _follow(submit, wait=not no_wait, as_json=as_json, is_own=key is None)
+
+
+@app.command()
+@with_target
+async def run(
+    target: AgentTarget,
+    file: Annotated[str, typer.Argument(metavar="FILE", help="The script, or - for stdin.")],
+    agent: options.Agent = None,
+    user: options.ForUser = None,
+    key: Annotated[str | None, typer.Option(help="An idempotency key.")] = None,
+    session: Annotated[str | None, typer.Option(metavar="NAME", help="For steps on stateful servers.")] = None,
+    timeout: Seconds = None,
+    queue_timeout: Seconds = None,
+    priority: Annotated[int, typer.Option(min=0, max=9, help="0 is first.")] = 0,
+    no_wait: Annotated[bool, typer.Option("--no-wait", help="Print the script's id once it is accepted.")] = False,
+    as_json: options.Json = False,
+) -> None:
+    """Run a Python script that calls tools, and print its result.
+
+    --timeout is the seconds that it may run, without those in which it waits for its steps.
+    """
+    given = CallOptions.among(locals())._asdict()
+    arguments = {"code": _read_script(file)}
+
+    async def submit() -> AsyncCall:
+        tool = next((each for each in await target.client(agent).tools() if each.name == RUN_SCRIPT), RUN_SCRIPT)
+        return await _submit(target, agent, tool, arguments, given, waits=not no_wait)
 
     tracing.configure("cli")
     await _follow(submit, wait=not no_wait, as_json=as_json, is_own=key is None)
@@ -101,6 +123,33 @@ async def close_session(
     if not await target.client(agent, user).session(name).aclose():
         who = agent or ("The agent" if target.gateway else "A caller with no name")
         raise ToolqError(f"{who} has no session named {name!r}{f' for {user}' if user else ''}.")
+
+
+def _read_script(file: str) -> str:
+    """Decodes it as Python does: in UTF-8, unless it declares another encoding."""
+    try:
+        return decode_source(sys.stdin.buffer.read() if file == "-" else Path(file).read_bytes())
+    except OSError as error:
+        raise UsageError(f"{file} can't be read: {error.strerror}.") from None
+    except (SyntaxError, ValueError, LookupError):
+        raise UsageError(f"{'The script' if file == '-' else file} isn't text in UTF-8. Save it as that.") from None
+
+
+async def _submit(
+    target: AgentTarget, agent: str | None, tool: Tool | str, arguments: Json, given: Json, *, waits: bool
+) -> AsyncCall:
+    """Submits a call, and says what it will wait for. A tool that isn't in the catalog is given by its name."""
+    client = target.client(agent)
+    if isinstance(tool, str) or target.gateway:  # only Redis can tell whether a worker runs, and what the policy is
+        return await client.submit(tool if isinstance(tool, str) else tool.name, arguments, **given)
+    if not await _has_worker(target.link, tool.server):
+        say(f"toolq: no worker serves {tool.server!r}, so the call waits. Start `toolq worker CONFIG`.")
+        if waits:
+            given = given | {"queue_timeout": given["queue_timeout"] or _WAIT_FOR_A_WORKER}
+    accepted = await client.submit(tool.name, arguments, **given)
+    if (await read_manifest(target.link)).policy.decide(agent, tool).needs_approval:
+        say(f"toolq: the call needs approval: `toolq approve {accepted.id}`")
+    return accepted
 
 
 async def _follow(find: Callable[[], Awaitable[AsyncCall]], *, wait: bool, as_json: bool, is_own: bool | None) -> None:

@@ -8,10 +8,11 @@ from typing import TYPE_CHECKING
 import typer
 
 from toolq_cli import options
-from toolq_cli.output import clock, print_json, print_text, say
+from toolq_cli.output import clock, print_json, print_table, print_text, remark_on, say
 from toolq_cli.target import Target, with_target
+from toolq_core.calls import CallInfo
 from toolq_core.results import TOOL_ERROR
-from toolq_core.text import one_line, readable_json
+from toolq_core.text import one_line, readable_code, readable_json
 
 if TYPE_CHECKING:
     from toolq_broker.history.story import CallStory
@@ -27,7 +28,12 @@ async def show(target: Target, call_id: options.CallId, as_json: options.Json = 
     if as_json:
         print_json(story.to_json())
     else:
-        print_text("\n".join([*_facts(story), *_timeline(story), *_payloads(story), *_actions(story)]))
+        print_text("\n".join([*_facts(story), *_timeline(story), *_payloads(story)]))
+        if story.steps:
+            print_text("\nSteps:")
+            print_table(("ID", "CREATED", "STATE", "TOOL", "ERROR"), map(_step_row, story.steps))
+        if story.actions:
+            print_text("".join(f"\ntoolq {action} {shlex.quote(story.info.id)}" for action in story.actions))
     for warning in story.warnings:
         say(f"toolq: {warning}")
 
@@ -42,6 +48,7 @@ def _facts(story: "CallStory") -> Iterator[str]:
         "Server": info.server,
         "Agent": info.agent,
         "User": info.user,
+        "Step of": info.parent,
         "Attempts": info.attempt,
         "Held until": info.held_until and clock(info.held_until / 1000),
         "Why held": info.held_reason,
@@ -64,14 +71,16 @@ def _timeline(story: "CallStory") -> Iterator[str]:
 
 
 def _payloads(story: "CallStory") -> Iterator[str]:
-    for name, value in {"Arguments": story.arguments, "Result": story.result, "Late result": story.late_result}.items():
+    payloads = {"Arguments": story.arguments, "Result": story.result, "Late result": story.late_result}
+    if story.code is not None:
+        del payloads["Arguments"]
+        yield from ("", "Script:", readable_code(story.code))
+    for name, value in payloads.items():
         if isinstance(value, str):
             yield from ("", f"{name}, cut short:", readable_json(one_line(value, 5000)))
         elif value is not None:
             yield from ("", f"{name}:", readable_json(json.dumps(value, indent=2)))
 
 
-def _actions(story: "CallStory") -> Iterator[str]:
-    if story.actions:
-        yield ""
-    yield from (f"toolq {action} {shlex.quote(story.info.id)}" for action in story.actions)
+def _step_row(step: CallInfo) -> tuple[object, ...]:
+    return step.id, clock(step.created / 1000), step.state, step.tool, remark_on(step)

@@ -15,7 +15,7 @@ from toolq._http.published import PublishedCopy
 from toolq._http.skills import HttpSkills
 from toolq_core import api
 from toolq_core.api import CallStatus, NewCall
-from toolq_core.arguments import WIDEST_LIMITS, NotAnObject, as_json, read_object
+from toolq_core.arguments import WIDEST_LIMITS, NotAnObject, as_json, code_in, read_object
 from toolq_core.backend import Json, OnUpdate
 from toolq_core.calls import CallFilter, CallInfo, CallRequest, State, ToolSummary, new_id
 from toolq_core.errors import TooLarge, UnknownCall
@@ -111,6 +111,14 @@ class HttpBackend:
             approval = await self._approvals.find(call_id)
             return bytes(approval.arguments) if approval and approval.arguments else None
         return msgspec.json.encode(stored.arguments)
+
+    async def script(self, call_id: str) -> str | None:
+        try:
+            info = (await self._status("GET", call_id, "info")).info
+        except UnknownCall:
+            approval = await self._approvals.find(call_id)
+            return approval.script if approval else None
+        return code_in(await self.arguments(info.parent)) if info and info.parent else None
 
     async def questions(self, call_id: str) -> dict[str, Json]:
         return (await self._status("GET", call_id, "info")).questions or {}

@@ -6,6 +6,7 @@ import { keepCurrent, subject } from "./live.js";
 import { callPath, href } from "./urls.js";
 import {
   alert,
+  callCell,
   callLink,
   clock,
   duration,
@@ -29,11 +30,16 @@ const filter = (field, value) => value && link("calls", { [field]: value }, valu
 function about(call) {
   return facts({
     Id: h("code.user-select-all", call.id),
-    State: [stateBadges(call), call.isError && " The call completed, and its tool reported a failure."],
+    State: [
+      stateBadges(call),
+      call.isError && " The call completed, and its tool reported a failure.",
+      call.state === "waiting" && " It waits for its steps, and no worker has it meanwhile.",
+    ],
     Error: call.code && [h("strong", call.code), " ", withLinks(call.message)],
     Agent: filter("agent", call.agent) ?? "no name",
     User: filter("user", call.user),
     Server: filter("server", call.server),
+    "Step of": call.parent && callLink(call.parent),
     Expires: call.heldUntil && clock(call.heldUntil),
     "Why held": call.heldReason,
     "Decided by": call.decidedBy,
@@ -85,6 +91,21 @@ function attempts(call) {
   return rows.length > 0 && panel("Attempts", table(["Worker", "Started", "Ran for", "Outcome"], h("tbody", rows)));
 }
 
+function steps(call) {
+  const rows = call.steps.map((step) =>
+    h(
+      "tr",
+      { "data-key": step.id },
+      callCell(step),
+      h("td", stateBadges(step)),
+      h("td.text-nowrap", duration(Math.max(0, step.created - call.created))),
+      h("td.text-nowrap", step.finished && duration(step.finished - step.created)),
+      h("td", step.code),
+    ),
+  );
+  return rows.length > 0 && panel("Steps", table(["Call", "State", "Made after", "Took", "Error"], h("tbody", rows)));
+}
+
 function render(call) {
   if (call.id !== subject) location.replace(href(callPath(call.id))); // a prefix may not stay unique
   show(
@@ -92,7 +113,10 @@ function render(call) {
     panel(call.tool, about(call), callButtons(call, call.actions)),
     call.state === "completed" && payloadPanel("Result", "results", call, resultOf(call.result, call)),
     call.hasLateResult && payloadPanel("Late result", "results", call, resultOf(call.lateResult, call)),
-    payloadPanel("Arguments", "arguments", call, call.arguments && payload(call.arguments, call)),
+    call.script
+      ? payloadPanel("Script", "arguments", call, payload(call.script, call))
+      : payloadPanel("Arguments", "arguments", call, call.arguments && payload(call.arguments, call)),
+    steps(call),
     timeline(call),
     attempts(call),
   );

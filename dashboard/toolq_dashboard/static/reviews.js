@@ -2,7 +2,7 @@
 // It has a `request` only if the action may go ahead, and that holds what ties the action to what was shown.
 
 import { h } from "./dom.js";
-import { alert, badge, callLink, command, notShown, payload } from "./widgets.js";
+import { alert, badge, callLink, command, isScript, notShown, payload } from "./widgets.js";
 
 export const subjectOf = (call) =>
   `${call.tool}${call.agent ? ` for ${call.agent}` : ""}${call.user ? ` (user ${call.user})` : ""}`;
@@ -14,12 +14,18 @@ function details(call, effect) {
     h("p.mb-1", call.message, " ", late?.isError && badge("tool error", "danger")),
     late?.content ? payload(late.content, call) : notShown("results", call),
   ];
+  const script = call.parent && [
+    h("h3", "Script"),
+    h("p.mb-1", "It is a step of the script ", callLink(call.parent), "."),
+    call.parentScript && payload(call.parentScript, { id: call.parent }),
+  ];
   return [
     h("p", "Call ", callLink(call.id), ` ${effect}`),
     call.heldReason && [h("h3", "Why it was held"), h("p", call.heldReason)],
     h("h3", "Arguments"),
     call.arguments ? payload(call.arguments, call) : notShown("arguments", call),
     lateResult,
+    script,
   ];
 }
 
@@ -47,13 +53,17 @@ function deny(call) {
 
 function cancel(call) {
   if (call.finished) return tooLate(call);
-  const effect = call.mayHaveRun ? "is stopped. Its server is told, but may have acted already." : "won't run.";
+  const stopped = isScript(call)
+    ? "is stopped, and so are its open steps. Those that have run aren't undone."
+    : "is stopped. Its server is told, but may have acted already.";
+  const effect = call.mayHaveRun ? stopped : "won't run.";
   return { content: details(call, effect), request: {}, label: "Stop the call", isRisky: true };
 }
 
 function retry(call) {
   if (!call.hasLateResult) {
-    const content = details(call, `${call.mayHaveRun ? "may have run" : "didn't run"}. This makes it again.`);
+    const again = isScript(call) && call.mayHaveRun ? "runs it from the top, and repeats its steps" : "makes it again";
+    const content = details(call, `${call.mayHaveRun ? "may have run" : "didn't run"}. This ${again}.`);
     return { content, request: {} };
   }
   return {

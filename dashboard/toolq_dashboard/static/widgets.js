@@ -10,7 +10,10 @@ const CALL_TONES = {
   interrupted: "danger",
   held: "warning",
   running: "primary",
+  waiting: "info",
 };
+
+export const isScript = (call) => call.tool === "mcp__scripts__run";
 
 export const count = (number) => Math.round(number).toLocaleString();
 

@@ -46,6 +46,7 @@ class FindQuery(Parameters):
     key: Annotated[str, msgspec.Meta(description="An idempotency key.")] | None = None
     code: Annotated[str, msgspec.Meta(description="An error's code.")] | None = None
     tool_errors: Annotated[bool, msgspec.Meta(description="Only the calls whose result has `isError`.")] = False
+    parent: Annotated[api.Name, msgspec.Meta(description="Only the steps of the script with this id.")] | None = None
     limit: Annotated[int, msgspec.Meta(ge=1, le=api.MOST_FOUND_CALLS)] = 100
 
 
@@ -128,6 +129,7 @@ async def find_calls(request: ApiRequest, query: FindQuery) -> api.FoundCalls:
     """Finds the agent's stored calls: the user's, or with no user, its own and those of all that it may act for."""
     wanted = CallFilter(query.state, query.server, request.agent or "", query.since, request.user)
     wanted = wanted._replace(tool=query.tool, key=query.key, code=query.code, tool_errors=query.tool_errors)
+    wanted = wanted._replace(parent=query.parent)
     found = finding.find(request.fleet.link, wanted, query.limit, partial(is_own, request.fleet, request.identity))
     return api.FoundCalls(await request.reply.during(found))
 

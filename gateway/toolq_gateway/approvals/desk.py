@@ -46,6 +46,7 @@ class Desk:
             return _approval(call_id, *await self._find(call_id))
         approval.info, approval.digest = _without_replies(record.info(call_id)), record.held_digest
         approval.arguments = msgspec.Raw(arguments)
+        approval.script = await records.read_script(self._link, record.parent)
         return approval
 
     async def decide(self, call_id: str, decision: NewDecision, *, approve: bool) -> Decided:

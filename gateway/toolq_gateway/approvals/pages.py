@@ -7,7 +7,7 @@ import msgspec
 
 from toolq_core.api import Approval, Decided, HeldCalls
 from toolq_core.calls import CallInfo, State
-from toolq_core.text import printable, readable_json
+from toolq_core.text import printable, readable_code, readable_json
 from toolq_gateway.connect.layout import Form, Html, Page, host_of, link_button, markup
 
 # The pressed button's value is sent under this name.
@@ -58,8 +58,16 @@ def review(approval: Approval, home: str, form: Form, name: str) -> Page:
         _button("deny", "Deny", is_main=False),
     )
     arguments = ("It will run with exactly these arguments:",) if is_whole else _alert(too_long)
-    parts = (_facts(call), *arguments, markup("<pre>{}</pre>", text), controls, _way_home(home), _signed_in(name))
-    return Page(200, "Approve this call?", parts)
+    shown = (_facts(call), *arguments, markup("<pre>{}</pre>", text), *_script(approval.script))
+    return Page(200, "Approve this call?", (*shown, controls, _way_home(home), _signed_in(name)))
+
+
+def _script(code: str | None) -> tuple[str, ...]:
+    if code is None:
+        return ()
+    cut = ", of which this is only the start" if len(code) > _LONGEST_SHOWN else ""
+    told = f"It is a step of this script{cut}. Your decision is about this one step:"
+    return told, markup("<pre>{}</pre>", readable_code(code[:_LONGEST_SHOWN]))
 
 
 def readable_arguments(approval: Approval) -> tuple[str, bool]:
@@ -99,8 +107,8 @@ def _item(call: CallInfo, home: str) -> Html:
 
 def _facts(call: CallInfo) -> Html:
     facts = {"Tool": call.tool, "Server": call.server, "Agent": call.agent or "no name", "For": call.user}
-    facts |= {"Retry of": call.retry_of, "Expires": _time_left(call) if call.held_until else None}
-    facts |= {"Why": call.held_reason}
+    facts |= {"Step of": call.parent, "Retry of": call.retry_of}
+    facts |= {"Expires": _time_left(call) if call.held_until else None, "Why": call.held_reason}
     rows = (markup("<dt>{}<dd>{}", name, value) for name, value in facts.items() if value)
     return markup("<dl>\n{}\n</dl>", Html("\n".join(rows)))
 

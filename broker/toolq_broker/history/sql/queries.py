@@ -56,9 +56,11 @@ def ended_calls(
     span = entries.c.created >= since, entries.c.created < (before[0] if before else _NEVER)
     if wanted.key is not None:
         own.append(entries.c.key_mark == key_mark(wanted.key))
+    if wanted.parent is not None:
+        own.append(entries.c.parent == wanted.parent)
     if wanted.user is not None:
         is_users = entries.c.user_name == (wanted.user or None)
-        own.append(is_users if wanted.user and wanted.key is None else _unindexed(is_users))
+        own.append(is_users if wanted.user and len(own) == 1 else _unindexed(is_users))
     newest = select(entries.c.created, entries.c.series).where(*own, *span).order_by(entries.c.created.desc())
     if labels and len(own) == 1:
         # What is common is among the last few calls. What is rare is found through its series.

@@ -38,6 +38,7 @@ class EntryRow(NamedTuple):
     call_id: str | None
     user_name: str | None
     key_mark: str | None
+    parent: str | None
     detail: str
 
 
@@ -56,16 +57,20 @@ def as_row(fleet: int, entry: TrailEntry, overhead: int) -> tuple[EntryRow, Labe
     labels = _as_labels(kind, *texts, take("state", ""), take("code", ""), bool(take("isError", False)))
     call_id = _storable(entry_id if is_call else take("callId", None))
     user, key_mark = _storable(take("user", None)), _storable(take("keyMark", None))
+    parent = _storable(take("parent", None))
     created = take("created", None) or (created_of(entry.fields) if is_call else None)
     detail = msgspec.json.encode(fields)
     # An indexed text is stored twice.
-    size = overhead + len(detail) + 2 * len(call_id or "") + (2 * len(user) + 50 if user else 0) + 66 * bool(key_mark)
+    size = overhead + len(detail) + 2 * len(call_id or "") + 66 * bool(key_mark)
+    size += (2 * len(user) + 50 if user else 0) + (2 * len(parent) + 50 if parent else 0)
     place = fleet, HOME if partition is None else partition, time, number
-    return EntryRow(*place, series_id(fleet, labels), created, size, call_id, user, key_mark, detail.decode()), labels
+    indexed = call_id, user, key_mark, parent
+    return EntryRow(*place, series_id(fleet, labels), created, size, *indexed, detail.decode()), labels
 
 
 WHOLE_ENTRIES = select(
     *(entries.c[name] for name in ("id", "partition", "time", "number", "created", "call_id", "user_name", "key_mark")),
+    entries.c.parent,
     entries.c.detail,
     *(series.c[name] for name in Labels._fields),
 ).outerjoin_from(
@@ -75,11 +80,11 @@ WHOLE_ENTRIES = select(
 
 def as_entry(row: Sequence[Any]) -> TrailEntry:
     """For a row of `WHOLE_ENTRIES`."""
-    _, partition, time, number, created, call_id, user, key_mark, detail, kind, server, *labels = row
+    _, partition, time, number, created, call_id, user, key_mark, parent, detail, kind, server, *labels = row
     fields = {"type": kind, "id": call_id if kind == "call" else f"{time}-{number}", "time": time / 1000}
     fields |= {"mcpServer": server} if kind == "call" else {"callId": call_id, "server": server}
     fields |= dict(zip(("tool", "agent", "state", "code", "isError"), labels, strict=True))
-    fields |= {"user": user, "keyMark": key_mark, "created": created}
+    fields |= {"user": user, "keyMark": key_mark, "parent": parent, "created": created}
     fields = {name: value for name, value in fields.items() if value} | msgspec.json.decode(detail)
     return TrailEntry(None if partition == HOME else partition, TrailPlace(time, number), fields)
 

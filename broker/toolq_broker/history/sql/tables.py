@@ -6,7 +6,7 @@ occurred. So one index serves any combination of filters, and an entry costs few
 
 from sqlalchemy import BigInteger, Boolean, Column, Index, Integer, MetaData, Table, Text
 
-REVISION = "1"
+REVISION = "2"
 VERSION_TABLE = "toolq_schema"
 
 metadata = MetaData()
@@ -48,6 +48,7 @@ entries = Table(
     Column("user_name", Text),
     Column("key_mark", Text),
     Column("detail", Text, nullable=False),  # its other fields, as JSON
+    Column("parent", Text),  # the script that it is a step of
 )
 
 Index("toolq_series_by_fleet", series.c.fleet)
@@ -55,7 +56,11 @@ Index("toolq_by_time", entries.c.fleet, entries.c.time, entries.c.id)
 Index("toolq_by_call", entries.c.fleet, entries.c.call_id)
 Index("toolq_by_series", entries.c.series, entries.c.created)
 Index("toolq_by_created", entries.c.fleet, entries.c.created, entries.c.series)
-for name, column in (("toolq_by_user", entries.c.user_name), ("toolq_by_key", entries.c.key_mark)):
+for name, column in (
+    ("toolq_by_user", entries.c.user_name),
+    ("toolq_by_key", entries.c.key_mark),
+    ("toolq_by_parent", entries.c.parent),
+):
     is_set = column.is_not(None)
     Index(
         name, entries.c.fleet, column, entries.c.created, entries.c.series, sqlite_where=is_set, postgresql_where=is_set
