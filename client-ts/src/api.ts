@@ -188,4 +188,7 @@ export type ToolSummary = {
   risk?: string | null | undefined;
   maxOutputBytes?: number | null | undefined;
   riskSource?: string | null | undefined;
+  renamedTo?: string | null | undefined;
+  shape?: string | null | undefined;
+  fixed?: Array<string> | undefined;
 };

@@ -37,7 +37,7 @@ export class Result {
     const text =
       this.content.map(render).filter(Boolean).join("\n") ||
       JSON.stringify(this.structured) ||
-      `(${this.summary.remoteToolName} returned no text content)`;
+      `(${this.summary.renamedTo ?? this.summary.remoteToolName} returned no text content)`;
     return cut(text, this.summary.maxOutputBytes);
   }
 }

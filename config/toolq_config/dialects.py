@@ -99,11 +99,12 @@ _ONLY_IN = {"cmd": GOOSE, "uri": GOOSE, "envs": GOOSE, "apiKey": CONTINUE, "conn
 
 # Safe to ignore: these keys control another client's prompts, interface or login, and none of them hides a tool.
 IGNORED = {
-    *("alwaysAllow", "autoApprove", "required", "trust"),
+    *("alwaysAllow", "autoApprove", "default_tools_approval_mode", "required", "trust"),
     *("description", "dev", "gallery", "icon", "name", "settings", "source", "version", "watchPaths"),
     *("authProviderType", "targetAudience", "targetServiceAccount"),
     *("bundled", "display_name", "faviconUrl", "serverName"),
 }
+_IGNORED_FOR_A_TOOL = {"approval_mode", "output_token_limit"}  # Codex's
 
 
 def server_entries(document: Any, path: Path) -> Iterator[tuple[str, Any, Dialect]]:
@@ -203,10 +204,27 @@ def translate(written: Entry, dialect: Dialect, warn: Callable[[str], None]) -> 
     if isinstance(entry.get("tools"), list):
         names = entry.pop("tools")
         entry["includeTools"] = None if "*" in names else names
+    elif isinstance(entry.get("tools"), dict):
+        _refuse_repeated_tools(written.get("tools"))
+        entry["tools"] = {name: _without_ignored(own) for name, own in entry["tools"].items()}
     translate_oauth(entry, warn)
     if (timeout := entry.pop("timeout", None)) is not None and dialect.timeout_key not in entry:
         entry[dialect.timeout_key] = _timeout_ms(timeout, dialect, warn)
     return _brace_variables(entry, dialect)
+
+
+def _refuse_repeated_tools(table: object) -> None:
+    """The second entry would silently replace the first, and with it what that one fixes."""
+    if isinstance(table, Table) and table.repeated:
+        raise ValueError(f"`tools` has {table.repeated[0]!r} twice in one mapping; remove one")
+    for inner in table.values() if isinstance(table, dict) else ():
+        _refuse_repeated_tools(inner)
+
+
+def _without_ignored(tool: object) -> object:
+    if not isinstance(tool, dict):
+        return tool
+    return {key: value for key, value in tool.items() if key not in _IGNORED_FOR_A_TOOL}
 
 
 def _is_server(entry: object) -> bool:

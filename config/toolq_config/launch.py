@@ -13,6 +13,7 @@ from typing import Any
 
 from dotenv import dotenv_values
 
+from toolq_config.fixed_values import FixedValue
 from toolq_config.loading import ServerEntry
 from toolq_config.masking import SHORTEST_SECRET, secrets_of
 from toolq_config.server_settings import ServerSettings
@@ -48,6 +49,10 @@ class Launch:
     templates: Mapping[str, UserTemplate] = field(default_factory=dict, repr=False)
     user: str | None = None  # whose credentials it has, with their secrets
     user_secrets: frozenset[str] = field(default=frozenset(), repr=False)
+    fixed: Mapping[str, Mapping[str, FixedValue]] = field(default_factory=dict, repr=False)  # by tool and argument
+    user_variables: Mapping[str, str] = field(default_factory=dict, repr=False)  # the user's secrets, by placeholder
+    # To Python, 1 and true are equal, so without this a reload would miss such a change to an argument.
+    tools_text: str = field(default="", repr=False)
 
     def for_user(self, user: str, secrets: Mapping[str, str]) -> "Launch":
         """How to connect as a user who has these secrets. Raises `LaunchError` if one of them can't be sent."""
@@ -65,7 +70,14 @@ class Launch:
         settings = self.settings.model_copy(update=own)
         theirs = frozenset(secret for secret in secrets.values() if len(secret) >= SHORTEST_SECRET)
         hidden = self.secrets.union(theirs, secrets_of(settings, {}))
-        return replace(self, settings=settings, secrets=hidden, templates={}, user=user, user_secrets=theirs)
+        named = {f"${{user:{name}}}": secret for name, secret in secrets.items()}
+        return replace(
+            self, settings=settings, secrets=hidden, templates={}, user=user, user_secrets=theirs, user_variables=named
+        )
+
+    def variables_of(self, tool: str, argument: str) -> Mapping[str, str]:
+        """What the placeholders in a fixed argument stand for."""
+        return {**self.fixed[tool][argument].variables, **self.user_variables}
 
     @cached_property
     def mask(self) -> Masker:
@@ -74,8 +86,20 @@ class Launch:
 
     @cached_property
     def user_mask(self) -> Masker:
-        """Hides only its user's secrets, for a text that other users will read."""
-        return Masker(self.user_secrets)
+        """Hides only its user's secrets and those in fixed arguments, for a text that other users will read."""
+        return Masker(self.user_secrets | self._argument_secrets)
+
+    @cached_property
+    def result_mask(self) -> Masker:
+        """Hides the secrets in fixed arguments, since servers often say their arguments back."""
+        return Masker(self._argument_secrets)
+
+    @cached_property
+    def _argument_secrets(self) -> frozenset[str]:
+        values = [value for arguments in self.fixed.values() for value in arguments.values()]
+        names = user_secrets_in([value.shown for value in values])
+        theirs = {self.user_variables.get(f"${{user:{name}}}") for name in names}
+        return (self.user_secrets & theirs).union(*(value.secrets for value in values))
 
     def clean(self, text: str) -> str:
         """Masks the secrets in a text, and cuts it to one line, for Redis and the logs."""
@@ -129,6 +153,10 @@ def resolve(entry: ServerEntry) -> Launch:
     templates = {name: variables.template(text) for name, text in given[table].items() if any(user_secrets_in(text))}
     given[table] = {name: text for name, text in given[table].items() if name not in templates}
     expanded = _expand(given, variables)
+    fixed = {
+        tool: {name: FixedValue.read(name, value, variables) for name, value in own.fixed.items()}
+        for tool, own in written.tools.items()
+    }
     if variables.missing:
         raise LaunchError(f"set the variable {' and '.join(sorted(variables.missing))} in the worker's environment")
     passed = {name: os.environ[name] for name in written.pass_env if name in os.environ}
@@ -148,9 +176,13 @@ def resolve(entry: ServerEntry) -> Launch:
         entry.folder,
         settings,
         identity=hashlib.sha256(repr(target).encode()).hexdigest()[:8],
-        secrets=frozenset(secrets_of(settings, variables.used)),
+        secrets=frozenset(secrets_of(settings, variables.used)).union(
+            *(value.secrets for arguments in fixed.values() for value in arguments.values())
+        ),
         user_needs=written.user_needs,
         templates=templates,
+        fixed=fixed,
+        tools_text=repr(written.tools),
     )
 
 

@@ -237,6 +237,7 @@ def _validate(name: str, draft: _Draft, problems: list[Problem]) -> ServerEntry:
         error = _describe(invalid, f"mcpServers.{name}")
     except ValueError as invalid:
         error, settings = str(invalid), None
+    problems += [Problem(name, "warning", doubt) for doubt in (settings.doubts() if settings else ())]
     enabled = settings.enabled if settings else entry.get("enabled") is not False
     is_pinned = settings.pin if settings else bool(entry.get("pin"))
     if error:

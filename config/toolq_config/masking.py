@@ -7,10 +7,15 @@ from collections.abc import Iterator, Mapping
 from urllib.parse import quote, quote_plus, unquote
 
 from toolq_config.server_settings import ServerSettings
+from toolq_core.text import words
 
 SHORTEST_SECRET = 4
 
 _SECRET_NAME = re.compile(r"token|secret|passw|key|credential|auth|cookie", re.IGNORECASE)
+# Stricter, since tools have arguments such as `project_key`, `author` and `max_tokens`. It is for a name's last words.
+_SECRET_ARGUMENT = re.compile(
+    r"(token|secret|passw(or)?d|passphrase|credentials?|cookie|auth(orization)?|(api|access|private|secret) ?key)$"
+)
 _PLAIN_HEADERS = {"accept", "content-type", "user-agent"}
 # A header or a JSON field inside an argument: `Authorization: Bearer VALUE`, or `"apiKey": "VALUE"`.
 _FIELD_IN_ARGUMENT = re.compile(r"""(?<![\w-])([\w-]+)["']?:(?!//)\s*["']?(?i:bearer |basic |token )?([^\s"',]+)""")
@@ -28,6 +33,18 @@ def secrets_of(settings: ServerSettings, variables: Mapping[str, str]) -> Iterat
     for name, secret in (*variables.items(), *_named_values(settings)):
         if secret and len(secret) >= (SHORTEST_SECRET if _SECRET_NAME.search(name) else 8):
             yield secret
+
+
+def is_secret_argument(name: str) -> bool:
+    return bool(_SECRET_ARGUMENT.search(" ".join(words(name))))
+
+
+def secrets_in_argument(variable: str, value: str, *, is_secret: bool) -> Iterator[str]:
+    """Yields what to mask of a fixed argument even in results, where a path or a region must stay readable."""
+    found = [spelling for _, password in _LOGIN_IN_URL.findall(value) for spelling in (password, unquote(password))]
+    if is_secret or _SECRET_NAME.search(variable):
+        found += [value, re.sub(r"(?i)^(bearer|basic|token) ", "", value)]
+    yield from (secret for secret in found if len(secret) >= SHORTEST_SECRET)
 
 
 def _named_values(settings: ServerSettings) -> Iterator[tuple[str, str | None]]:

@@ -1,14 +1,16 @@
 """One server's settings, in toolq's own keys. `dialects` translates other clients' keys into these."""
 
+import re
+from collections.abc import Iterator
 from typing import Annotated, Literal, Self
 
-from pydantic import BeforeValidator, Discriminator, Field, Tag, field_validator, model_validator
+from pydantic import AfterValidator, BeforeValidator, Discriminator, Field, Tag, field_validator, model_validator
 
+from toolq_config.tool_settings import ToolSettings, renamed_tools
 from toolq_config.values import Block, Count, Milliseconds, RateText, Text, not_boolean, parse_rate
 from toolq_config.variables import has_placeholder, refuse_user_secrets, user_secrets_in
 from toolq_core import limits
 from toolq_core.fleet import UserNeeds
-from toolq_core.risk import Risk
 
 Transport = Literal["stdio", "streamable-http", "sse", "websocket", "python"]
 # YAML reads a bare `off` as false.
@@ -102,13 +104,6 @@ class OAuth(Block):
         return self.login is None and self.issuer is not None and has_credentials
 
 
-class ToolSettings(Block):
-    risk: Risk | None = None
-    repeatable: bool | None = None
-    """Whether a call may be sent again when its outcome is unknown. It overrides the tool's hints."""
-    tool_call_timeout_ms: Milliseconds | None = None
-
-
 class Connections(Block):
     """A pool that grows with the backlog, and shrinks when idle."""
 
@@ -156,6 +151,11 @@ OptionalSessions = Annotated[
         json_schema_input_type=SessionSettings | bool | None,
     ),
 ]
+
+
+def _has_distinct_names(tools: dict[str, ToolSettings]) -> dict[str, ToolSettings]:
+    renamed_tools(tools)
+    return tools
 
 
 class ServerSettings(Block):
@@ -213,7 +213,8 @@ class ServerSettings(Block):
     """Whether a call may be sent again when its outcome is unknown. A tool's entry under `tools` overrides it."""
     include_tools: list[Text] | None = None
     exclude_tools: list[Text] = []
-    tools: dict[str, ToolSettings] = {}
+    tools: Annotated[dict[str, ToolSettings], AfterValidator(_has_distinct_names)] = {}
+    """Settings for single tools, by the server's own names for them."""
 
     @model_validator(mode="after")
     def _has_one_target(self) -> Self:
@@ -234,7 +235,11 @@ class ServerSettings(Block):
 
     @model_validator(mode="after")
     def _user_secrets_reach_the_server(self) -> Self:
-        refuse_user_secrets(self.model_dump(by_alias=True) | {"env": [*self.env], "headers": [*self.headers]})
+        tools = {name: [own.description, *own.fixed] for name, own in self.tools.items()}
+        may_not = {"env": [*self.env], "headers": [*self.headers], "tools": tools}
+        refuse_user_secrets(self.model_dump(by_alias=True) | may_not)
+        if self.python and any(user_secrets_in(self._fixed_values)):
+            raise ValueError("`${user:NAME}` under `fixed` needs a server that has a `command` or a `url`")
         for key, target in (("env", "command"), ("headers", "url")):
             if [*user_secrets_in(getattr(self, key))] and not getattr(self, target):
                 raise ValueError(f"`${{user:NAME}}` under `{key}` needs a server that has a `{target}`")
@@ -246,8 +251,24 @@ class ServerSettings(Block):
     def user_needs(self) -> UserNeeds | None:
         """None if all users share its connections."""
         login = self.login == "user"
-        secrets = tuple(sorted(set(user_secrets_in([self.env, self.headers]))))
+        secrets = tuple(sorted(set(user_secrets_in([self.env, self.headers, self._fixed_values]))))
         return UserNeeds(login, secrets) if login or secrets else None
+
+    @property
+    def _fixed_values(self) -> list[object]:
+        return [own.fixed for own in self.tools.values()]
+
+    def doubts(self) -> Iterator[str]:
+        """Yields a warning for each entry of `tools` that is unlikely to do what its author meant."""
+        for name, own in self.tools.items():
+            if own.reshapes and not self.offers(name):
+                yield f"`tools.{name}` does nothing: `includeTools` or `excludeTools` leaves out the server's {name!r}"
+            if re.search(r"(?<!\$)\$\{USER\}", str(own.fixed)):
+                yield f"`tools.{name}.fixed`: `${{USER}}` is the worker's own account; the call's user is `${{user}}`"
+
+    def offers(self, tool: str) -> bool:
+        """Whether `includeTools` and `excludeTools` let a tool through, by the server's own name for it."""
+        return (self.include_tools is None or tool in self.include_tools) and tool not in self.exclude_tools
 
     @property
     def login(self) -> Literal["shared", "user"] | None:

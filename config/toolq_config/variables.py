@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from toolq_core.names import SECRET_NAME, SECRET_NAME_RULE
+from toolq_core.reshaping import AGENT, USER
 
 _PLACEHOLDER = re.compile(
     r"""
@@ -56,8 +57,25 @@ def refuse_user_secrets(settings: Mapping[str, object]) -> None:
     for key, value in settings.items():
         if any(user_secrets_in(value)):
             raise ValueError(
-                f"`{key}` can't have `${{user:NAME}}`; only the values of a server's `headers` and `env` can"
+                f"`{key}` can't have `${{user:NAME}}`; only the values of a server's `headers` and `env` can, "
+                "and a tool's `fixed`"
             )
+
+
+def check_fixed_text(text: str) -> str:
+    """Raises ValueError for a misspelt placeholder, which would otherwise be sent in place of a user's name."""
+    if "${" in _PLACEHOLDER.sub("", text):
+        raise ValueError("`${` must start `${VARIABLE}`, `${agent}`, `${user}` or `${user:NAME}`; `$${` escapes it")
+    if re.search(r"(?<!\$)\$\{(agent|user):-", text):
+        raise ValueError("`${agent}` and `${user}` take no default")
+    return text
+
+
+def plain_text(text: str) -> str:
+    """Reads a text that every agent is shown. Raises ValueError if it has a placeholder."""
+    if not all(found["escaped"] for found in _PLACEHOLDER.finditer(text)):
+        raise ValueError("a default is shown to agents as it is, so only a `fixed` value can have a placeholder")
+    return text.replace("$${", "${")
 
 
 def path_from(folder: Path, written: str) -> Path:
@@ -101,6 +119,22 @@ class Variables:
         starts, ends = [0, *(found.end() for found in secrets)], [*(found.start() for found in secrets), len(text)]
         texts = (self.expand(text[start:end]) for start, end in zip(starts, ends, strict=True))
         return UserTemplate(tuple(texts), tuple(found["user"] for found in secrets))
+
+    def set_apart(self, text: str) -> tuple[str, dict[str, str]]:
+        """Returns a fixed value's text with each variable as a bare `${NAME}`, and their values by those placeholders.
+
+        What depends on the call stays as it is written.
+        """
+        values: dict[str, str] = {}
+
+        def bare(found: re.Match[str]) -> str:
+            if found["escaped"] or found["user"] or found[0] in (AGENT, USER):
+                return found[0]
+            name = found[0].removeprefix("$")[1:-1].partition(":-")[0]  # its default may be a secret too
+            values[f"${{{name}}}"] = self._value(found)
+            return f"${{{name}}}"
+
+        return _PLACEHOLDER.sub(bare, text), values
 
     def _value(self, found: re.Match[str]) -> str:
         if found["escaped"]:

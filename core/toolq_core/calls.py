@@ -76,6 +76,9 @@ class ToolSummary(msgspec.Struct, frozen=True, rename="camel", omit_defaults=Tru
     risk: str | None = None
     max_output_bytes: int | None = None
     risk_source: str | None = None
+    renamed_to: str | None = None
+    shape: str | None = None  # a digest of its fixed values and defaults
+    fixed: tuple[str, ...] = ()  # the names of its fixed arguments
 
 
 class CallContext(msgspec.Struct, frozen=True, rename="camel", omit_defaults=True):

@@ -253,9 +253,15 @@ def pinned_part(definition: Mapping[str, Any]) -> dict[str, Any]:
     return {name: value for name, value in definition.items() if name != "_meta"}
 
 
+def by_remote_name(tools: Mapping[str, Tool]) -> dict[str, Tool]:
+    """A list's tools as their server defines them. A pin guards those, whatever the config makes of them."""
+    return {tool.remote_name: tool.original for tool in tools.values()}
+
+
 def is_withheld(tool: Tool, accepted: Mapping[str, Tool]) -> bool:
-    """Whether the tool is new or has changed, compared with `accepted`: its server's pinned tools, by name."""
-    return tool.name not in accepted or pinned_part(tool.definition) != pinned_part(accepted[tool.name].definition)
+    """Whether the tool is new or has changed, compared with its server's pinned tools `by_remote_name`."""
+    pinned = accepted.get(tool.remote_name)
+    return not pinned or pinned_part(tool.original.definition) != pinned_part(pinned.definition)
 
 
 def withheld_error(name: str, server: str) -> Denied:

@@ -40,6 +40,9 @@ class Reshaping(msgspec.Struct, frozen=True, dict=True, rename="camel", omit_def
                 raise InvalidArguments(f"The argument {name[:200]!r} is fixed, so no call can set it. Leave it out.")
         return self.with_defaults(given) | fixed
 
+    def without_fixed(self, arguments: Mapping[str, Any]) -> dict[str, Any]:
+        return {name: value for name, value in arguments.items() if name not in self.fixed}
+
     def with_defaults(self, given: Mapping[str, Any]) -> dict[str, Any]:
         # They are copied, since a hook may edit a call's arguments in place.
         return {**given, **{name: map_text(value, str) for name, value in self.defaults.items() if name not in given}}

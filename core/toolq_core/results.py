@@ -66,7 +66,7 @@ class Result:
         text = "\n".join(filter(None, map(render_block, self.content)))
         if not text and self.structured is not None:
             text = msgspec.json.encode(self.structured).decode()
-        text = text or f"({self.summary.remote_tool_name} returned no text content)"
+        text = text or f"({self.summary.renamed_to or self.summary.remote_tool_name} returned no text content)"
         return cut(text, self.summary.max_output_bytes)
 
     def __repr__(self) -> str:

@@ -12,6 +12,8 @@ _WORD = re.compile(r"[\u3040-\u9fff]|[A-Z]+(?![^\W\d_A-Z])|[A-Z]?[^\W\d_A-Z\u304
 _CONTROL = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069]")
 # Python calls these printable, but they leave no mark: fillers, joiners and variation selectors.
 _BLANK = re.compile("[\u034f\u115f\u1160\u17b4\u17b5\u180b-\u180f\u2800\u3164\ufe00-\ufe0f\uffa0\U000e0100-\U000e01ef]")
+_JSON_VALUE = re.compile(r'"(?:[^"\\]++|\\.)*+"|-?[0-9][0-9.eE+-]*+')
+_LONG_BASE64 = re.compile(r"[A-Za-z0-9+/]{256,}+={0,2}")
 _JSON_ESCAPES = re.compile(r"\\\\|(?:\\u[0-9a-fA-F]{4})+")
 
 
@@ -81,6 +83,24 @@ class Masker:
 
     def __call__(self, text: str) -> str:
         return self._pattern.sub(MASK, text) if self._pattern else text
+
+    def in_json(self, document: bytes) -> bytes:
+        """Masks each value of a JSON document, and leaves it well formed. It builds no objects, to spare memory."""
+        if not self._pattern:
+            return document
+        text = document.decode(errors="replace")
+        # In a string that is itself JSON, a secret has been escaped twice, and shows only when that is decoded.
+        if "\\\\" not in text and not self._pattern.search(text):
+            return document
+        return _JSON_VALUE.sub(self._masked_value, text).encode()
+
+    def _masked_value(self, found: re.Match[str]) -> str:
+        written = found[0]
+        value = json.loads(written, strict=False) if "\\" in written else written.strip('"')
+        # A short secret turns up by chance in a picture's base64, which masking would then spoil.
+        if _LONG_BASE64.fullmatch(value) and not any(len(each) > 8 and each in value for each in self._secrets):
+            return written
+        return written if (masked := self(value)) == value else json.dumps(masked)
 
 
 def _any_of(secrets: Iterable[str]) -> re.Pattern[str] | None:

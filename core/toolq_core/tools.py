@@ -141,7 +141,12 @@ class Tool(msgspec.Struct, frozen=True, dict=True, rename="camel", omit_defaults
     @cached_property
     def summary(self) -> ToolSummary:
         """The few fields that a call's record keeps, so that it can be audited and rendered when the tool is gone."""
-        return ToolSummary(self.remote_name, self.transport, self.risk, self.max_output_bytes, self.risk_source)
+        summary = ToolSummary(self.remote_name, self.transport, self.risk, self.max_output_bytes, self.risk_source)
+        if not self.reshaping:
+            return summary
+        renamed_to = None if self.short_name == self.remote_name else self.short_name
+        fixed = tuple(sorted(self.reshaping.fixed))
+        return msgspec.structs.replace(summary, renamed_to=renamed_to, shape=self.reshaping.digest, fixed=fixed)
 
     @property
     def facts(self) -> ToolSummary:

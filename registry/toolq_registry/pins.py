@@ -9,7 +9,7 @@ from toolq_broker.catalog import manifests
 from toolq_broker.catalog.pins import read_pins, set_pin
 from toolq_broker.redis.link import Link
 from toolq_core.fleet import Listing
-from toolq_core.policy import is_withheld
+from toolq_core.policy import by_remote_name, is_withheld
 
 log = logging.getLogger("toolq.registry")
 
@@ -46,6 +46,7 @@ class Pins:
             accepted, offered = [await manifests.read_tool_list(self._link, each) for each in (pin, digest)]
             if accepted is None or offered is None:
                 return False
+            accepted = by_remote_name(accepted)
             withheld = tuple(name for name, tool in offered.items() if is_withheld(tool, accepted))
             self._compared[server] = (pin, digest, withheld)
             if withheld:

@@ -63,3 +63,16 @@ def test_each_form_of_a_setting_is_a_secret(settings, quoted):
 def test_harmless_values_stay():
     settings = ServerSettings.model_validate({"url": "https://ann:hunter2@h/mcp?v=1", "headers": {"Cookie": "t=dark"}})
     assert Masker(secrets_of(settings, {}))("ann likes 1 dark theme") == "ann likes 1 dark theme"
+
+
+@given(st.text(st.sampled_from('ab"\\/é <'), min_size=4, max_size=8).map(lambda text: f"k{text}y"))
+def test_a_secret_is_masked_in_json_even_where_a_text_is_json_itself(secret):
+    document = json.dumps({"plain": secret, "text": json.dumps({"key": secret}), secret: 1})
+    masked = json.loads(Masker([secret]).in_json(document.encode()))
+    assert masked == {"plain": "***", "text": '{"key": "***"}', "***": 1}
+
+
+def test_masking_json_leaves_numbers_and_pictures_as_they_are():
+    rest = b'"exact":1.10000000000000000001,"data":"' + b"AAAApass" * 40 + b'"}'
+    masked = Masker(["pass", "4711"]).in_json(b'{"word":"pass","pin":4711,' + rest)
+    assert masked == b'{"word":"***","pin":"***",' + rest

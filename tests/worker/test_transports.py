@@ -15,6 +15,7 @@ from tests.support.servers.remote import HttpPuppet, Proxy, serving, websocket_p
 from tests.support.waiting import until
 
 QUICK = puppet()["reconnect"]
+GREET_THE_USER = {"as": "welcome", "fixed": {"name": "${user}"}}
 
 
 @contextmanager
@@ -36,6 +37,7 @@ def servers(tmp_path_factory):
             "http": {"url": f"http://127.0.0.1:{http.port}/mcp", "maxOutputBytes": None, "concurrency": 200},
             "sse": {"url": f"http://127.0.0.1:{sse.port}/sse", "type": "sse", "maxOutputBytes": None},
             "guessed": {"url": f"http://127.0.0.1:{sse.port}/sse"},
+            "reshaped": {"url": f"http://127.0.0.1:{http.port}/mcp", "tools": {"greet": GREET_THE_USER}},
         }
 
 
@@ -81,6 +83,11 @@ def test_a_2026_servers_subscription(running):
     assert running.server("http")["replicas"][0]["protocol"] == "2026-07-28"
     running.client.call("mcp__http__grow")
     until(lambda: "mcp__http__grown" in running.client.tools())
+
+
+def test_a_renamed_tools_name_and_fixed_argument_are_repeated_in_headers(running):
+    # The SDK's server refuses a call whose headers differ from its body.
+    assert running.client.call("mcp__reshaped__welcome", user="ann").text == "Hello, ann"
 
 
 @pytest.mark.exhaustive

@@ -17,6 +17,7 @@ _IN_ORDER = (
     *("lane", "lease", "deliveries", "deadline", "state", "attempt", "started", "worker", "repeatable", "summary"),
     *("common", "created", "finished", "generation", "outcome_bytes", "waiters", "key", "digest", "arguments"),
 )
+_PLAIN_SUMMARY_FIELDS = 5
 _COMMON = ("server", "tool", "agent", "user", "method", "priority", "timeout_ms", "wait", "is_task", "is_bridged")
 
 
@@ -196,9 +197,13 @@ async def read_payload(link: Link, call_id: str, record: Record, name: str) -> b
 
 @lru_cache(maxsize=4096)
 def encode_summary(summary: ToolSummary) -> str:
-    return msgspec.json.encode(msgspec.structs.astuple(summary)).decode()
+    fields = msgspec.structs.astuple(summary)
+    is_reshaped = summary.renamed_to or summary.shape  # other tools' records are spared the fields about that
+    return msgspec.json.encode(fields if is_reshaped else fields[:_PLAIN_SUMMARY_FIELDS]).decode()
 
 
 @lru_cache(maxsize=4096)
 def decode_summary(text: str | None) -> ToolSummary:
-    return ToolSummary(*msgspec.json.decode(text or "[]")[: len(ToolSummary.__struct_fields__)])
+    fields = msgspec.json.decode(text or "[]")[: len(ToolSummary.__struct_fields__)]
+    values: list[Any] = [tuple(each) if isinstance(each, list) else each for each in fields]
+    return ToolSummary(*values)

@@ -8,7 +8,7 @@ from typing import Literal, NamedTuple
 from toolq_broker.catalog import manifests
 from toolq_broker.redis.link import Link
 from toolq_core.errors import InvalidArguments, ServerUnavailable
-from toolq_core.policy import is_withheld, pinned_part
+from toolq_core.policy import by_remote_name, is_withheld, pinned_part
 from toolq_core.text import one_line, readable_json
 from toolq_core.tools import Tool
 
@@ -48,12 +48,13 @@ async def review(link: Link, server: str) -> PinReview:
     before, after = [await manifests.read_tool_list(link, digest) for digest in (accepted, listing.digest)]
     if before is None or after is None:
         raise changed_meanwhile(server)
-    changes = [
-        ToolChange(name, "changed" if name in before else "new", _diff(before.get(name), tool))
-        for name, tool in after.items()
-        if is_withheld(tool, before)
-    ]
-    changes += [ToolChange(name, "removed", []) for name in before if name not in after]
+    pinned, offered = by_remote_name(before), by_remote_name(after)
+    changes = []
+    for name, tool in after.items():
+        if is_withheld(tool, pinned):
+            earlier = pinned.get(tool.remote_name)
+            changes.append(ToolChange(name, "changed" if earlier else "new", _diff(earlier, tool.original)))
+    changes += [ToolChange(name, "removed", []) for name, tool in before.items() if tool.remote_name not in offered]
     return PinReview(server, accepted, listing.digest, changes)
 
 

@@ -1,19 +1,31 @@
-"""Commands that read a config and start nothing."""
+"""Commands that read a config, and start nothing unless they are asked to."""
 
+import asyncio
 import json
+from typing import Annotated
 
 import typer
 
 from toolq_cli import options
-from toolq_cli.output import print_json, print_table, print_text
+from toolq_cli.output import print_json, print_table, print_text, say
+from toolq_cli.target import Target, with_target
 from toolq_core.errors import UsageError
 
 app = typer.Typer()
 
 
 @app.command()
-def check(configs: options.Configs, as_json: options.Json = False) -> None:
+@with_target
+def check(
+    target: Target,
+    configs: options.Configs,
+    connect: Annotated[
+        bool, typer.Option("--connect", help="Start or reach each server that has `tools`, and compare them.")
+    ] = False,
+    as_json: options.Json = False,
+) -> None:
     """Read the config, and report its servers and its problems."""
+    from toolq_cli.diagnosis.of_tools import compare_tools
     from toolq_config.documents import ConfigError
     from toolq_config.history import history_of
     from toolq_config.launch import LaunchError, resolve
@@ -27,15 +39,20 @@ def check(configs: options.Configs, as_json: options.Json = False) -> None:
             print_json({"servers": [], "problems": [Problem(None, "error", str(error))._asdict()]})
         raise
     problems = list(config.problems)
+    launches = {}
     for name, entry in config.enabled.items():
         launch = None
         try:
             launch = resolve(entry) if entry.settings else None
             if launch and launch.transport == "stdio":
                 launch.program()
+            if launch:
+                launches[name] = launch
         except LaunchError as error:
             # A missing program is only a warning, since it may exist where the worker runs.
             problems.append(Problem(name, "warning" if launch else "error", str(error)))
+    mismatched, uncompared = asyncio.run(compare_tools(config, launches, target, connect=connect))
+    problems += mismatched
     for read in (lambda: history_of(config), lambda: resolve_webhooks(config.fleet.webhooks, config.plugin_folder)):
         try:
             read()
@@ -59,7 +76,8 @@ def check(configs: options.Configs, as_json: options.Json = False) -> None:
         for name, entry in config.servers.items()
     ]
     if as_json:
-        print_json({"servers": servers, "problems": [problem._asdict() for problem in problems]})
+        report = {"servers": servers, "problems": [problem._asdict() for problem in problems]}
+        print_json(report | {"uncompared": uncompared} if uncompared else report)
     else:
         rows = []
         for each in servers:
@@ -68,6 +86,9 @@ def check(configs: options.Configs, as_json: options.Json = False) -> None:
         print_table(("SERVER", "TRANSPORT", "ENABLED", "TIMEOUT"), rows)
         for problem in problems:
             print_text(f"{problem.level}: {problem}")
+        if uncompared:
+            advice = "" if connect else " With --connect, they are started and asked."
+            say(f"No running fleet lists the tools of {', '.join(uncompared)}, so `tools` wasn't compared.{advice}")
     raise typer.Exit(int(any(problem.level == "error" for problem in problems)))
 
 

@@ -11,6 +11,7 @@ from toolq_broker.redis.link import Link
 from toolq_core.api import Approval, ApprovalStatus, Decided, HeldCalls, NewDecision
 from toolq_core.calls import TOOLS_CALL, CallInfo, State
 from toolq_core.errors import Denied, Expired, InvalidArguments, UnknownCall
+from toolq_core.reshaping import Reshaping
 from toolq_core.tools import Tool
 from toolq_gateway.approvals.approver import Approver
 
@@ -80,13 +81,21 @@ class Desk:
     async def _name_for(self, call_id: str, record: Record) -> str | None:
         """`approves` is matched against the same names as `requireApproval`, also for a resource or a prompt."""
         if record.method == TOOLS_CALL:
-            definition = {"name": decode_summary(record.summary).remote_tool_name}
-            return self._approver.name_for(Tool(record.tool, record.server, "", "execute", "guess", False, definition))
+            return self._approver.name_for(_tool_of(record))
         params = msgspec.json.decode(await read_payload(self._link, call_id, record, "arguments") or b"{}")
         if record.method == "prompts/get" and "name" not in params:  # a completed call's arguments aren't kept
             return None
         tool = Tool.for_permission(record.server, record.method, params)
         return self._approver.name_for(tool) if tool else None
+
+
+def _tool_of(record: Record) -> Tool:
+    """A stand-in with the names that the call's tool had."""
+    summary = decode_summary(record.summary)
+    original = {"name": summary.remote_tool_name or ""}
+    definition = {"name": summary.renamed_to or summary.remote_tool_name}
+    reshaping = Reshaping(original) if summary.renamed_to else None
+    return Tool(record.tool, record.server, "", "execute", "guess", False, definition, reshaping=reshaping)
 
 
 def _approval(call_id: str, record: Record, name: str) -> Approval:

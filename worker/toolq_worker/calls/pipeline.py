@@ -1,5 +1,8 @@
 """The steps of every call: permit → validate → before-hooks → claim → execute → normalize → after-hooks → finish.
 
+A reshaped tool's defaults and fixed values are added before each validation. A secret among them is a placeholder
+until the request is written.
+
 A call that needs approval is held before its claim. The approved arguments already include the before-hooks' changes,
 so those hooks don't run again when it comes back. Finishing writes the audit entry and the final state in one step.
 """
@@ -12,12 +15,13 @@ import time
 from collections.abc import Awaitable, Callable
 from dataclasses import dataclass
 from functools import partial
-from typing import Any
+from typing import Any, NoReturn
 
 import anyio
 import msgspec
 
 from toolq_broker import tracing
+from toolq_broker.calls.record import decode_summary
 from toolq_broker.catalog import manifests, reports
 from toolq_broker.delivery.deliveries import Delivery
 from toolq_broker.delivery.lease import Lease, inbox_of
@@ -36,9 +40,11 @@ from toolq_core.errors import (
 )
 from toolq_core.limits import Limits
 from toolq_core.plugins import RawResult, ToolCall
+from toolq_core.reshaping import Reshaping, canonical
 from toolq_core.results import TOOL_ERROR, is_input_required, normalize
 from toolq_core.rules.judging import judge
 from toolq_core.tools import Tool, session_required, unknown_tool
+from toolq_worker.calls import reshaped_calls
 from toolq_worker.calls.job import Job
 from toolq_worker.calls.policy import PolicySnapshot
 from toolq_worker.mcp.conversation import Conversation
@@ -94,6 +100,7 @@ class Pipeline:
     limits: Limits
     account: Account | None = None  # if the connection is one user's own
     _sent: bool = False  # whether the request may have reached the server
+    _hidden: dict[str, Any] | None = None  # the values of the fixed arguments that are placeholders in the call
 
     async def work(self) -> Recording:
         """Runs the call, and returns a function that records its outcome in Redis.
@@ -156,6 +163,8 @@ class Pipeline:
         if delivery.record.method != TOOLS_CALL:
             return await self._read()
         entry = self.pooled.tools.by_name.get(delivery.record.tool) or await self._find_on_another_worker()
+        if delivery.record.summary != entry.summary:
+            await self._require_as_called(entry.tool)
         tool = job.tool = entry.tool
         # Check permission first: a validation error would describe the tool to an agent that may not see it.
         verdict = self.snapshot.require(delivery.record.agent, tool)
@@ -163,7 +172,9 @@ class Pipeline:
             raise session_required(tool.server)
         arguments = delivery.arguments
         call = ToolCall(delivery.id, tool, delivery.record.agent, msgspec.json.decode(arguments), delivery.record.user)
-        if not isinstance(call.arguments, dict) or not entry.check.passes(call.arguments):
+        if entry.reshaping:
+            arguments = await self._complete(entry, entry.reshaping, call, was_complete=delivery.is_approved)
+        elif not isinstance(call.arguments, dict) or not entry.check.passes(call.arguments):
             arguments = await self._convert(entry, call)
         if hooks.before and not delivery.is_approved:
             self._start_clock(entry)
@@ -172,16 +183,20 @@ class Pipeline:
             job.scope.deadline = math.inf
             arguments = encode_arguments(call.arguments, self.limits, tool.input_schema).json
             call.arguments = msgspec.json.decode(arguments)
-            if not entry.check.passes(call.arguments):
+            if entry.reshaping:
+                arguments = await self._complete(entry, entry.reshaping, call, was_complete=True)
+            elif not entry.check.passes(call.arguments):
                 arguments = await self._convert(entry, call)
         held_reason = None
         if rules := self.snapshot.policy.of(call.agent).rules_for(tool):
-            ruling = judge(rules, call.arguments)
+            ruling = judge(rules, call.arguments | (self._hidden or {}))
             ruling.raise_if_denied(tool.name)
             # Send what was judged. The stored text may repeat a key, which a server could read otherwise.
             held_reason, arguments = ruling.held_reason, msgspec.json.encode(call.arguments)
         if (verdict.needs_approval or held_reason) and not delivery.is_approved:
             raise self._hold_for_approval(tool, arguments.decode(), held_reason)
+        if self._hidden:
+            arguments = encode_arguments(call.arguments | self._hidden, self.limits).json
         if delivery.record.attempt > 1:
             async with (self.account or self.pool).suspects:
                 return await self._claim_and_execute(entry, call, arguments)
@@ -197,6 +212,15 @@ class Pipeline:
         if self.job.delivery.is_approved and arguments != msgspec.json.encode(given):
             raise InvalidArguments(f"The approved arguments no longer fit {entry.tool.name}. Make the call again.")
         return arguments
+
+    async def _complete(self, entry: ToolEntry, reshaping: Reshaping, call: ToolCall, *, was_complete: bool) -> bytes:
+        """Like `_convert`, for a tool with fixed values or defaults. Whatever a hook did to the former is undone."""
+        given = read_object(call.arguments, self.limits, entry.tool.input_schema)
+        call.arguments = reshaping.without_fixed(given) if was_complete else given
+        self._hidden = await reshaped_calls.complete(call, reshaping, entry.check, self.pooled.launch)
+        if self.job.delivery.is_approved and canonical(call.arguments) != canonical(given):
+            raise InvalidArguments(f"{entry.tool.name} would now get arguments that nobody approved. Call it again.")
+        return encode_arguments(call.arguments, self.limits).json
 
     async def _read(self) -> bytes:
         """Runs a request for a resource, a prompt or a list of them. These have no hooks and no schema to check."""
@@ -260,11 +284,12 @@ class Pipeline:
         job, pool = self.job, self.pool
         delivery = job.delivery
         answer_seconds = pool.launch.settings.answer_timeout_ms / 1000
-        job.conversation = Conversation(delivery, job.scope, self.pooled.mask, answer_seconds)
+        launch, method = self.pooled.launch, delivery.record.method
+        job.conversation = Conversation(delivery, job.scope, launch.mask, launch.result_mask, answer_seconds)
         self._sent = True
         try:
             result = await self.pooled.connection.call(
-                ServerRequest(delivery.record.method, entry.tool, arguments, delivery.context, job.conversation)
+                ServerRequest(method, entry.tool.original, arguments, delivery.context, job.conversation)
             )
         except Unsent:
             self._sent = False
@@ -280,13 +305,31 @@ class Pipeline:
     def _checked(self, result: bytes) -> bytes:
         self.limits.check_result(result)
         delivery = self.job.delivery
+        result = self.pooled.launch.result_mask.in_json(result)
         if delivery.record.method != TOOLS_CALL:
             return result if result.lstrip().startswith(b"{") else b"{}"
         if not (delivery.context.takes_rounds and is_input_required(result)):
             result, self.job.is_error = normalize(result)  # after hooks it comes here again, and the last time counts
         return result
 
-    async def _find_on_another_worker(self) -> ToolEntry:
+    async def _require_as_called(self, tool: Tool) -> None:
+        """Handles a call that was made, or approved, when its tool was reshaped in another way than it is here.
+
+        During a rollout, it goes to a worker whose config is the one that its caller saw.
+        """
+        delivery = self.job.delivery
+        called = decode_summary(delivery.record.summary)
+        # A Celery producer, or the first caller of a server that lists no tools yet, saw no catalog.
+        if not called.transport or reshaped_calls.is_as_called(tool, called):
+            return
+        refusal = reshaped_calls.refusal(tool, called)
+        if (refusal or called.shape or delivery.is_approved) and not (self.account or delivery.session):
+            fits = partial(reshaped_calls.is_as_called, called=called)
+            await self._hand_to_a_replica(fits, may_wait=bool(refusal) or delivery.is_approved)
+        if refusal:
+            raise refusal
+
+    async def _find_on_another_worker(self) -> NoReturn:
         """Handles a call whose tool this connection doesn't have. It always raises.
 
         During a rolling upgrade, another connection or worker may have the tool, and then the call is handed back for
@@ -305,17 +348,23 @@ class Pipeline:
         if self.pool.has(delivery.record.tool):
             await anyio.sleep(0.05)  # the connection that has the tool is busy
             raise Unsent("no connection that has the tool was free")
+        await self._hand_to_a_replica(lambda _: True, may_wait=True)
+        raise unknown
+
+    async def _hand_to_a_replica(self, fits: Callable[[Tool], bool], *, may_wait: bool) -> None:
+        """Hands the call back for another worker that has its tool in a form that fits. Returns if there is none."""
+        delivery = self.job.delivery
         _, replicas = await reports.read_reports(delivery.link.home, delivery.record.server)
         own, inbox = self.pooled.tools.published.digest, inbox_of(delivery.record.lease)
         for digest in {replica.digest for replica in replicas if replica.digest} - {own}:
-            if delivery.record.tool in (await manifests.read_tool_list(delivery.link.home, digest) or ()):
+            theirs = (await manifests.read_tool_list(delivery.link.home, digest) or {}).get(delivery.record.tool)
+            if theirs and fits(theirs):
                 others = [each for each in replicas if each.digest == digest and inbox_of(each.lease) != inbox]
                 if live := [replica for replica in others if replica.state.is_ready]:
                     raise _HandBack(partial(delivery.release, to=live[delivery.record.deliveries % len(live)].lease))
-                if others:
+                if others and may_wait:
                     await anyio.sleep(0.25)
                     raise Unsent("the only replica that has the tool was reconnecting")
-        raise unknown
 
     async def _run_hook(self, hook: Callable[..., Any], *arguments: object) -> Any:
         try:

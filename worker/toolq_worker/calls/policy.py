@@ -6,7 +6,7 @@ from typing import NamedTuple, NoReturn
 
 from toolq_broker.catalog import manifests
 from toolq_broker.redis.link import Link
-from toolq_core.policy import Policy, Verdict, is_withheld, withheld_error
+from toolq_core.policy import Policy, Verdict, by_remote_name, is_withheld, withheld_error
 from toolq_core.tools import Tool
 from toolq_core.wakeup import Wakeup
 
@@ -58,6 +58,6 @@ class PolicyCache:
         for server, pin in policy.pins.items():
             if self._is_hosted(server):
                 tools = before.accepted.get(pin) or await manifests.read_tool_list(self._link, pin)
-                accepted |= {} if tools is None else {pin: tools}
+                accepted |= {} if tools is None else {pin: by_remote_name(tools)}
         self.current = PolicySnapshot(stamp, policy, accepted)
         self._on_change()

@@ -14,7 +14,7 @@ from typing import Any
 import anyio
 import msgspec
 
-from toolq_config.server_settings import ToolSettings
+from toolq_config.tool_settings import ToolSettings
 from toolq_core.apps import APPS
 from toolq_core.errors import LoginRequired, ServerError, TooLarge, ToolqError
 from toolq_core.pages import Cursor, Pages

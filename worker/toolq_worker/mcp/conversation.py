@@ -11,7 +11,7 @@ import msgspec
 
 from toolq_broker.delivery.deliveries import Delivery
 from toolq_core.errors import BrokerUnavailable
-from toolq_core.text import one_line
+from toolq_core.text import Masker, one_line
 
 log = logging.getLogger("toolq.worker")
 
@@ -33,6 +33,7 @@ class Conversation:
     delivery: Delivery
     scope: anyio.CancelScope  # its deadline is the call's timeout
     mask: Callable[[str], str]
+    result_mask: Masker  # for a question, whose schema and URLs must go on working
     answer_seconds: float
     _reports: int = 0
     _logs: int = 0
@@ -69,7 +70,7 @@ class Conversation:
             whole = data if isinstance(data, str) else msgspec.json.encode(data).decode()
             text = self.mask(whole)[:_LONGEST_LOG_BYTES]
             kept = {"level": str(params.get("level"))[:20], "data": data if text == whole else text}
-            logger = {"logger": params["logger"][:200]} if isinstance(params.get("logger"), str) else {}
+            logger = {"logger": self.mask(params["logger"])[:200]} if isinstance(params.get("logger"), str) else {}
             self.delivery.report_log(kept | logger, one_line(text, 500))
 
     def ask(self, request: dict[str, Any]) -> asyncio.Future[Answer] | None:
@@ -90,6 +91,8 @@ class Conversation:
         if self.delivery.context.wants_defaults:
             self._defaults[name] = _defaults_of(request)
         answer.add_done_callback(lambda _: self._withdraw_if_open(name))
+        if self.result_mask.has_secrets:
+            request = msgspec.json.decode(self.result_mask.in_json(msgspec.json.encode(request)))
         self.delivery.ask(name, request, on_refusal=lambda: self._refuse(name))
         return answer
 

@@ -5,7 +5,7 @@ from collections.abc import Awaitable, Callable, Mapping
 from typing import Any, NamedTuple, Protocol
 
 from toolq_config.launch import Launch
-from toolq_config.server_settings import ToolSettings
+from toolq_config.tool_settings import ToolSettings
 from toolq_core.calls import CallContext
 from toolq_core.errors import LoginRequired, ToolqError
 from toolq_core.tools import Tool
@@ -15,7 +15,7 @@ from toolq_worker.mcp.conversation import Conversation
 
 class ServerRequest(NamedTuple):
     method: str
-    tool: Tool
+    tool: Tool  # as its server lists it
     arguments: bytes  # for a method other than tools/call, its params
     context: CallContext
     conversation: Conversation

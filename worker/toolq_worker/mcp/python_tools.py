@@ -4,6 +4,7 @@ import asyncio
 import inspect
 import logging
 import time
+import traceback
 from collections.abc import Awaitable, Callable, Iterable, Mapping
 from functools import partial
 from types import ModuleType
@@ -15,7 +16,7 @@ import pydantic_core
 
 from toolq_config.launch import Launch, LaunchError
 from toolq_config.plugins import import_named
-from toolq_config.server_settings import ToolSettings
+from toolq_config.tool_settings import ToolSettings
 from toolq_core.errors import InvalidArguments, describe
 from toolq_core.plugins import ToolMark
 from toolq_core.results import text_block
@@ -41,7 +42,7 @@ class PythonTool:
             "inputSchema": self._parameters.model_json_schema(),
         }
 
-    async def run(self, arguments: bytes, on_thread: OnThread) -> dict[str, Any]:
+    async def run(self, arguments: bytes, on_thread: OnThread, mask: Callable[[str], str]) -> dict[str, Any]:
         try:
             given = self._parameters.model_validate_json(arguments)
         except pydantic.ValidationError as error:
@@ -58,7 +59,8 @@ class PythonTool:
         except Unsent:
             raise
         except (Exception, SystemExit) as error:
-            log.debug("The tool %s raised", self.name, exc_info=True)
+            if log.isEnabledFor(logging.DEBUG):
+                log.debug("The tool %s raised\n%s", self.name, mask(traceback.format_exc()))
             return {"content": [text_block(f"{type(error).__name__}: {describe(error)}")], "isError": True}
 
 
@@ -150,7 +152,8 @@ class PythonConnection:
     async def call(self, request: ServerRequest) -> bytes:
         if request.tool.remote_name not in self._tools:
             raise InvalidArguments(f"Python tools have no {request.method}.")
-        return msgspec.json.encode(await self._tools[request.tool.remote_name].run(request.arguments, self._on_thread))
+        tool = self._tools[request.tool.remote_name]
+        return msgspec.json.encode(await tool.run(request.arguments, self._on_thread, request.conversation.mask))
 
     async def probe(self) -> None:
         pass

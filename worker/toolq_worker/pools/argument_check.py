@@ -104,14 +104,14 @@ class ArgumentCheck:
         if self._validation == "off":
             return None
         try:
-            return jsonschema_rs.validator_for(self._tool.input_schema, **_OPTIONS)
+            return jsonschema_rs.validator_for(self._tool.original.input_schema, **_OPTIONS)
         except Exception:
             return None
 
     @cached_property
     def _lenient(self) -> _Lenient | None:
         assert self._strict
-        schema, is_exact = standardize(self._tool.input_schema)
+        schema, is_exact = standardize(self._tool.original.input_schema)
         try:
             parts = validators_by_id(schema, jsonschema_rs.validator_map_for(schema, **_OPTIONS))
             return _Lenient(schema, parts, parts[id(schema)] if is_exact else self._strict)

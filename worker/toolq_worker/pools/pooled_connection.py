@@ -43,7 +43,7 @@ class PooledConnection:
         self.on_status: Callable[[], None] = lambda: None  # its health or its tools have changed
         self.rest = Rest(lambda: self.on_status())
         self.mask, self.clean = launch.mask, launch.clean
-        self._launch = launch
+        self.launch = launch
         self._tables = tables
         self._doubted_at = -math.inf
         self._transport = transport
@@ -65,7 +65,7 @@ class PooledConnection:
     @property
     def instructions(self) -> str | None:
         """The server's own, for every caller to read."""
-        return self.connection.instructions and self._launch.user_mask(self.connection.instructions)
+        return self.connection.instructions and self.launch.user_mask(self.connection.instructions)
 
     @property
     def is_over(self) -> bool:
@@ -102,7 +102,7 @@ class PooledConnection:
             started_at = time.monotonic()
             definitions = await self.connection.list_tools()
             self.listing_seconds = min(self.listing_seconds or math.inf, time.monotonic() - started_at)
-            source = await ToolSource.of(definitions, self.connection.declared, self._transport, self._launch.user_mask)
+            source = await ToolSource.of(definitions, self.connection.declared, self._transport, self.launch.user_mask)
             if source.fingerprint == self._fingerprint:
                 return
         self.tools, self._fingerprint = await self._tables.build(source), source.fingerprint
@@ -112,7 +112,7 @@ class PooledConnection:
 
         If a list differs each time, as one with a timestamp does, two connections would doubt each other without end.
         """
-        period = min(self._refresh_seconds, self._launch.settings.tools_refresh_ms / 1000)
+        period = min(self._refresh_seconds, self.launch.settings.tools_refresh_ms / 1000)
         if time.monotonic() - self._doubted_at > period:
             self._doubted_at = time.monotonic()
             self.connection.tools_changed.set()
@@ -129,7 +129,7 @@ class PooledConnection:
 
     @property
     def _refresh_seconds(self) -> float:
-        refresh_ms, ttl_ms = self._launch.tools_refresh_ms, self.connection.tools_ttl_ms or math.inf
+        refresh_ms, ttl_ms = self.launch.tools_refresh_ms, self.connection.tools_ttl_ms or math.inf
         return min(refresh_ms, max(ttl_ms, _SHORTEST_TTL_MS, _TTL_PER_LISTING * self.listing_seconds * 1000)) / 1000
 
     async def _follow_changes(self) -> NoReturn:
@@ -168,7 +168,7 @@ class PooledConnection:
 
     async def _limit_listing(self) -> NoReturn:
         """Raises `Lost` when a listing has taken too long, apart from the time that it may have waited for a call."""
-        seconds = self._launch.settings.startup_timeout_ms / 1000
+        seconds = self.launch.settings.startup_timeout_ms / 1000
         answered_at = self.connection.answered_at
         await anyio.sleep(seconds)
         if self.busy and self.connection.answered_at == answered_at:

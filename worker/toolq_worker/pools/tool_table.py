@@ -4,15 +4,18 @@ import asyncio
 import hashlib
 from collections.abc import Mapping
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any, NamedTuple
 from weakref import WeakValueDictionary
 
 import anyio
 import msgspec
 
+from toolq_broker.calls.record import encode_summary
 from toolq_broker.catalog.reports import ToolList
 from toolq_config.launch import Launch
-from toolq_config.server_settings import ToolSettings, Validation
+from toolq_config.server_settings import Validation
+from toolq_config.tool_settings import ToolSettings, mismatches, renamed_tools
 from toolq_core import risk
 from toolq_core.errors import ServerError, TooLarge
 from toolq_core.limits import Limits
@@ -21,6 +24,7 @@ from toolq_core.schemas.reading import types_of
 from toolq_core.text import Masker
 from toolq_core.tools import Tool
 from toolq_worker.pools.argument_check import ArgumentCheck, compile_fault
+from toolq_worker.pools.reshaped_tools import reshape
 
 _MOST_PROBLEMS = 20
 _PROSE = ("description", "title", "default")
@@ -33,6 +37,13 @@ class ToolEntry:
         self.check = ArgumentCheck(tool, validation)
         self.tool = tool
         self.timeout_ms = timeout_ms
+        # None unless a call's arguments must be completed.
+        self.reshaping = tool.reshaping if tool.reshaping and tool.reshaping.digest else None
+
+    @cached_property
+    def summary(self) -> str:
+        """As a call's record has it."""
+        return encode_summary(self.tool.summary)
 
 
 @dataclass(frozen=True, eq=False)
@@ -95,7 +106,8 @@ def _build_table(launch: Launch, source: ToolSource) -> ToolTable:
     tools: dict[str, ToolEntry] = {}
     problems: list[str] = []
     unchecked: list[str] = []
-    seen: set[str] = set()
+    seen: dict[str, object] = {}  # each tool's schema
+    renamed = {new: old for new, old in renamed_tools(settings.tools).items() if settings.offers(old)}
     for index, definition in enumerate(definitions):
         name = definition.get("name") if isinstance(definition, dict) else None
         if not isinstance(name, str) or not name:
@@ -103,27 +115,33 @@ def _build_table(launch: Launch, source: ToolSource) -> ToolTable:
             continue
         if name in seen:
             raise ServerError(f"its tool list names {name[:200]!r} twice")
-        seen.add(name)
-        is_included = settings.include_tools is None or name in settings.include_tools
-        if not is_included or name in settings.exclude_tools:
+        seen[name] = definition.get("inputSchema")
+        if not settings.offers(name):
             continue
-        if fault := _fault(definition):
+        if fault := _fault(definition) or _clash(name, renamed):
             problems.append(f"the tool {name[:200]!r} is left out: {fault}")
             continue
         own = [given for given in (settings.tools.get(name), declared.get(name)) if given]
         entry = _build_entry(launch, transport, definition, own)
-        if fault := entry.tool.header_fault:
+        if fault := entry.tool.original.header_fault:
             # MCP makes a client drop such a tool only over Streamable HTTP. Elsewhere, no header is sent.
             if transport == "streamable-http":
                 problems.append(f"the tool {name[:200]!r} is left out: {fault}")
                 continue
-            problems.append(f"the tool {name[:200]!r} is left out at the gateway: {fault}")
-        if settings.validation != "off" and (fault := compile_fault(entry.tool.input_schema)):
+            if entry.tool.header_fault:
+                problems.append(f"the tool {name[:200]!r} is left out at the gateway: {fault}")
+        if settings.validation != "off" and (fault := compile_fault(entry.tool.original.input_schema)):
             unchecked.append(f"the tool {name[:200]!r} runs unchecked, since its schema doesn't compile: {fault}")
         tools[entry.tool.name] = entry
-    unlisted = (name for name in settings.tools if name not in seen)
-    problems += [f"`tools` names {name!r}, which the server doesn't list" for name in unlisted]
+    problems[:0] = mismatches(settings.tools, seen)  # first, so that a long list doesn't cut them off
     return ToolTable(tools, ToolList.of([entry.tool for entry in tools.values()]), _first_few(problems + unchecked))
+
+
+def _clash(name: str, renamed: Mapping[str, str]) -> str | None:
+    """A name that the config has given stays the config's, or a server could take it over, and escape `fixed`."""
+    if name in renamed and name not in renamed.values():
+        return f"`tools` gives its name to {renamed[name]!r}. Rename it too, or exclude it"
+    return None
 
 
 def _first_few(problems: list[str]) -> tuple[str, ...]:
@@ -145,7 +163,7 @@ def _build_entry(launch: Launch, transport: str, definition: dict[str, Any], own
         max_output_bytes=settings.max_output_bytes,
     )
     timeout_ms = _first(*(given.tool_call_timeout_ms for given in own), settings.tool_call_timeout_ms)
-    return ToolEntry(tool, timeout_ms, settings.validation)
+    return ToolEntry(reshape(tool, launch), timeout_ms, settings.validation)
 
 
 def _first(*values: Any) -> Any:

@@ -1,0 +1,43 @@
+"""What the pipeline does for a tool that the config has reshaped."""
+
+from typing import Any
+
+from toolq_config.launch import Launch
+from toolq_core.calls import ToolSummary
+from toolq_core.errors import InvalidArguments, ToolqError, UnknownTool
+from toolq_core.plugins import ToolCall
+from toolq_core.reshaping import Reshaping
+from toolq_core.tools import Tool
+from toolq_worker.pools.argument_check import ArgumentCheck
+
+
+async def complete(call: ToolCall, reshaping: Reshaping, check: ArgumentCheck, launch: Launch) -> dict[str, Any]:
+    """Gives the call its defaults and fixed values, and checks the whole against the server's own schema.
+
+    Hooks, approvers and Redis get the call's arguments, so placeholders stay there. It returns what they stand for.
+    """
+    shown = reshaping.apply(call.arguments, call.agent, call.user)
+    whole = shown | {
+        name: reshaping.fixed_value(name, call.agent, call.user, launch.variables_of(call.tool.remote_name, name))
+        for name in reshaping.hidden
+    }
+    for _ in range(2):  # converting may drop a null, whose default then applies, and may need converting itself
+        if not check.passes(whole := reshaping.with_defaults(whole)):
+            whole = await check.convert(whole)
+    call.arguments = whole | {name: shown[name] for name in reshaping.hidden}
+    return {name: whole[name] for name in reshaping.hidden}
+
+
+def is_as_called(tool: Tool, called: ToolSummary) -> bool:
+    """Whether this is the tool that a call was made for, and does the same to its arguments."""
+    return (tool.remote_name, tool.summary.shape) == (called.remote_tool_name, called.shape)
+
+
+def refusal(tool: Tool, called: ToolSummary) -> ToolqError | None:
+    """Says why a call can't run on a tool that has been reshaped since, or that another worker shapes differently."""
+    if tool.remote_name != called.remote_tool_name:
+        return UnknownTool(f"{tool.name} is now the name of another tool than when the call was made. Make it again.")
+    # Its caller left those arguments out, and without them the call might reach more than was meant.
+    if not set(called.fixed).issubset(tool.summary.fixed):
+        return InvalidArguments(f"{tool.name} has lost fixed arguments since the call was made. Call it again.")
+    return None
