@@ -17,6 +17,7 @@ from toolq_config.urls import check_url, transport_of_url
 from toolq_config.values import Block
 from toolq_config.variables import has_placeholder, misspelt_user_secrets_in, refuse_user_secrets
 from toolq_core.limits import Limits, Retention
+from toolq_core.names import SCRIPTS_SERVER
 from toolq_core.policy import Policy
 
 _LONGEST_NAME = 128
@@ -121,6 +122,12 @@ def load(paths: Sequence[Path]) -> Config:
     except ValueError as error:
         raise ConfigError(f"{error}.") from None
     servers = {name: _validate(name, draft, problems) for name, draft in drafts.items()}
+    if settings.scripts:
+        if SCRIPTS_SERVER in servers:
+            raise ConfigError(f"`scripts` adds a server named {SCRIPTS_SERVER!r}, and the config has one. Rename that.")
+        servers[SCRIPTS_SERVER] = ServerEntry(
+            SCRIPTS_SERVER, _folder_of(paths[0]), True, "python", settings.scripts.server
+        )
     problems += [Problem(None, "warning", doubt) for doubt in agents.doubts(settings, policy, servers)]
     if not servers and not settings.plugins and not settings.skills:
         problems.append(Problem(None, "warning", "No server is configured. List them under `mcpServers`"))

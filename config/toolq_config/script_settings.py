@@ -4,8 +4,10 @@ from typing import Annotated
 
 from pydantic import Field
 
+from toolq_config.server_settings import Reconnect, ServerSettings
 from toolq_config.values import Block, Count, Milliseconds
 from toolq_core.limits import MIB, QueueLimits
+from toolq_core.risk import Risk
 
 
 class ScriptSettings(Block):
@@ -29,3 +31,24 @@ class ScriptSettings(Block):
     queue_timeout_ms: Milliseconds = QueueLimits().queue_timeout_ms
     """How long a new script may wait for a worker."""
     max_queued: Count = QueueLimits().max_queued
+    risk: Risk = "execute"
+    """The risk of the tool `run` itself. Each step is judged by its own tool's."""
+
+    @property
+    def server(self) -> "ScriptServerSettings":
+        own = self.model_dump(
+            by_alias=True, include={"concurrency", "tool_call_timeout_ms", "queue_timeout_ms", "max_queued"}
+        )
+        # If it can't start, a package or the key is missing, and trying again won't help.
+        fixed = {"python": "toolq_worker.scripts.server:server", "reconnect": Reconnect(enabled=False)}
+        return ScriptServerSettings.model_validate(own | fixed | {"scripts": self})
+
+
+class ScriptServerSettings(ServerSettings):
+    """The server that a `scripts` block stands for."""
+
+    scripts: ScriptSettings
+
+    @property
+    def is_resumable(self) -> bool:
+        return True

@@ -288,6 +288,11 @@ class ServerSettings(Block):
         return any(name.lower() == "authorization" for name in self.headers)
 
     @property
+    def is_resumable(self) -> bool:
+        """Whether its calls save checkpoints, from which another worker goes on after a crash."""
+        return False
+
+    @property
     def queue_limits(self) -> limits.QueueLimits:
         return limits.QueueLimits(max(1, round(self.queue_timeout_ms)), self.max_queued, bool(self.sessions))
 

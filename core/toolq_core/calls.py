@@ -1,6 +1,7 @@
 """A call: what its caller asks for, the states that it goes through, and what is on record about it."""
 
 import fnmatch
+import hashlib
 import math
 import os
 import re
@@ -26,6 +27,11 @@ current_call: ContextVar[str | None] = ContextVar("current_call", default=None)
 def new_id() -> str:
     """A random id in the shape of a UUID, as Celery's are. It is several times quicker to make than with `uuid4`."""
     return as_uuid(os.urandom(16).hex())
+
+
+def step_id(parent: str, number: int) -> str:
+    """The id of a call's step. They are numbered from 1, and any worker that sends one gives it the same id."""
+    return as_uuid(hashlib.sha256(f"step {number} of {parent}".encode()).hexdigest())
 
 
 def as_uuid(digits: str) -> str:
@@ -157,6 +163,7 @@ class CallRequest(msgspec.Struct):
     owner: str | None = None  # the MCP session that alone may answer the call's questions
     id: str = msgspec.field(default_factory=new_id)
     resent_after_ms: int | None = None  # the age of an earlier sending of this request, which may have got through
+    parent: str | None = None  # the call that makes this one, as a step of its own work
 
     @property
     def method(self) -> str:

@@ -55,22 +55,22 @@ class Runtime:
         self.queues: frozenset[str] = frozenset()  # Celery's thread reads it
         self._config = config
         self._only = only
-        self._link = Link(address)
-        self.listings = Listings(self._link)
-        self._leases = Leases(self._link, config.fleet.lease_ms / 1000, warden.set_last_task)
-        self.logins = Logins(Vault(self._link), self._leases.inbox)
+        self.link = Link(address)
+        self.listings = Listings(self.link)
+        self._leases = Leases(self.link, config.fleet.lease_ms / 1000, warden.set_last_task)
+        self.logins = Logins(Vault(self.link), self._leases.inbox)
         self.watcher = ConfigWatcher(config)
-        self.policies = PolicyCache(self._link, self._hosts, self._on_new_policy)
+        self.policies = PolicyCache(self.link, self._hosts, self._on_new_policy)
         self.reporter = Reporter(self._leases.home, name, lambda *report: self.partitions.note_report(*report))
         self._stopping = asyncio.Event()
         self._first_heartbeat = anyio.CancelScope()
         self._grace = anyio.CancelScope()
 
     async def run(self, ready: Callable[[], object]) -> None:
-        async with aclosing(self._link), aclosing(self._leases), anyio.create_task_group() as self._tasks:
+        async with aclosing(self.link), aclosing(self._leases), anyio.create_task_group() as self._tasks:
             with self._first_heartbeat:  # an upgrade may hold it up for as long as an old worker lives
                 await self._leases.home.renew()
-                await placement.settle_count(self._link, self._config.fleet.partitions)
+                await placement.settle_count(self.link, self._config.fleet.partitions)
             if self._first_heartbeat.cancelled_caught:
                 return
             self._servers = ServerHost(self, self.reporter, self._tasks)
@@ -108,7 +108,7 @@ class Runtime:
 
     @property
     def has_celery(self) -> bool:
-        return self._link.celery is not None
+        return self.link.celery is not None
 
     @property
     def slots(self) -> int:
@@ -126,7 +126,7 @@ class Runtime:
         self._stopping.set()
 
     async def revoke(self, call_ids: Collection[str], *, terminate: bool) -> None:
-        await asyncio.gather(*(control.cancel(self._link, each, spare_running=not terminate) for each in call_ids))
+        await asyncio.gather(*(control.cancel(self.link, each, spare_running=not terminate) for each in call_ids))
 
     def pool_changed(self, server: str) -> None:
         self.reporter.changed(server)
@@ -144,7 +144,7 @@ class Runtime:
         ready()
         async with anyio.create_task_group() as tasks:
             tasks.start_soon(keep_running, "Reloading the config", self.watcher.run, self._apply)
-            report = partial(keep_reporting, self._link, "worker", self.name, lambda: self.watcher.refusal)
+            report = partial(keep_reporting, self.link, "worker", self.name, lambda: self.watcher.refusal)
             tasks.start_soon(keep_running, "Reporting on the config", report)
             tasks.start_soon(keep_running, "Following the plugins", self._plugins.follow_services)
             await self._stopping.wait()

@@ -149,8 +149,14 @@ class RedisBackend:
         if info.error is None or arguments is None:
             why = f"is {info.state}" if info.error is None else "has no stored arguments"
             raise InvalidArguments(f"Call {call_id} {why}, so it can't be retried.", call_id=call_id)
+        if stored.steps:
+            raise InvalidArguments(
+                f"Call {call_id} is a script, and a retry would repeat the steps that it had begun. "
+                f"See `toolq show {call_id}`, and run a script for what remains.",
+                call_id=call_id,
+            )
         timeout = stored.timeout_ms and stored.timeout_ms / 1000
-        options = CallOptions(timeout=timeout, priority=stored.priority, user=stored.user)
+        options = CallOptions(timeout=timeout, priority=stored.priority, session=stored.session_name, user=stored.user)
         request = CallRequest(info.agent, info.tool, arguments.decode(), options)
         again = await prepare(self.catalog, request, is_retry=True)
         again = again._replace(session=stored.session, key_mark=stored.key_mark, retry_of=call_id, retried_by=by)

@@ -51,7 +51,7 @@ async def prepare(catalog: LiveCatalog, request: CallRequest, *, is_retry: bool 
         if submission.queue_limits.has_sessions and not submission.session and not is_retry:
             raise session_required(submission.tool.server)
     except ToolqError as refusal:
-        await audit_refusal(catalog, agent, name, request.arguments, refusal, user, request.options.key)
+        await audit_refusal(catalog, agent, name, request.arguments, refusal, user, request.options.key, request.parent)
         await mention_key_holder(catalog, agent, request.options.key, refusal, user)
         raise
     return submission
@@ -77,13 +77,14 @@ async def audit_refusal(
     refusal: ToolqError,
     user: str | None = None,
     key: object = None,
+    parent: str | None = None,
 ) -> None:
     arguments = None
     with suppress(ToolqError):
         arguments = encode_arguments(given, catalog.manifest.limits)
     tool = catalog.current.tools.get(name)
     with suppress(BrokerUnavailable):
-        await submit.audit_refusal(catalog.link, refusal, name, tool, agent, user, arguments, key)
+        await submit.audit_refusal(catalog.link, refusal, name, tool, agent, user, arguments, key, parent)
 
 
 def _submission(catalog: LiveCatalog, request: CallRequest, tool: Tool) -> Submission:

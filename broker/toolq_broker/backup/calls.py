@@ -19,6 +19,7 @@ from toolq_broker.redis.link import Link
 from toolq_broker.storage.retained import decode_entries
 from toolq_core.calls import TOOLS_CALL, State
 from toolq_core.limits import QueueLimits
+from toolq_core.names import SCRIPTS_SERVER
 
 _AT_ONCE = 250
 _SMALL_BYTES = 8192
@@ -26,7 +27,7 @@ _NUMBERS = ("deadline", "attempt", "started", "created", "finished", "generation
 # These tie a call to the old fleet's queues, workers, clients or layout.
 _LEFT_BEHIND = (
     *("lane", "lease", "deliveries", "standby", "waiters", "rate_ms", "repeatable", "epoch", "common", "apart"),
-    *("outcome_bytes", "is_unpublished", "is_bridged", "delayed_until"),
+    *("outcome_bytes", "is_unpublished", "is_bridged", "delayed_until", "is_kept", "is_woken", "has_news"),
 )
 _IN_RECORD = ("arguments", "context", "continuation", "approved")
 _HALTED = "The fleet was restored from a backup, and the workflow may have gone on since, so it ends here."
@@ -163,7 +164,8 @@ async def _read_call(
             return SavedCall(call_id, names | unknown)
         values = {name: fields.pop(name).encode() for name in _IN_RECORD if name in fields}
         for name in record.apart:
-            if " " not in name:  # its questions are asked again if it runs again
+            # Its questions are asked again if it runs again, and it never goes on from a checkpoint.
+            if " " not in name and name != "checkpoint":
                 values[name] = await large_values.read(link, link.keys.payload_key(call_id, name))
         if record.state.final:
             values["outcome"] = outcome or await large_values.read(link, link.keys.outcome + call_id)
@@ -179,8 +181,10 @@ def _as_saved(
     call = SavedCall(call_id, fields, values)
     if not record.finished:
         call.fingerprint = fingerprint(record) if record.key else None
-        if record.state is State.RUNNING:
-            call.is_repeatable = "repeatable" in fields
+        if record.checkpoints:  # the old fleet may have made later steps, which the backup lacks
+            fields["state"] = State.RUNNING
+        elif record.state is State.RUNNING:
+            call.is_repeatable = "repeatable" in fields and record.server != SCRIPTS_SERVER
         elif not record.session:
             call.is_repeatable = record.method != TOOLS_CALL or old.is_repeatable(record.tool)
     for name in _LEFT_BEHIND:

@@ -1,16 +1,32 @@
 -- Cancels a call in any open state.
 -- Given: id, by? (an operator, for the audit trail), spare_running? (leave the call alone if it is running),
---   revoked_ms? (for how long to remember an unknown id, if less than a day).
--- Changes: settles the call as cancelled, and tells its worker. An unknown id is marked as revoked.
--- Replies: the call's state afterwards, or nil if it is unknown.
+--   revoked_ms? (for how long to remember an unknown id, if less than a day), lets_go? (it is a step that its parent is
+--   done with).
+-- Changes: settles the call as cancelled, and tells its worker. An unknown id is marked as revoked. A step that
+--   is let go of starts its retention.
+-- Replies: the call's state afterwards, and the numbers of the steps that it keeps, with spaces; nil if it is unknown.
 -- needs: calls/lib/settle calls/lib/revoking
+
+local function let_go(call)
+  call.is_kept = nil
+  if call.is_unpublished then
+    save(call)
+  elseif call.is_unsent then
+    call.is_unsent = nil
+    set_member(key.outbox, call.id, false)
+    retire(call, #save(call), now)
+  end
+end
 
 local function run(request)
   local call = load(request.id)
   if not call then
     return revoke(request.id, math.min(request.revoked_ms or 86400000, retention().keys_ms))
   end
-  if OPEN[call.state] and not (request.spare_running and call.state == 'running') then
+  if request.lets_go and call.is_kept then
+    let_go(call)
+  end
+  if OPEN[call.state] and not (request.spare_running and (call.state == 'running' or call.steps)) then
     if request.by then
       audit_action(about(call, {type = 'call_cancelled', by = request.by}), call.id)
     end
@@ -19,5 +35,5 @@ local function run(request)
       tell_worker(call.lease, 'cancel', call.id)
     end
   end
-  return call.state
+  return FINAL[call.state] and call.kept_steps and call.state .. ' ' .. call.kept_steps or call.state
 end

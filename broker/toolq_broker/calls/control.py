@@ -2,6 +2,7 @@
 
 import asyncio
 from collections.abc import Iterable, Mapping
+from contextlib import suppress
 
 import msgspec
 
@@ -11,8 +12,8 @@ from toolq_broker.partitions import placement
 from toolq_broker.redis import large_values
 from toolq_broker.redis.link import Link
 from toolq_broker.redis.sender import doubting
-from toolq_core.calls import State, new_id
-from toolq_core.errors import Overloaded
+from toolq_core.calls import State, new_id, step_id
+from toolq_core.errors import BrokerUnavailable, Overloaded
 from toolq_core.loops import silence
 from toolq_core.text import one_line
 
@@ -21,13 +22,39 @@ async def cancel(
     link: Link, call_id: str, *, spare_running: bool = False, by: str | None = None, revoked_ms: int | None = None
 ) -> State | None:
     """Returns the call's state afterwards, or None if it has no record. A Celery message with that id won't run."""
+    reply = await _cancel(link, call_id, spare_running=1 if spare_running else None, by=by, revoked_ms=revoked_ms)
+    if not reply:
+        return None
+    state, *steps = reply.split()
+    if steps:
+        with suppress(BrokerUnavailable):  # the outbox does it too, a moment later
+            await let_go_of_steps(link, call_id, map(int, steps))
+    return State(state.decode())
+
+
+async def let_go_of_steps(link: Link, parent: str, numbers: Iterable[int]) -> None:
+    """Cancels those that are open or on their way, and starts the retention of those that have ended."""
+
+    async def let_go(call_id: str) -> None:
+        await placement.of_call(link.home, call_id)  # so that only its own partition is asked
+        await _cancel(link.home, call_id, lets_go=1)
+
+    await asyncio.gather(*(let_go(step_id(parent, number)) for number in numbers))
+
+
+async def _cancel(link: Link, call_id: str, **fields: object) -> bytes | None:
     # On a Cluster, a call that has no record yet may come to any partition, so none may wait for another to be asked.
     known = placement.known_place(link, call_id)
     links = [known] if known else await placement.in_use(link)
-    fields = {"id": call_id, "spare_running": 1 if spare_running else None, "by": by, "revoked_ms": revoked_ms}
     with doubting(f"call {call_id} was cancelled"):
-        found = await placement.first_to_answer({each.run("calls/cancel", **fields): each for each in links})
-    return State(found[1].decode()) if found else None
+        asked = {each.run("calls/cancel", id=call_id, **fields): each for each in links}
+        found = await placement.first_to_answer(asked)
+    return found[1] if found else None
+
+
+async def wake(link: Link, call_id: str) -> bool:
+    """Tells a call that one of its steps has ended. Returns whether the call is open."""
+    return bool(await (await placement.of_call(link.home, call_id)).run("calls/wake", id=call_id))
 
 
 def cancel_soon(link: Link, call_id: str) -> None:

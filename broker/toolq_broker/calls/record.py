@@ -47,6 +47,8 @@ class Record(msgspec.Struct, omit_defaults=True, kw_only=True):
     retry_of: str | None = None
     retried_by: str | None = None  # who made this retry
     parent: str | None = None  # the call that made this one, as a step of its own work
+    is_kept: bool = False  # its parent has yet to save what it made of the outcome, so retention doesn't start
+    session_name: str | None = None  # of a script, for its steps
 
     # What a Celery message adds.
     is_task: bool = False
@@ -74,6 +76,10 @@ class Record(msgspec.Struct, omit_defaults=True, kw_only=True):
     worker: str | None = None
     started: int | None = None
     cut_short: list[dict[str, Any]] = []  # each attempt that was sent again: its `worker`, `started` and `ended`
+    steps: int = 0  # how many it has begun; `step_id` gives their ids
+    kept_steps: str = ""  # the numbers of those that it has yet to let go of, with spaces between
+    checkpoints: int = 0  # how many times it has been saved
+    is_woken: bool = False  # it has waited for its steps, and goes on in the same attempt
     held_at: int | None = None
     held_digest: str | None = None
     held_reason: str | None = None

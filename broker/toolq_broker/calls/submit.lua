@@ -2,6 +2,7 @@
 -- Given: id, call (the caller's fields of its record), arguments, context?, max_queued, fingerprint? (with a key or a
 --   retry), is_prepaid? (don't charge the rates), by? (who retries), resent_after_ms?, earlier_ms? (how much
 --   earlier it was sent to another gateway). With code, the client has refused the call and only reports that.
+--   A step has step, with the fields of `AsStep` in submit.py.
 -- Changes: writes the record, queues the call or hands it over, and marks `retry_of` as retried. Audits a refusal.
 -- Replies: 'accepted'; {'existing', the earlier call with this id, key or retry_of}; {'unknown', id} if an earlier
 --   sending may have run and been forgotten; {'full', id}; or {error code, id, message, seconds until a retry or nil}.
@@ -33,6 +34,8 @@ end
 local function may_be_forgotten(request)
   local age_ms = (request.resent_after_ms or 0) + (request.earlier_ms or 0)
   return age_ms > 0 and now - age_ms <= usage().forgotten_until
+    -- A step's worker may have been frozen since, while another one sent the step and let go of it.
+    or request.step and request.step.saved_at <= usage().forgotten_until
 end
 
 -- The caller may have lost the MCP session that made the call, so its present one gets the call's questions.
@@ -86,7 +89,9 @@ local function run(request)
   end
 
   code, message, retry_after = charge(call, request)
-  if code then
+  if code and request.step and retry_after and retry_after * 1000 <= request.step.patience_ms then
+    return {code, call.id, message, tostring(retry_after)}  -- it will be sent again, so this isn't its end
+  elseif code then
     return refuse(call, request, code, message, retry_after)
   end
   attach_payloads(call, request)

@@ -18,13 +18,21 @@ from toolq_core.arguments import Arguments
 from toolq_core.calls import CallRequest, ToolSummary, checked_key, milliseconds, new_id
 from toolq_core.errors import BrokerUnavailable, Expired, KeyConflict, Overloaded, ToolqError, error_class
 from toolq_core.limits import QueueLimits
-from toolq_core.names import LONGEST_NAME, caller_scope, checked_name
+from toolq_core.names import LONGEST_NAME, SCRIPTS_SERVER, caller_scope, checked_name
 from toolq_core.policy import AgentPolicy
 from toolq_core.text import one_line
 from toolq_core.tools import Tool
 
 _LONGEST_AUDITED = 8192
 _FINGERPRINT_LENGTH = 8  # as in lib/idempotency.lua
+
+
+class AsStep(NamedTuple):
+    """What a worker adds when it submits a step for the call that it runs."""
+
+    saved_at: int  # when Redis last confirmed that the parent is this worker's
+    is_only_one: bool  # no other step is open, so this one takes its parent's place under maxPending
+    patience_ms: int  # if a limit refuses it for no longer than this, it will be sent again
 
 
 class Submission(NamedTuple):
@@ -40,6 +48,7 @@ class Submission(NamedTuple):
     retried_by: str | None = None
     is_prepaid: bool = False  # it is part of a larger request, which the agent's rate has been charged for
     agent_policy: AgentPolicy | None = None
+    as_step: AsStep | None = None
 
     @property
     def summary(self) -> ToolSummary | None:
@@ -74,6 +83,9 @@ async def submit(link: Link, call: Submission, notify: str | None) -> tuple[str,
         waiters=notify,
         retry_of=call.retry_of,
         retried_by=call.retried_by,
+        parent=request.parent,
+        is_kept=call.as_step is not None,
+        session_name=session_for_steps(call.tool.server, options.session),
     )
     payloads: dict[str, Parts] = {"arguments": (call.arguments.json,)}
     if request.context:
@@ -92,6 +104,7 @@ async def submit(link: Link, call: Submission, notify: str | None) -> tuple[str,
             max_queued=call.queue_limits.max_queued,
             by=call.retried_by,
             earlier_ms=request.resent_after_ms or None,
+            step=call.as_step and call.as_step._asdict(),
             **charged,
         )
     except Unanswered as error:
@@ -129,6 +142,7 @@ async def audit_refusal(
     user: str | None,
     arguments: Arguments | None,
     key: object,
+    parent: str | None = None,
 ) -> None:
     """Audits a call that was refused before it was submitted, and gives the error the id that it is audited under."""
     error.call_id = new_id()
@@ -140,6 +154,7 @@ async def audit_refusal(
         summary=encode_summary(tool.summary) if tool else None,
         digest=arguments.digest if arguments else None,
         key_mark=key_mark(key) if isinstance(key, str) else None,
+        parent=parent,
     )
     start = arguments.json[:_LONGEST_AUDITED] if arguments else None
     await link.run("calls/submit", id=error.call_id, call=record.as_given(), arguments=start, code=error.code)
@@ -183,6 +198,11 @@ def fingerprint(record: Record) -> str:
     """Tells whether a call that repeats a key has the same tool and arguments."""
     digest = hashlib.sha1(f"{record.tool}{record.digest}".encode(), usedforsecurity=False).digest()
     return b64encode(digest)[:_FINGERPRINT_LENGTH].decode()
+
+
+def session_for_steps(server: str, name: object) -> str | None:
+    """A script's record has its session's name, since each server that a step calls has its own digest of that."""
+    return checked_name("session", name) if name is not None and server == SCRIPTS_SERVER else None
 
 
 def session_digest(agent: str | None, name: object, server: str, user: str | None = None) -> str:

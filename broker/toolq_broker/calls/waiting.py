@@ -13,6 +13,8 @@ async def describe(link: Link, call_id: str, manifest: Manifest) -> str | None:
         return None
     if record.state is State.HELD:
         return f"Call {call_id} waits for a person's approval."
+    if record.state is State.WAITING:
+        return f"Call {call_id} waits for its steps. It has begun {record.steps}."
     if record.questions:
         return f"Server {record.server!r} waits for the answer to its question."
     if record.state is State.RUNNING:

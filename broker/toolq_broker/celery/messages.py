@@ -9,7 +9,7 @@ import msgspec
 
 from toolq_broker import tracing
 from toolq_broker.calls.record import Record
-from toolq_broker.calls.submit import fingerprint, key_digest, key_mark, session_digest
+from toolq_broker.calls.submit import fingerprint, key_digest, key_mark, session_digest, session_for_steps
 from toolq_broker.redis.large_values import Parts
 from toolq_core.arguments import NotAnObject, encode_arguments, encode_value
 from toolq_core.backend import Json
@@ -67,6 +67,7 @@ def read_message(stored: bytes, server: str, queue_limits: QueueLimits, limits: 
         if headers.get("task") != TASK_NAME:
             raise ValueError(f"its task is {headers.get('task')!r}, and this queue runs only {TASK_NAME}")
         _read_call(headers, args, kwargs, limits, message)
+        message.call.session_name = session_for_steps(server, kwargs.get("session"))
         if queue_limits.has_sessions and kwargs.get("session") is not None:
             message.call.session = session_digest(message.call.agent, kwargs["session"], server, message.call.user)
     except _UNREADABLE as error:

@@ -1,10 +1,11 @@
-"""Which keys the stored credentials are under, and moving them all to the first one."""
+"""Which keys the stored credentials and checkpoints are under, and moving them all to the first one."""
 
 import asyncio
 from collections import Counter
 from contextlib import aclosing, suppress
 from enum import Enum, auto
 
+from toolq_broker.credentials import checkpoints
 from toolq_broker.credentials.keyring import Keyring, Undecryptable
 from toolq_broker.credentials.vault import Action, Vault, VaultEntry
 
@@ -18,7 +19,14 @@ class UnderKey(Enum):
 
 
 async def count_by_key(vault: Vault) -> Counter[UnderKey]:
-    return Counter((await _survey(vault)).values())
+    counts, keyring = Counter((await _survey(vault)).values()), vault.keyring
+    async for call_id, record, sealed in checkpoints.stored(vault.link):
+        try:
+            checkpoints.unseal(keyring, call_id, record, sealed)
+            counts[UnderKey.FIRST if keyring.is_under_first_key(sealed) else UnderKey.OTHER] += 1
+        except Undecryptable:
+            counts[UnderKey.UNKNOWN] += 1
+    return counts
 
 
 async def is_key_foreign(vault: Vault) -> bool:
@@ -43,6 +51,16 @@ async def rotate(vault: Vault, *, by: str) -> int:
         changed = await _encrypt_anew(vault, due.pop(), {"type": "key_rotated", "by": by})
     for start in range(0, len(due), _AT_ONCE):
         changed += sum(await asyncio.gather(*(_encrypt_anew(vault, each) for each in due[start : start + _AT_ONCE])))
+    return changed + await _rotate_checkpoints(vault)
+
+
+async def _rotate_checkpoints(vault: Vault) -> int:
+    keyring, changed = vault.keyring, 0
+    async for call_id, record, sealed in checkpoints.stored(vault.link):
+        if not keyring.is_under_first_key(sealed):
+            with suppress(Undecryptable):
+                anew = checkpoints.seal(keyring, call_id, record, checkpoints.unseal(keyring, call_id, record, sealed))
+                changed += await checkpoints.replace(vault.link, call_id, record, anew)
     return changed
 
 

@@ -1,6 +1,6 @@
 -- Lets a worker start a call. The worker sends nothing to the server until this replies 1.
 -- Given: id, lease, delivery, worker, policy (its stamp), repeatable?, summary? (if the record's differs), rate_ms?,
---   and for a session's call its session and connection_id.
+--   is_woken? (it goes on in the same attempt), and for a session's call its session and connection_id.
 -- Changes: queued -> running. Counts the attempt and the server's rate, marks the session as used, and emits an event.
 -- Replies: 1; or 0 if the call has ended or is paused, or the delivery, lease, policy or connection id is stale.
 -- needs: calls/lib/layout calls/lib/policy calls/lib/rate delivery/lib/workers storage/lib/logs
@@ -32,12 +32,16 @@ local function run(request)
   if not is_read or lease ~= request.lease or delivery ~= digits[request.delivery] or not is_live(lease) then
     return 0
   end
-  local state, attempt, _, _, _, summary, common, rest = unpack_claim(packed, middle)
+  local state, attempt, started, _, _, summary, common, rest = unpack_claim(packed, middle)
   local call = commons[common].__index
   if state ~= 'queued' or not may_start(call, request) then
     return state == 'running' and 1 or 0
   end
-  attempt = numbers[attempt] + 1
+  attempt = numbers[attempt]
+  if not request.is_woken then
+    attempt, started = attempt + 1, digits[now]
+    append(LOGS.events, id, start_event(call, worker, attempt))
+  end
   if request.connection_id then
     redis.call('HSET', key.session .. request.session, 'used', 1)
   end
@@ -46,8 +50,7 @@ local function run(request)
     enter_window(now + request.rate_ms + RATE_MARGIN_MS, rate_entry(entry))
   end
   local claim =
-    pack_claim('running', digits[attempt], digits[now], worker, request.repeatable, request.summary or summary, common)
+    pack_claim('running', digits[attempt], started, worker, request.repeatable, request.summary or summary, common)
   write_record(id, packed:sub(1, middle - 1) .. claim .. packed:sub(rest))
-  append(LOGS.events, id, start_event(call, worker, attempt))
   return 1
 end

@@ -79,14 +79,18 @@ class Delivery:
         self.arguments = arguments or b""
         return arguments is not None
 
-    async def claim(self, tool: Tool, policy: str) -> bool:
-        """Asks Redis whether the call may go to its server. `policy` is the stamp of the policy that allowed it."""
+    async def claim(self, tool: Tool, policy: str, *, is_resumable: bool = False) -> bool:
+        """Asks Redis whether the call may go to its server. `policy` is the stamp of the policy that allowed it.
+
+        A call that `is_resumable` saves a checkpoint before each effect, so it too is sent again after a crash.
+        """
         summary = encode_summary(tool.summary)
         claimed = await self._step(
             "delivery/claim",
             worker=self.worker,
             # Never repeat a session's call: the crash also destroyed the session's state.
-            repeatable=(tool.repeatable and not self.session) or None,
+            repeatable=(tool.repeatable and not self.session) or is_resumable or None,
+            is_woken=self.record.is_woken or None,
             summary=None if summary == self.record.summary else summary,
             policy=policy,
             rate_ms=self.record.rate_ms,

@@ -1,7 +1,8 @@
 -- Stores the result or the error of a call that a worker holds.
 -- Given: id, lease, delivery, and either outcome (the result in Celery's format) and is_error?; or code, message,
 --   worker, summary?, retry_after?, upstream?, unsent? (the server never got it, so the attempt doesn't count).
--- Changes: settles the call as completed or failed. An interrupted call only keeps the result, and audits that.
+-- Changes: settles the call as completed or failed; or as interrupted, if its checkpoint is of no use. A call that was
+--   interrupted before only keeps the result, and audits that.
 -- Replies: the call's state, or nil if the delivery is stale.
 -- needs: calls/lib/settle
 
@@ -22,11 +23,12 @@ local function run(request)
   if not is_holder(call, request) then
     return
   elseif OPEN[call.state] then
-    if request.unsent and call.state == 'running' then
+    if request.unsent and call.state == 'running' and not call.steps then
       call.attempt = call.attempt - 1
     end
     if request.code then
-      request.state, call.worker = 'failed', call.worker or request.worker
+      request.state = request.code == 'interrupted' and call.steps and 'interrupted' or 'failed'
+      call.worker = call.worker or request.worker
       call.summary = call.summary or request.summary
     elseif request.is_error then
       note_tool_error(call)

@@ -34,7 +34,9 @@ local function release(request)
     abandon(call, request.cause)
     return call.state
   end
-  if call.state == 'running' then
+  if call.state == 'running' and call.steps then
+    call.is_woken = true  -- its steps may have run, so the attempt stands, and goes on
+  elseif call.state == 'running' then
     call.attempt = call.attempt - 1
   end
   call.note = request.note or call.note

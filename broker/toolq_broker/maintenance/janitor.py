@@ -8,7 +8,8 @@ from typing import TYPE_CHECKING, NoReturn
 
 from anyio import create_task_group, to_thread
 
-from toolq_broker.calls.record import read_payload, read_record
+from toolq_broker.calls import control
+from toolq_broker.calls.record import Record, read_payload, read_record
 from toolq_broker.calls.records import read_life_ms, read_outcome
 from toolq_broker.redis.link import BULK_BYTES, Link
 from toolq_broker.redis.replication import Needs
@@ -23,6 +24,7 @@ if TYPE_CHECKING:
 log = logging.getLogger("toolq")
 
 _SENT_AT_ONCE = 64
+_OTHER_PARTITION_SECONDS = 5.0
 
 
 class Janitor:
@@ -61,21 +63,34 @@ class Janitor:
 
     async def _send_or_leave(self, call_id: str) -> None:
         try:
-            if await self._send(call_id):
-                await self._link.run("maintenance/outbox_sent", id=call_id)
+            record = await self._read(call_id)
+            is_kept = record is not None and await self._tell_relatives(call_id, record)
+            if not record or await self._send(call_id, record):
+                await self._link.run("maintenance/outbox_sent", id=call_id, is_kept=is_kept or None)
         except BrokerUnavailable as error:
             log.warning("What follows call %s was not sent, and will be tried again: %s", call_id, error)
 
-    async def _send(self, call_id: str) -> bool:
-        """Sends what a script couldn't: an outcome to Celery's waiters, and the next step of a workflow."""
-        link = self._link
+    async def _read(self, call_id: str) -> Record | None:
         try:
-            record = await read_record(link, call_id)
+            return await read_record(self._link, call_id)
         except BrokerUnavailable:
             raise
         except ToolqError:  # its record is damaged
-            return True
-        if not record:
+            return None
+
+    async def _tell_relatives(self, call_id: str, record: Record) -> bool:
+        """Lets go of an ended call's steps, or wakes its parent. Returns whether an open parent keeps it."""
+        try:
+            async with asyncio.timeout(_OTHER_PARTITION_SECONDS):
+                await control.let_go_of_steps(self._link, call_id, map(int, record.kept_steps.split()))
+                return record.is_kept and await control.wake(self._link, record.parent or "")
+        except TimeoutError:
+            raise BrokerUnavailable("The partition of its parent, or of one of its steps, doesn't answer.") from None
+
+    async def _send(self, call_id: str, record: Record) -> bool:
+        """Sends what a script couldn't: an outcome to Celery's waiters, and the next step of a workflow."""
+        link = self._link
+        if not (record.is_bridged or record.is_unpublished or record.has_payload("continuation")):
             return True
         if not (celery := link.celery) or (record.is_bridged and not link.address.celery):
             raise BrokerUnavailable("It came from Celery, and this process has no TOOLQ_CELERY_URL.")

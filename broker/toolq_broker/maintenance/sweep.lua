@@ -1,7 +1,7 @@
 -- Does a bounded share of the work that falls due with time. Any number of processes may run it at once.
 -- Given: nothing.
--- Changes: unparks lanes, recovers an expired lease, expires overdue calls, queues scheduled and delayed ones, and ends
---   those that follow a final call.
+-- Changes: unparks lanes, recovers an expired lease, expires overdue calls, queues scheduled, delayed and waiting
+--   ones, and ends those that follow a final call.
 -- Replies: {1 if there may be more to do at once, else 0; 1 if something waits in the outbox, else 0}.
 -- needs: delivery/lib/lease_end calls/lib/parking maintenance/lib/following
 
@@ -41,6 +41,8 @@ local function handle_due_call(call)
     abandon(call, DIED)  -- recovery missed it, because its lease's set was damaged
   elseif call.state == 'running' then
     set_member(key.open, id, digits[now + 60000])  -- the worker enforces its timeout
+  elseif call.state == 'waiting' then
+    wake(call)
   elseif call.deadline <= now then
     expire(call)
   elseif call.state == 'scheduled' then

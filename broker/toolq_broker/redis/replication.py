@@ -40,12 +40,13 @@ class Needs(Enum):
 NEEDS_OF_SCRIPT = dict.fromkeys(
     ("calls/submit", "delivery/claim", "delivery/finish", "calls/decide", "credentials/write"), Needs.MINIMUM
 )
+NEEDS_OF_SCRIPT["delivery/checkpoint"] = Needs.MINIMUM
 NEEDS_OF_SCRIPT |= dict.fromkeys(
     (
         *("calls/answer", "calls/await", "calls/cancel", "calls/close_session", "celery/adopt"),
         *("delivery/ask", "delivery/hold", "delivery/release", "maintenance/take_outbox"),
         *("catalog/pin", "catalog/publish", "catalog/push", "operate/pause", "partitions/copy", "partitions/place"),
-        "operate/dismiss",
+        *("operate/dismiss", "calls/wake", "credentials/replace_checkpoint"),
     ),
     Needs.HEALTHY,
 )

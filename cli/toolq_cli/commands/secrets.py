@@ -48,7 +48,7 @@ async def remove(target: Target, name: SecretName, user: Owner, by: options.By =
 @app.command()
 @with_target
 async def rotate(target: Target, by: options.By = None) -> None:
-    """Encrypt every login and secret under the first key in TOOLQ_SECRET_KEY, so that the others can be dropped."""
+    """Encrypt every login, secret and open script under the first key in TOOLQ_SECRET_KEY, so the others can go."""
     from toolq_broker.credentials import rotation
     from toolq_broker.credentials.vault import Vault
 

@@ -238,7 +238,9 @@ class Dispatcher:
 
     async def _record(self, job: Job, recording: Recording) -> None:
         delivery = job.delivery
-        has_outbox = delivery.record.is_bridged or delivery.record.has_payload("continuation")
+        record = delivery.record
+        has_relatives = record.kept_steps or (record.is_kept and delivery.link.partition is not None)
+        has_outbox = record.is_bridged or has_relatives or record.has_payload("continuation")
         try:
             job.state = await recording()
             self.ends[job.state] += 1

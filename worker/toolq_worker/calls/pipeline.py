@@ -48,7 +48,7 @@ from toolq_worker.calls import reshaped_calls
 from toolq_worker.calls.job import Job
 from toolq_worker.calls.policy import PolicySnapshot
 from toolq_worker.mcp.conversation import Conversation
-from toolq_worker.mcp.interface import Lost, ServerRequest, Unsent
+from toolq_worker.mcp.interface import Lost, ServerRequest, Suspended, Unsent
 from toolq_worker.plugins import Hooks
 from toolq_worker.pools.pool import ServerPool
 from toolq_worker.pools.pooled_connection import PooledConnection
@@ -139,6 +139,8 @@ class Pipeline:
             return self._failure(Timeout("The call ran past its timeout, and was cancelled. Allow it more time."))
         except _HandBack as hand_back:
             return hand_back.step
+        except Suspended as suspended:
+            return suspended.recorded
         except Unsent as unsent:
             return self._after_unsent(unsent)
         except Lost as lost:
@@ -176,7 +178,7 @@ class Pipeline:
             arguments = await self._complete(entry, entry.reshaping, call, was_complete=delivery.is_approved)
         elif not isinstance(call.arguments, dict) or not entry.check.passes(call.arguments):
             arguments = await self._convert(entry, call)
-        if hooks.before and not delivery.is_approved:
+        if hooks.before and not delivery.is_approved and not delivery.record.checkpoints:
             self._start_clock(entry)
             for before in hooks.before:
                 await self._run_hook(before, call)
@@ -242,7 +244,8 @@ class Pipeline:
         return _HandBack(partial(self.job.delivery.hold, tool, held, life_ms, reason))
 
     async def _claim(self, entry: ToolEntry) -> None:
-        if not self.pooled.is_open or not await self.job.delivery.claim(entry.tool, self.snapshot.stamp):
+        stamp, is_resumable = self.snapshot.stamp, self.pool.launch.settings.is_resumable
+        if not self.pooled.is_open or not await self.job.delivery.claim(entry.tool, stamp, is_resumable=is_resumable):
             raise Unsent("its worker let it go")
         self.job.started_at = time.time()
         self._start_clock(entry)
@@ -370,7 +373,7 @@ class Pipeline:
         try:
             value = hook(*arguments)
             return await value if inspect.isawaitable(value) else value
-        except (ToolqError, Unsent, Lost):
+        except (ToolqError, Unsent, Lost, Suspended):
             raise
         except (Exception, SystemExit) as error:
             name = getattr(hook, "__qualname__", type(hook).__name__)

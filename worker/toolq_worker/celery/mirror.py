@@ -225,6 +225,7 @@ def _send_end(send: Any, job: Job) -> None:
             {"exception": job.error.code if job.error else job.state.value, "traceback": None},
         )
     else:
-        kind, fields = "task-retried", {"exception": "returned to its queue", "traceback": None}
+        why = "waits for its steps" if job.state is State.WAITING else "returned to its queue"
+        kind, fields = "task-retried", {"exception": why, "traceback": None}
     # The name is repeated for a Flower that missed the task's start, or has forgotten it.
     send(kind, uuid=job.delivery.id, name=_name(job), timestamp=job.ended_at, **fields)

@@ -5,8 +5,9 @@ from collections.abc import Awaitable, Callable, Mapping
 from typing import Any, NamedTuple, Protocol
 
 from toolq_config.launch import Launch
+from toolq_config.server_settings import ToolSettings
 from toolq_config.tool_settings import ToolSettings
-from toolq_core.calls import CallContext
+from toolq_core.calls import CallContext, State
 from toolq_core.errors import LoginRequired, ToolqError
 from toolq_core.tools import Tool
 from toolq_core.wakeup import Wakeup
@@ -54,6 +55,16 @@ def refused_secret(launch: Launch) -> LoginRequired:
 
 class Lost(Exception):
     """The request may have reached the server, and no answer will come."""
+
+
+class Suspended(Exception):
+    """The call has saved a checkpoint and gone back to Redis, where it waits for its steps."""
+
+    def __init__(self, state: State | None) -> None:
+        self.state = state
+
+    async def recorded(self) -> State | None:
+        return self.state
 
 
 class ReconnectNow(Exception):

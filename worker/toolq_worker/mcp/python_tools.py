@@ -6,14 +6,16 @@ import logging
 import time
 import traceback
 from collections.abc import Awaitable, Callable, Iterable, Mapping
+from contextlib import AbstractAsyncContextManager
 from functools import partial
 from types import ModuleType
-from typing import Any, get_type_hints
+from typing import Any, NamedTuple, get_type_hints
 
 import msgspec
 import pydantic
 import pydantic_core
 
+from toolq_broker.redis.link import Link
 from toolq_config.launch import Launch, LaunchError
 from toolq_config.plugins import import_named
 from toolq_config.tool_settings import ToolSettings
@@ -108,8 +110,16 @@ class Toolbox:
             watcher.set()
 
 
-def _load_toolbox(launch: Launch) -> Toolbox:
+class OwnConnection(NamedTuple):
+    """What `python:` names in place of functions, if the server makes its own `Connection`."""
+
+    open: Callable[[Launch, Link], AbstractAsyncContextManager[Connection]]
+
+
+def _load_toolbox(launch: Launch) -> Toolbox | OwnConnection:
     found = import_named(launch.settings.python or "", launch.folder)
+    if isinstance(found, OwnConnection):
+        return found
     functions: Iterable[Any] = [found] if callable(found) else found
     if isinstance(found, ModuleType) or not isinstance(functions, Iterable):
         functions = [member for _, member in inspect.getmembers(found) if hasattr(member, "toolq_tool")]
@@ -160,11 +170,19 @@ class PythonConnection:
 
 
 async def dial_python(
-    launch: Launch, toolbox: Toolbox | None, threads: ToolThreads, use: Callable[[Connection], Awaitable[None]]
+    launch: Launch,
+    link: Link,
+    toolbox: Toolbox | None,
+    threads: ToolThreads,
+    use: Callable[[Connection], Awaitable[None]],
 ) -> None:
     limit = launch.settings.concurrency * launch.settings.connection_bounds.max
     # An import can hang too. It may take one more thread, so that the tools stay listed when all of theirs are hung.
-    toolbox = toolbox or await threads.run(partial(_load_toolbox, launch), limit + 1)
+    loaded = await threads.run(partial(_load_toolbox, launch), limit + 1) if toolbox is None else toolbox
+    if isinstance(loaded, OwnConnection):
+        async with loaded.open(launch, link) as own:
+            return await use(own)
+    toolbox = loaded
     connection = PythonConnection(toolbox, partial(threads.run, limit=limit))
     toolbox.watchers.append(connection.tools_changed)
     try:

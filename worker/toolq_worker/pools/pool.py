@@ -49,6 +49,7 @@ class PoolOwner(Protocol):
 
     name: str
     limits: Limits
+    link: Link
     warden: Warden
     logins: Logins
     reporter: Reporter
@@ -73,7 +74,7 @@ class ServerPool:
         self._changed = partial(worker.pool_changed, launch.name)
         self._must_start = at_startup and settings.fail_on_startup_error
         dial: Dial = (
-            partial(dial_python, launch, toolbox, threads)
+            partial(dial_python, launch, worker.link, toolbox, threads)
             if launch.transport == "python"
             else Dialer(launch, worker.warden, lambda: worker.limits, self._log, worker.logins.of(launch))
         )

@@ -38,7 +38,8 @@ local function key_holder(call, request)
 end
 
 local function excess(call, quota, request)
-  if quota.pending > 0
+  -- A call's only open step takes its place under maxPending, or parents could keep all their steps out.
+  if quota.pending > 0 and not (request.step and request.step.is_only_one)
     and open_counts[counts_by_common[call.common].calls] + (request.pending_elsewhere or 0) >= quota.pending then
     return 'The agent has ' .. quota.pending .. ' open calls, which is its maxPending.', 1000
   elseif quota.count == 0 or request.is_prepaid then

@@ -1,6 +1,6 @@
 -- Ends a call. Every final state is reached through `end_call`, which stores the outcome and tells the waiters.
 -- needs: calls/lib/accounting calls/lib/idempotency calls/lib/payloads calls/lib/rate calls/lib/waiters
--- needs: storage/lib/eviction
+-- needs: calls/lib/waking storage/lib/eviction
 
 local function outcome_head(id, state)
   local status = state == 'completed' and 'SUCCESS' or state == 'cancelled' and 'REVOKED' or 'FAILURE'
@@ -53,7 +53,8 @@ local function note_failure(call, ending)
   local message = ending.message
   call.state, call.code = ending.state, ending.code
   if call.attempt > 0 then
-    message = message .. (message:find('[.!?]$') and '' or '.') .. ' The tool may have run.'
+    message = message .. (message:find('[.!?]$') and '' or '.')
+      .. (call.steps and ' `toolq show ' .. call.id .. '` lists its steps.' or ' The tool may have run.')
   end
   return failure_head(call.id, call.state, call.code, message) .. '}', message
 end
@@ -78,6 +79,9 @@ local function end_call(call, ending)
   if not outcome then
     outcome, message = note_failure(call, ending)
   end
+  if call.apart then
+    detach(call, 'checkpoint')
+  end
   local name, is_staged = key.outcome .. id, outcome[1]
   call.outcome_bytes = is_staged and store(name, outcome) or string_cost(#outcome)
   local packed = account_for(call, not message and outcome, message)
@@ -86,7 +90,7 @@ local function end_call(call, ending)
   -- The outbox has what a script can't send. That needs the outcome, so retention starts only after it.
   local is_unpublished = is_staged and (count_listeners(name)[2] or 0) > 0
   local is_unsent = is_unpublished or call.is_bridged or call.continuation
-    or call.apart and call.apart.continuation
+    or call.has_others and (call.is_kept or call.kept_steps or has_apart(call, 'continuation'))
   if is_unsent then
     call.is_unsent, call.is_unpublished, packed = true, is_unpublished or nil, nil
   end
@@ -99,7 +103,12 @@ local function end_call(call, ending)
   packed = save(call, packed)
 
   if is_unsent then
-    set_member(key.outbox, id, digits[now])
+    -- On a Cluster, the parent may be in another partition. Then a janitor wakes it.
+    local parent = call.is_kept and load(call.parent)
+    set_member(key.outbox, id, digits[parent and not is_unpublished and now + KEPT_CHECK_MS or now])
+    if parent then
+      wake(parent)
+    end
   else
     retire(call, #packed, now)
   end

@@ -5,7 +5,7 @@
 -- needs: calls/lib/layout calls/lib/lanes calls/lib/open_counts redis/lib/indexes storage/lib/usage
 
 local FINAL = {completed = true, failed = true, cancelled = true, interrupted = true}
-local OPEN = {scheduled = true, queued = true, held = true, running = true}
+local OPEN = {scheduled = true, queued = true, held = true, running = true, waiting = true}
 
 local function payload_key(id, name)
   return key.payload .. name .. ':' .. id
@@ -26,7 +26,7 @@ local OPEN_CALL_BYTES = 480
 local USER_BYTES, USER_NAME_COPIES = 600, 7
 
 local function other_bytes(call)
-  return #(call.context or '') + #(call.approved or '') + #(call.continuation or '')
+  return #(call.context or '') + #(call.approved or '') + #(call.continuation or '') + #(call.kept_steps or '')
     + (call.apart and bytes_apart(call) or 0)
 end
 

@@ -30,7 +30,8 @@ local function limits_of_user(agent, user)
 
   -- The same for both limits. The request is one for calls/lib/admit.
   function limits.excess(open_calls, request)
-    if pending > 0 and open_calls + (request.user_pending_elsewhere or 0) >= pending then
+    if pending > 0 and open_calls + (request.user_pending_elsewhere or 0) >= pending
+      and not (request.step and request.step.is_only_one) then
       return "The user '" .. user .. "' has " .. pending
         .. " open calls, which is the agent's perUser.maxPending.", 1000
     elseif request.user_rate_refusal then

@@ -10,13 +10,14 @@ local function abandon(call, cause)
   elseif call.repeatable ~= true then
     settle(call, {
       state = 'interrupted', code = 'interrupted',
-      message = 'The outcome is unknown: ' .. cause .. '. Check its effects, then `toolq retry` it if need be.',
+      message = 'The outcome is unknown: ' .. cause
+        .. (call.steps and '.' or '. Check its effects, then `toolq retry` it if need be.'),
     })
   elseif call.attempt >= MAX_ATTEMPTS then
     fail(call, 'server_error',
       'All ' .. MAX_ATTEMPTS .. ' attempts were cut short; in the last, ' .. cause .. '. See `toolq logs`.')
   else
-    call.cut_short = call.cut_short or {}
+    call.cut_short, call.is_woken = call.cut_short or {}, nil
     table.insert(call.cut_short, {worker = call.worker or nil, started = call.started or now, ended = now})
     set_deadline(call, now + call.wait)
     requeue(call)

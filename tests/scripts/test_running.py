@@ -1,0 +1,282 @@
+"""What a script can do, what its caller is told, and its limits."""
+
+import psutil
+import pytest
+
+import toolq
+from tests.support.harness import Fleet, puppet
+from tests.support.scripts import failure_of, run, start_with_scripts, step_of, submit, value_of, waiting_at
+from tests.support.waiting import until
+
+LIMITS = {
+    "concurrency": 1,
+    "cpuMs": 400,
+    "memoryBytes": 32_000_000,
+    "maxSteps": 30,
+    "maxStepsAtOnce": 10,
+    "stateBytes": 1_000_000,
+    "outputBytes": 10_000,
+}
+AGENTS = {
+    "default": {"allow": ["*"]},
+    "careful": {"allow": ["*"], "deny": ["mcp__p__crash"], "requireApproval": ["mcp__p__act"]},
+    "single": {"allow": ["*"], "maxPending": 1},
+    "per-user": {"allow": ["*"], "perUser": {"maxPending": 1}},
+    "paced": {"allow": ["*"], "rate": "3/s"},
+}
+
+
+@pytest.fixture(scope="module")
+def running(tmp_path_factory, redis_server):
+    servers = {
+        "p": puppet(),
+        "fragile": puppet(),
+        "stateful": puppet(sessions=True),
+        "brief": puppet(maxOutputBytes=20),
+    }
+    with Fleet(tmp_path_factory.mktemp("fleet"), redis_server) as shared:
+        yield start_with_scripts(shared, servers, scripts=LIMITS, agents=AGENTS)
+        shared.check_logs()
+
+
+def gathering(tags):
+    return f"""
+        import asyncio
+        replies = await asyncio.gather(*[call("mcp__p__echo", {{"tag": tag}}) for tag in {tags}])
+        [reply["structured"]["arguments"]["tag"] for reply in replies]
+    """
+
+
+@pytest.mark.cluster_too
+def test_the_last_expression_is_the_result(running):
+    code = """
+        total = 0
+        for order in [17, 18]:
+            reply = await call("mcp__p__echo", {"order": order})
+            total += reply["structured"]["arguments"]["order"]
+        {"total": total, "failed": reply["is_error"]}
+    """
+    result = run(running.client, code)
+    assert result.text == '{"total":35,"failed":false}'
+    assert result.structured == {"result": {"total": 35, "failed": False}}
+
+
+def test_what_it_prints_follows_its_result(running):
+    assert run(running.client, "print('so far', 1)\n2").text == "2\nPrinted:\nso far 1"
+
+
+def test_a_script_reads_a_text_that_is_cut_for_models(running):
+    code = "len((await call('mcp__brief__echo', {'word': 'x' * 500}))['text'])"
+    assert value_of(run(running.client, code)) > 500
+
+
+def test_a_step_is_a_call_of_the_same_agent_and_user(running):
+    script = submit(running.client_of("careful"), "await call('mcp__p__echo')", user="ana")
+    script.result()
+    [entry] = running.audit(parent=script.id)
+    assert (entry["agent"], entry["user"], entry["tool"]) == ("careful", "ana", "mcp__p__echo")
+    assert step_of(running, script, 1).info().parent == script.id
+
+
+def test_a_step_is_in_the_session_of_its_script(running):
+    with running.client.session() as session:
+        session.call("mcp__stateful__echo", {"tag": "outside"})
+        value_of(run(session, "await call('mcp__stateful__echo', {'tag': 'inside'})"))
+    calls = [entry for entry in running.journal("tools/call") if entry["params"]["arguments"].get("tag")]
+    pids = {entry["params"]["arguments"]["tag"]: entry["pid"] for entry in calls}
+    assert pids["inside"] == pids["outside"]
+
+
+def test_gathered_steps_run_side_by_side(running):
+    code = """
+        import asyncio
+        replies = await asyncio.gather(call("mcp__p__wait", {"tag": "left"}), call("mcp__p__wait", {"tag": "right"}))
+        [reply["text"] for reply in replies]
+    """
+    script = submit(running.client, code)
+    until(lambda: running.runs("left") and running.runs("right"))
+    running.release("right")
+    running.release("left")
+    assert value_of(script.result()) == ["released left", "released right"]
+
+
+def test_try_call_gathers_with_partial_failures(running):
+    code = """
+        import asyncio
+        replies = await asyncio.gather(*[try_call("mcp__p__" + name) for name in ["echo", "crash"]])
+        [reply["error"] and [reply["error"]["code"], reply["error"]["may_have_run"]] for reply in replies]
+    """
+    assert value_of(run(running.client_of("careful"), code)) == [None, ["denied", False]]
+
+
+def test_a_denied_step_raises_and_is_audited(running):
+    script = submit(running.client_of("careful"), "await call('mcp__p__' + 'crash')")
+    assert failure_of(script.result())["error"].startswith("RuntimeError: denied: ")
+    assert [entry["code"] for entry in running.audit(parent=script.id)] == ["denied"]
+
+
+def test_an_interrupted_step_raises_and_is_not_retried(running):
+    result = run(running.client, "await call('mcp__fragile__crash', {'tag': 'crashed'})")
+    assert failure_of(result)["error"].startswith("RuntimeError: interrupted: ")
+    assert "1 mcp__fragile__crash, line 1: interrupted, and may have run" in result.text
+    assert running.runs("crashed") == 1
+
+
+def test_an_error_gives_the_line_the_steps_and_what_was_printed(running):
+    code = """
+        for number in range(3):
+            await call("mcp__p__echo")
+            print("did", number)
+        1 / (number - 2)
+    """
+    assert run(running.client, code).text.splitlines() == [
+        "Line 4: ZeroDivisionError: division by zero",
+        *("Steps:", "1-3 mcp__p__echo, line 2: completed"),
+        *("Printed:", "did 0", "did 1", "did 2"),
+    ]
+
+
+def test_a_call_that_is_never_awaited_is_an_error(running):
+    result = run(running.client, "forgotten = [call('mcp__p__echo', {'tag': 'forgotten'})]\n1")
+    assert "never awaited" in failure_of(result)["error"]
+    assert not running.runs("forgotten")
+
+
+@pytest.mark.cluster_too
+def test_a_script_that_waits_for_an_approval_holds_no_slot(running):
+    script = submit(running.client_of("careful"), "await call('mcp__p__act', {'tag': 'approved'})\n'done'")
+    until(lambda: script.state() == "waiting" and step_of(running, script, 1).state() == "held")
+    assert value_of(run(running.client, "1 + 1")) == 2  # the worker has one slot
+    step_of(running, script, 1).approve()
+    assert value_of(script.result()) == "done"
+    assert script.info().attempt == 1
+
+
+def test_waiting_does_not_count_towards_the_timeout(running):
+    assert value_of(run(running.client, "await call('mcp__p__act', {'sleep': 1.2})\n1", timeout=1)) == 1
+
+
+def test_a_sleeping_script_is_woken(running):
+    code = "import asyncio, time\nbefore = time.time()\nawait asyncio.sleep(0.3)\ntime.time() - before"
+    assert value_of(run(running.client, code)) >= 0.3
+
+
+def test_a_timeout_names_the_steps(running):
+    with pytest.raises(toolq.Timeout, match="1 mcp__p__echo, line 2: completed") as raised:
+        run(running.client, "import asyncio\nawait call('mcp__p__echo')\nawait asyncio.sleep(60)", timeout=30)
+    assert raised.value.may_have_run
+
+
+def test_a_retry_does_not_repeat_steps(running):
+    script = submit(running.client, "import asyncio\nawait call('mcp__p__echo')\nawait asyncio.sleep(60)", timeout=30)
+    until(lambda: script.state() == "failed")
+    with pytest.raises(toolq.InvalidArguments, match="would repeat the steps"):
+        script.retry()
+
+
+def test_a_key_runs_a_script_once(running):
+    for _ in range(2):
+        value_of(run(running.client, "await call('mcp__p__echo', {'tag': 'keyed'})", key="once"))
+    assert running.runs("keyed") == 1
+
+
+@pytest.mark.cluster_too
+def test_cancelling_a_script_cancels_its_open_steps(running):
+    script = waiting_at(running, "cancelled", "await call('mcp__p__wait', {'tag': 'cancelled'})")
+    script.cancel()
+    assert step_of(running, script, 1).state() == "cancelled"
+    running.release("cancelled")
+
+
+def test_a_script_that_fails_cancels_its_open_steps(running):
+    code = """
+        import asyncio
+        await asyncio.gather(call("mcp__p__wait", {"tag": "orphan"}), call("mcp__p__" + "missing"))
+    """
+    script = submit(running.client, code)
+    assert [step["status"] for step in failure_of(script.result())["steps"]] == ["open", "unknown_tool"]
+    until(lambda: step_of(running, script, 1).state() == "cancelled")
+    running.release("orphan")
+
+
+def test_a_script_goes_on_after_a_gather_that_raised(running):
+    code = """
+        import asyncio
+        try:
+            await asyncio.gather(call("mcp__p__act", {"sleep": 0.1}), call("mcp__p__" + "missing"))
+        except RuntimeError:
+            await call("mcp__p__act", {"sleep": 0.3})
+        "done"
+    """
+    assert value_of(run(running.client, code)) == "done"
+
+
+@pytest.mark.cluster_too
+@pytest.mark.parametrize("agent", ["single", "per-user", "paced"])
+def test_steps_wait_for_the_limits_of_their_agent(running, agent):
+    tags = [f"{agent}-{number}" for number in range(4)]
+    script = submit(running.client_of(agent), gathering(tags), user="ana")
+    assert value_of(script.result()) == tags
+    assert [entry["state"] for entry in running.audit(parent=script.id)] == ["completed"] * 4
+
+
+def test_max_pending_holds_for_steps(running):
+    code = "import asyncio\nawait asyncio.gather(*[call('mcp__p__wait', {'tag': tag}) for tag in ['first', 'second']])"
+    script = waiting_at(running, "first", code, running.client_of("single"))
+    with pytest.raises(toolq.UnknownCall):
+        step_of(running, script, 2).state()
+    running.release("first")
+    running.release("second")
+    value_of(script.result())
+
+
+def test_a_script_cannot_start_a_script(running):
+    result = run(running.client, "await call('mcp__scripts__' + 'run', {'code': '1'})")
+    assert "denied: A script can't start a script" in failure_of(result)["error"]
+
+
+@pytest.mark.parametrize(
+    ("code", "error"),
+    [
+        ("open('/etc/hostname').read()", "PermissionError"),
+        ("import os\nos.environ['TOOLQ_SECRET_KEY']", "not supported"),
+        ("import socket", "socket"),
+    ],
+)
+def test_a_script_has_no_files_environment_or_network(running, code, error):
+    assert error in run(running.client, code).text
+
+
+@pytest.mark.parametrize(
+    ("code", "setting"),
+    [
+        ("while True: pass", "cpuMs"),
+        ("while True:\n  sum([i for i in range(400_000)])\n  await call('mcp__p__act', {'sleep': 0.06})", "cpuMs"),
+        ("'x' * 10**9", "memoryBytes"),
+        ("while True: await call('mcp__p__echo')", "maxSteps"),
+        (gathering(list(range(11))), "maxStepsAtOnce"),
+        ("held = 'x' * 2_000_000\nawait call('mcp__p__echo')", "stateBytes"),
+        ("x = [1]\nfor _ in range(60): x = [x, x]\nawait call('mcp__p__echo', {'x': x})", "stateBytes"),
+        ("while True: print('x' * 100)", "outputBytes"),
+        ("x = [1]\nfor _ in range(60): x = [x, x]\nx", "outputBytes"),
+    ],
+)
+def test_a_limit_gives_a_clear_error_and_costs_no_other_script(running, code, setting):
+    assert f"(scripts.{setting})" in failure_of(run(running.client, code))["error"]
+    assert value_of(run(running.client, "1")) == 1
+
+
+def test_a_script_goes_on_when_its_sandbox_is_killed(running):
+    code = """
+        import asyncio
+        await call("mcp__p__echo", {"tag": "before the kill"})
+        for _ in range(20):
+            await asyncio.sleep(0.02)
+        "done"
+    """
+    script = submit(running.client, code)
+    until(lambda: running.runs("before the kill"))
+    [sandbox] = [each for each in psutil.Process(running.workers[0].pid).children() if each.name() == "monty"]
+    sandbox.kill()
+    assert value_of(script.result()) == "done"
+    assert running.runs("before the kill") == 1
