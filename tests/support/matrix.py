@@ -15,7 +15,7 @@ KINDS = {"plain": RedisServer, "cluster": Cluster}
 # The rest of tests/worker is about the way from a worker to its servers, in which Redis has no part.
 ON_A_CLUSTER = (
     *(f"tests/{name}/" for name in ("broker", "cli", "client", "dashboard", "gateway", "history", "registry")),
-    "tests/system/",
+    *("tests/scripts/", "tests/system/"),
     *(f"tests/worker/test_{name}.py" for name in ("recovery", "reload", "results", "scaling", "sessions", "warden")),
     "tests/worker/test_login",
     "tests/worker/test_user",

@@ -5,7 +5,6 @@ from collections.abc import Awaitable, Callable, Mapping
 from typing import Any, NamedTuple, Protocol
 
 from toolq_config.launch import Launch
-from toolq_config.server_settings import ToolSettings
 from toolq_config.tool_settings import ToolSettings
 from toolq_core.calls import CallContext, State
 from toolq_core.errors import LoginRequired, ToolqError

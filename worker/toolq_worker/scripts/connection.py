@@ -16,7 +16,7 @@ from toolq_broker.credentials.keyring import Keyring
 from toolq_broker.delivery.checkpoints import Checkpoints
 from toolq_broker.redis.link import Link
 from toolq_config.script_settings import ScriptSettings
-from toolq_config.server_settings import ToolSettings
+from toolq_config.tool_settings import ToolSettings
 from toolq_core.calls import TOOLS_CALL
 from toolq_core.errors import InvalidArguments
 from toolq_core.wakeup import Wakeup
