@@ -340,6 +340,10 @@ def unknown_tool(name: str, known: Iterable[str]) -> UnknownTool:
     return UnknownTool(f"No tool is named {name[:200]!r}.{suggest(name, known)} `toolq tools` lists them.")
 
 
+def name_has_moved(name: str) -> UnknownTool:
+    return UnknownTool(f"{name} is now the name of another tool than when the call was made. Make a new call.")
+
+
 def session_required(server: str) -> SessionRequired:
     return SessionRequired(f"Server {server!r} keeps a state for each session, and the call names none. Give it one.")
 

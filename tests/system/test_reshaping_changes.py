@@ -4,6 +4,7 @@ import pytest
 
 import toolq
 from tests.support.harness import Fleet, puppet
+from tests.support.users import own_puppet, set_script
 from tests.support.waiting import until
 from toolq_broker.catalog import pins
 
@@ -69,13 +70,15 @@ def test_a_queued_call_gets_the_fixed_value_that_holds_when_it_runs(running):
 
 
 def test_a_queued_call_doesnt_run_without_an_argument_that_was_fixed(running):
-    with pytest.raises(toolq.InvalidArguments, match="lost fixed arguments"):
+    with pytest.raises(toolq.InvalidArguments, match="config lacks"):
         queued_across(running, IN_EUROS, {}).result()
 
 
-def test_a_queued_call_doesnt_run_on_the_tool_that_has_taken_its_name(running):
-    with pytest.raises(toolq.UnknownTool, match="another tool"):
-        queued_across(running, {}, {"echo": {"as": "add"}, "add": {"as": "echo"}}).result()
+def test_neither_a_queued_call_nor_its_retry_runs_on_the_tool_that_has_taken_its_name(running):
+    call = queued_across(running, {}, {"echo": {"as": "add"}, "add": {"as": "echo"}})
+    for attempt in (call.result, call.retry):
+        with pytest.raises(toolq.UnknownTool, match="another tool"):
+            attempt()
 
 
 @pytest.mark.parametrize(
@@ -94,9 +97,11 @@ def test_an_approved_call_keeps_the_default_that_was_approved(running):
     assert call.result().text == '{"n": 1}'
 
 
-def test_in_a_rollout_a_call_runs_where_its_tool_is_as_the_catalog_has_it(fleet):
-    fleet.start({"p": puppet(concurrency=2)})
-    fleet.start_worker(config=fleet.configure({"p": puppet(tools=IN_EUROS, concurrency=2)}, fleet.folder / "new.json"))
+@pytest.mark.parametrize("server", [puppet, pytest.param(own_puppet, marks=pytest.mark.exhaustive)])
+def test_in_a_rollout_a_call_runs_where_its_tool_is_as_the_catalog_has_it(fleet, server):
+    set_script(fleet, "ann")
+    fleet.start({"p": server(concurrency=2)})
+    fleet.start_worker(config=fleet.configure({"p": server(tools=IN_EUROS, concurrency=2)}, fleet.folder / "new.json"))
     until(lambda: fleet.client.tools()["mcp__p__echo"].reshaping)
-    calls = [fleet.client.submit("mcp__p__echo") for _ in range(12)]
+    calls = [fleet.client.submit("mcp__p__echo", user="ann") for _ in range(12)]
     assert {call.result().text for call in calls} == {'{"currency": "EUR"}'}

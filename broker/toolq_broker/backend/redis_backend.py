@@ -13,7 +13,7 @@ from toolq_broker.backend.resources import ResourceRouter
 from toolq_broker.backend.skills import RedisSkills
 from toolq_broker.calls import control, finding, records
 from toolq_broker.calls.listener import Listener
-from toolq_broker.calls.record import read_payload
+from toolq_broker.calls.record import decode_summary, read_payload
 from toolq_broker.calls.submit import Submission, submit
 from toolq_broker.redis.link import Link
 from toolq_core.backend import Json, OnUpdate
@@ -22,7 +22,7 @@ from toolq_core.errors import InvalidArguments
 from toolq_core.events import Event
 from toolq_core.results import TOOL_ERROR, Result
 from toolq_core.skill_catalog import SKILL_TOOL
-from toolq_core.tools import Catalog
+from toolq_core.tools import Catalog, name_has_moved
 
 if TYPE_CHECKING:
     from toolq_broker.backend.accounts import RedisAccounts
@@ -159,6 +159,9 @@ class RedisBackend:
         options = CallOptions(timeout=timeout, priority=stored.priority, session=stored.session_name, user=stored.user)
         request = CallRequest(info.agent, info.tool, arguments.decode(), options)
         again = await prepare(self.catalog, request, is_retry=True)
+        called = decode_summary(stored.summary)
+        if called.transport and again.tool.transport and called.remote_tool_name != again.tool.remote_name:
+            raise name_has_moved(info.tool)
         again = again._replace(session=stored.session, key_mark=stored.key_mark, retry_of=call_id, retried_by=by)
         return await self._submit(again)
 

@@ -326,7 +326,7 @@ class Pipeline:
         if not called.transport or reshaped_calls.is_as_called(tool, called):
             return
         refusal = reshaped_calls.refusal(tool, called)
-        if (refusal or called.shape or delivery.is_approved) and not (self.account or delivery.session):
+        if (refusal or called.shape or delivery.is_approved) and not delivery.session:
             fits = partial(reshaped_calls.is_as_called, called=called)
             await self._hand_to_a_replica(fits, may_wait=bool(refusal) or delivery.is_approved)
         if refusal:

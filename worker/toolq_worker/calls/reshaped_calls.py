@@ -4,10 +4,10 @@ from typing import Any
 
 from toolq_config.launch import Launch
 from toolq_core.calls import ToolSummary
-from toolq_core.errors import InvalidArguments, ToolqError, UnknownTool
+from toolq_core.errors import InvalidArguments, ToolqError
 from toolq_core.plugins import ToolCall
 from toolq_core.reshaping import Reshaping
-from toolq_core.tools import Tool
+from toolq_core.tools import Tool, name_has_moved
 from toolq_worker.pools.argument_check import ArgumentCheck
 
 
@@ -36,8 +36,8 @@ def is_as_called(tool: Tool, called: ToolSummary) -> bool:
 def refusal(tool: Tool, called: ToolSummary) -> ToolqError | None:
     """Says why a call can't run on a tool that has been reshaped since, or that another worker shapes differently."""
     if tool.remote_name != called.remote_tool_name:
-        return UnknownTool(f"{tool.name} is now the name of another tool than when the call was made. Make it again.")
+        return name_has_moved(tool.name)
     # Its caller left those arguments out, and without them the call might reach more than was meant.
     if not set(called.fixed).issubset(tool.summary.fixed):
-        return InvalidArguments(f"{tool.name} has lost fixed arguments since the call was made. Call it again.")
+        return InvalidArguments(f"{tool.name} was called with fixed arguments that its worker's config lacks.")
     return None
