@@ -131,6 +131,13 @@ def _load_toolbox(launch: Launch) -> Toolbox | OwnConnection:
     return toolbox
 
 
+def definitions_of(launch: Launch) -> list[Any]:
+    """Imports a server's functions, and returns their definitions."""
+    if isinstance(loaded := _load_toolbox(launch), OwnConnection):
+        raise LaunchError("it runs only in a worker")
+    return [tool.definition for tool in loaded.tools.values()]
+
+
 class PythonConnection:
     protocol: str | None = None
     pid: int | None = None

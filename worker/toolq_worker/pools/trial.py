@@ -1,7 +1,6 @@
 """Lists a server's tools once, outside any fleet, for `toolq check --connect`."""
 
 import math
-from functools import partial
 from typing import Any
 
 import anyio
@@ -9,14 +8,15 @@ import anyio
 from toolq_config.launch import Launch
 from toolq_core.limits import Limits
 from toolq_worker.mcp.dialer import Dialer
-from toolq_worker.mcp.interface import Connection, Dial, Lost
-from toolq_worker.mcp.python_tools import dial_python
-from toolq_worker.mcp.tool_threads import ToolThreads
+from toolq_worker.mcp.interface import Connection, Lost
+from toolq_worker.mcp.python_tools import definitions_of
 from toolq_worker.process.warden import Warden
 
 
 async def list_tools_once(launch: Launch, limits: Limits) -> list[Any]:
     """Starts or reaches the server, with no stored login, and returns its definitions. It calls no tool."""
+    if launch.transport == "python":
+        return definitions_of(launch)
     definitions: list[Any] = []
 
     async def use(connection: Connection) -> None:
@@ -25,12 +25,7 @@ async def list_tools_once(launch: Launch, limits: Limits) -> list[Any]:
 
     seconds = launch.settings.startup_timeout_ms / 1000
     with Warden() as warden, anyio.move_on_after(seconds) as starting:
-        dial: Dial = (
-            partial(dial_python, launch, None, ToolThreads(lambda: None))
-            if launch.transport == "python"
-            else Dialer(launch, warden, lambda: limits, lambda line: None, None)
-        )
-        await dial(use)
+        await Dialer(launch, warden, lambda: limits, lambda line: None, None)(use)
     if starting.cancelled_caught:
         raise Lost(f"it didn't start and list its tools within {seconds:g} s; see startupTimeoutMs")
     return definitions
