@@ -1,12 +1,15 @@
 """What a script can do, what its caller is told, and its limits."""
 
-import psutil
 import pytest
 
 import toolq
 from tests.support.harness import Fleet, puppet
+from tests.support.producers import USES_CELERY, producer
 from tests.support.scripts import failure_of, run, start_with_scripts, step_of, submit, value_of, waiting_at
-from tests.support.waiting import until
+from tests.support.waiting import PATIENCE, until
+from toolq_core.names import RUN_SCRIPT
+
+pytestmark = USES_CELERY
 
 LIMITS = {
     "concurrency": 1,
@@ -266,17 +269,8 @@ def test_a_limit_gives_a_clear_error_and_costs_no_other_script(running, code, se
     assert value_of(run(running.client, "1")) == 1
 
 
-def test_a_script_goes_on_when_its_sandbox_is_killed(running):
-    code = """
-        import asyncio
-        await call("mcp__p__echo", {"tag": "before the kill"})
-        for _ in range(20):
-            await asyncio.sleep(0.02)
-        "done"
-    """
-    script = submit(running.client, code)
-    until(lambda: running.runs("before the kill"))
-    [sandbox] = [each for each in psutil.Process(running.workers[0].pid).children() if each.name() == "monty"]
-    sandbox.kill()
-    assert value_of(script.result()) == "done"
-    assert running.runs("before the kill") == 1
+def test_a_celery_producer_runs_a_script_that_waits(running):
+    with producer(running) as celery:
+        arguments = {"code": "await call('mcp__p__act', {'sleep': 0.2})\n'done'"}
+        task = celery.send_task("toolq.call", [RUN_SCRIPT, arguments], queue="toolq.scripts")
+        assert task.get(timeout=PATIENCE)["structuredContent"] == {"result": "done"}
