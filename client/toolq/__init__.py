@@ -33,6 +33,7 @@ from toolq_core.errors import (
     UnknownTool,
 )
 from toolq_core.events import Event
+from toolq_core.forecast import Forecast
 from toolq_core.plugins import PluginScope, ToolCall, plugin, tool
 from toolq_core.results import Result
 from toolq_core.skill_catalog import SkillInfo, SkillProvider, SkillRef, SkillSnapshot
@@ -55,6 +56,7 @@ __all__ = [
     "Denied",
     "Event",
     "Expired",
+    "Forecast",
     "Interrupted",
     "InvalidArguments",
     "KeyConflict",

@@ -14,6 +14,7 @@ from toolq_core.backend import Token
 from toolq_core.calls import CallContext, CallFilter, CallInfo, CallOptions, CallRequest, State, new_id
 from toolq_core.errors import SessionLost
 from toolq_core.events import Event
+from toolq_core.forecast import Forecast
 from toolq_core.names import RUN_SCRIPT, checked_name
 from toolq_core.results import Result
 from toolq_core.tools import Catalog
@@ -238,6 +239,30 @@ class AsyncClient:
             ToolqError: The script was refused, or ended without a result. The subclass says why.
         """
         return await self.call(RUN_SCRIPT, {"code": code}, **CallOptions.among(locals())._asdict())
+
+    async def dry_run(
+        self,
+        name: str,
+        arguments: Arguments = None,
+        *,
+        key: str | None = None,
+        session: str | None = None,
+        user: str | None = None,
+    ) -> Forecast:
+        """Says whether a call would run, be held or be refused. It makes no call, and runs no hook.
+
+        Args:
+            name: The tool's public name, as the catalog has it.
+            arguments: A mapping, a pydantic model, a dataclass or the like, or a JSON object as text or bytes.
+            key: The idempotency key that the call would have. It isn't looked up.
+            session: The name of the session that it would run in.
+            user: The person that it would be made for. By default, the client's user.
+
+        Raises:
+            ToolqError: The fleet couldn't be asked, or the agent may not act for the user.
+        """
+        user = self.user if user is None else user
+        return await self._backend.dry_run(CallRequest(self.agent, name, arguments, CallOptions.among(locals())))
 
     def get(self, call_id: str) -> AsyncCall:
         """Returns a handle on a call that any process submitted. Whether it exists shows when the handle is used.

@@ -16,6 +16,7 @@ from toolq_core.accounts import AccountInfo
 from toolq_core.backend import Token
 from toolq_core.calls import CallInfo, CallOptions, State
 from toolq_core.events import Event
+from toolq_core.forecast import Forecast
 from toolq_core.results import Result
 from toolq_core.tools import Catalog
 
@@ -221,6 +222,29 @@ class Client:
             ToolqError: The script was refused, or ended without a result. The subclass says why.
         """
         return self._portal.run(self._client.run(code, **CallOptions.among(locals())._asdict()))
+
+    def dry_run(
+        self,
+        name: str,
+        arguments: Arguments = None,
+        *,
+        key: str | None = None,
+        session: str | None = None,
+        user: str | None = None,
+    ) -> Forecast:
+        """Says whether a call would run, be held or be refused. It makes no call, and runs no hook.
+
+        Args:
+            name: The tool's public name, as the catalog has it.
+            arguments: A mapping, a pydantic model, a dataclass or the like, or a JSON object as text or bytes.
+            key: The idempotency key that the call would have. It isn't looked up.
+            session: The name of the session that it would run in.
+            user: The person that it would be made for. By default, the client's user.
+
+        Raises:
+            ToolqError: The fleet couldn't be asked, or the agent may not act for the user.
+        """
+        return self._portal.run(self._client.dry_run(name, arguments, key=key, session=session, user=user))
 
     def session(self, name: str | None = None) -> Session:
         """Returns a session, for servers that keep state. Use it as a context manager, which closes it.

@@ -11,8 +11,7 @@ from toolq_config import dialects
 from toolq_config.fleet_settings import AgentSettings, FleetSettings, PerUserSettings
 from toolq_config.values import parse_rate
 from toolq_core.names import RUN_SCRIPT, SCRIPTS_SERVER
-from toolq_core.policy import AgentPolicy, Disclosure, Policy, UserLimits, could_match
-from toolq_core.rules.rule import Rule
+from toolq_core.policy import AgentPolicy, Disclosure, Policy, Rule, UserLimits, could_match
 from toolq_core.tools import Tool
 
 _TOOL_PATTERNS = {"allow": "allow", "deny": "deny", "requireApproval": "require_approval", "approves": "approves"}

@@ -38,6 +38,10 @@ class PluginSettings(Block):
     """The server that its tools are listed under. By default, the last part of the module's name."""
     config: Any = Field(default_factory=dict)
 
+    @property
+    def server(self) -> str:
+        return self.name or self.use.partition(":")[0].rpartition(".")[2]
+
 
 _RETENTION, _LIMITS = limits.Retention(), limits.Limits()
 Span = Annotated[Count, Field(le=10 * 366 * 86_400_000)]

@@ -43,7 +43,7 @@ class Wanted(NamedTuple):
 
     @property
     def name(self) -> str:
-        return self.settings.name or self.settings.use.partition(":")[0].rpartition(".")[2]
+        return self.settings.server
 
     @property
     def needs(self) -> tuple[str, ...]:

@@ -6,7 +6,7 @@ from pydantic import Field, field_validator, model_validator
 
 from toolq_config.values import Block, Pattern, Text
 from toolq_config.variables import has_placeholder
-from toolq_core.rules.rule import Consequence, Rule
+from toolq_core.policy import Consequence, Rule
 from toolq_core.text import one_line
 
 

@@ -10,13 +10,11 @@ from toolq_config.tool_settings import ToolSettings, renamed_tools
 from toolq_config.values import Block, Count, Milliseconds, RateText, Text, not_boolean, parse_rate
 from toolq_config.variables import has_placeholder, refuse_user_secrets, user_secrets_in
 from toolq_core import limits
-from toolq_core.fleet import UserNeeds
+from toolq_core.fleet import UserNeeds, ValidationMode
 
 Transport = Literal["stdio", "streamable-http", "sse", "websocket", "python"]
 # YAML reads a bare `off` as false.
-Validation = Annotated[
-    Literal["lenient", "strict", "off"], BeforeValidator(lambda given: "off" if given is False else given)
-]
+Validation = Annotated[ValidationMode, BeforeValidator(lambda given: "off" if given is False else given)]
 
 
 class Reconnect(Block):

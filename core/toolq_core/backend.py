@@ -12,6 +12,7 @@ from typing import Any, Protocol
 from toolq_core.accounts import AccountInfo
 from toolq_core.calls import CallFilter, CallInfo, CallRequest, State, ToolSummary
 from toolq_core.events import Event
+from toolq_core.forecast import Forecast
 from toolq_core.results import Result
 from toolq_core.skill_catalog import SkillInfo, SkillSnapshot
 from toolq_core.skills import Skill
@@ -66,6 +67,8 @@ class Backend(Protocol):
 
     async def submit(self, request: CallRequest) -> tuple[str, ToolSummary | None]:
         """Returns the accepted call's id, and its tool's summary if that saves `wait` a round trip."""
+
+    async def dry_run(self, request: CallRequest) -> Forecast: ...
 
     async def wait(self, call_id: str, on_update: OnUpdate | None = None, tool: ToolSummary | None = None) -> Result:
         """If a question is open already, `on_update` gets `question` at once, so that none is missed."""

@@ -1,11 +1,14 @@
 """Workers' reports on their servers, and the manifest that the registry builds from them."""
 
 from enum import StrEnum
+from typing import Literal
 
 import msgspec
 
 from toolq_core.limits import Limits, QueueLimits
 from toolq_core.policy import Policy
+
+ValidationMode = Literal["lenient", "strict", "off"]
 
 
 class ServerState(StrEnum):
@@ -73,6 +76,7 @@ class Replica(msgspec.Struct, frozen=True, rename="camel"):
     is_pinned: bool = False
     user_needs: UserNeeds | None = None  # None if all users share its connections
     listed_by: str | None = None  # the user whose connection gave its tool list
+    validation: ValidationMode = "lenient"
 
 
 class Listing(msgspec.Struct, frozen=True, rename="camel"):
@@ -109,6 +113,7 @@ class Manifest(msgspec.Struct, frozen=True, rename="camel"):
     user_needs: dict[str, UserNeeds] = {}  # of each server that takes users' own credentials, listed or not
     # The servers whose tools no user's connection has listed yet. They are in `unavailable`, and still take calls.
     unlisted: dict[str, QueueLimits] = {}
+    rule_warnings: tuple[str, ...] = ()  # of rules that match no tool or argument
 
     def queue_limits_of(self, server: str) -> QueueLimits | None:
         """None if the server takes no calls."""

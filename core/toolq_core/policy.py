@@ -4,7 +4,7 @@ import fnmatch
 import re
 from collections.abc import Hashable, Mapping, Sequence
 from functools import cached_property, lru_cache
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import msgspec
 
@@ -12,11 +12,13 @@ from toolq_core.errors import Denied
 from toolq_core.limits import Rate
 from toolq_core.names import public_prefix
 from toolq_core.risk import Risk
-from toolq_core.rules.rule import Rule
+from toolq_core.schemas.reading import Schema
 from toolq_core.tools import Tool
 
 DEFAULT_AGENT = "default"
 KNOWN_GUARDS = frozenset({"rules"})
+
+Consequence = Literal["deny", "requireApproval"]
 
 
 class Verdict(NamedTuple):
@@ -25,7 +27,7 @@ class Verdict(NamedTuple):
     needs_approval: bool = False
 
 
-class _Patterns:
+class Patterns:
     def __init__(self, patterns: Sequence[str]) -> None:
         self._patterns = patterns
         either = "|".join(f"(?P<p{index}>{fnmatch.translate(pattern)})" for index, pattern in enumerate(patterns))
@@ -46,6 +48,22 @@ class _Patterns:
         """
         found = self._match(tool.name) or self._match(f"mcp__{tool.server}__{tool.short_name}")
         return self._patterns[int(str(found.lastgroup)[1:])] if found else None
+
+
+class Rule(msgspec.Struct, frozen=True, dict=True, omit_defaults=True):
+    """It applies to a call of one of its `tools` whose arguments match `when`, and don't match `unless`."""
+
+    source: str  # its place in the config, such as agents.support.rules.0
+    tools: tuple[str, ...]
+    then: Consequence
+    when: Schema | None = None
+    unless: Schema | None = None
+    reason: str | None = None
+
+    @cached_property
+    def conditions_json(self) -> bytes:
+        """The same for rules that can share their compiled conditions, as those of agents that extend one do."""
+        return msgspec.json.encode([self.when, self.unless])
 
 
 class UserLimits(msgspec.Struct, frozen=True, rename="camel", omit_defaults=True):
@@ -125,24 +143,24 @@ class AgentPolicy(msgspec.Struct, frozen=True, dict=True, rename="camel", omit_d
         return (allow, deny, self.risks) if allow else None
 
     @cached_property
-    def _patterns(self) -> tuple[_Patterns, _Patterns, _Patterns]:
-        return _Patterns(self.allow), _Patterns(self.deny), _Patterns(self.require_approval)
+    def _patterns(self) -> tuple[Patterns, Patterns, Patterns]:
+        return Patterns(self.allow), Patterns(self.deny), Patterns(self.require_approval)
 
     @cached_property
-    def _rules(self) -> list[tuple[Rule, _Patterns]]:
-        return [(rule, _Patterns(rule.tools)) for rule in self.rules]
+    def _rules(self) -> list[tuple[Rule, Patterns]]:
+        return [(rule, Patterns(rule.tools)) for rule in self.rules]
 
     @cached_property
-    def _users(self) -> _Patterns:
-        return _Patterns(self.acts_for)
+    def _users(self) -> Patterns:
+        return Patterns(self.acts_for)
 
     @cached_property
-    def _approves(self) -> _Patterns:
-        return _Patterns(self.approves)
+    def _approves(self) -> Patterns:
+        return Patterns(self.approves)
 
     @cached_property
-    def _approvers(self) -> _Patterns:
-        return _Patterns(self.approvers or ())
+    def _approvers(self) -> Patterns:
+        return Patterns(self.approvers or ())
 
 
 def could_match(pattern: str, server: str) -> bool:

@@ -20,6 +20,7 @@ from toolq_core.loops import keep_running
 from toolq_core.wakeup import Wakeup
 from toolq_registry.manifest import build_manifest
 from toolq_registry.pins import Pins
+from toolq_registry.rule_warnings import RuleWarnings
 
 log = logging.getLogger("toolq.registry")
 
@@ -42,6 +43,7 @@ class Publisher:
         self._by = f"registry@{socket.gethostname()}"
         self._copier = Copier(link)
         self._pins = Pins(link, self._by)
+        self._rule_warnings = RuleWarnings()
 
     @property
     def has_published(self) -> bool:
@@ -90,6 +92,7 @@ class Publisher:
         stateful = tuple(name for name, limits in queues.items() if limits.has_sessions)
         policy = replace(self.config.policy, pins=pins, stateful=stateful)
         manifest = replace(manifest, listed=listed, policy=policy, version=_VERSION)
+        manifest = replace(manifest, rule_warnings=self._rule_warnings.about(manifest, cache.lists))
         if manifest.offered != previous.offered:
             manifest = replace(manifest, generation=previous.generation + 1)
         await self._copier.copy(manifest, self.config.retention)  # first, so that what readers see is in force

@@ -9,8 +9,10 @@ from hypothesis import strategies as st
 from tests.support.rules import at_most, having, rule
 from toolq_config.documents import ConfigError
 from toolq_config.loading import load
+from toolq_core.policy import Rule
 from toolq_core.rules.judging import judge
-from toolq_core.rules.rule import Rule
+from toolq_core.rules.mismatches import rule_mismatches
+from toolq_core.tools import Tool
 
 TEXT, NUMBER = {"type": "string"}, {"type": "number"}
 FORCED = having(force={"type": "boolean", "const": True})
@@ -220,6 +222,34 @@ def test_a_published_rule_that_doesnt_compile_applies():
 def test_a_denial_says_what_would_be_allowed(rules_of, conditions, words):
     [denial] = judge(rules_of(**conditions), {"count": 99, "force": True}).denials
     assert denial.endswith(words)
+
+
+def tool(name, **properties):
+    definition = {"name": name, "inputSchema": {"properties": properties} if properties else {}}
+    return Tool(f"mcp__p__{name}", "p", "stdio", "read", "guess", False, definition)
+
+
+ORDER = {"type": "object", "properties": {"lines": {"type": "array", "items": {"properties": {"sku": TEXT}}}}}
+TOOLS = [tool("refund", count=NUMBER, force={}, order=ORDER), tool("look", id=TEXT), tool("open")]
+LINES = {"type": "array", "items": {"type": "object", **having(sk=TEXT)}}
+
+
+@pytest.mark.parametrize(
+    ("written", "unlisted", "warning"),
+    [
+        (rule(tools=["*__refund", "*__open"], unless=at_most(5)), [], None),
+        (rule(tools=["*"], unless=at_most(5)), [], "`count` isn't among the arguments of mcp__p__look."),
+        (rule(tools=["*"], when={"required": ["force"]}), [], None),
+        (rule(tools=["*__look"], when={"required": ["force"]}), [], "`force` isn't among"),
+        (rule(tools=["*__refund"], unless=having(order=ORDER | having(lines=LINES))), [], "`order.lines[].sk` isn't"),
+        (rule(tools=["mcp__p__refnud"], unless=at_most(5)), [], "matches no tool. Did you mean mcp__p__refund"),
+        (rule(tools=["*__other"], unless=at_most(5)), ["down"], None),
+    ],
+)
+def test_which_rules_are_warned_of(load_agents, written, unlisted, warning):
+    policy = load_agents({"a": {"rules": [written]}, "b": {"extends": "a"}}).policy
+    found = rule_mismatches(policy, {"p": TOOLS}, unlisted)
+    assert [warning in each for each in found] == ([True] if warning else [])
 
 
 def combined(parts):

@@ -237,6 +237,13 @@ def test_arguments_that_are_cut_short_cant_be_approved(running, flower, page, sh
     assert call.cancel()
 
 
+def test_a_dialog_says_which_rule_holds_a_call(running, page, showing_arguments):
+    call = hold_for_approval(running, card="4111")
+    look_again(page)
+    expect(begin(row(page, "held", call.id), "Approve")).to_contain_text("A call needs approval when `card` is given.")
+    assert call.cancel()
+
+
 def test_a_decision_that_comes_too_late_says_who_decided(running, page, showing_arguments):
     call = hold_for_approval(running)
     look_again(page)

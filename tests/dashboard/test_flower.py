@@ -16,12 +16,14 @@ from prometheus_client.parser import text_string_to_metric_families
 import toolq
 from tests.support.harness import Fleet, puppet
 from tests.support.ports import free_port
+from tests.support.rules import rule
 from tests.support.waiting import PATIENCE, until
 from toolq_broker.catalog.manifests import read_manifest
 from toolq_broker.celery.app import make_app
 from toolq_broker.redis.address import Address
 
 AGENTS = {"default": {"allow": ["*"]}, "watched": {"allow": ["*"], "requireApproval": ["*"]}}
+AGENTS["watched"]["rules"] = [rule("requireApproval", ["*__echo"], when={"required": ["card"]})]
 
 
 class Flower:

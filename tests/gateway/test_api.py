@@ -80,6 +80,7 @@ def test_every_route_answers_as_it_is_described(running, api):
     assert api.post(f"calls/{waiting}/retry").json()["info"]["retryOf"] == waiting
     assert [each["id"] for each in api.get("calls", params={"state": "cancelled"}).json()["calls"]] == [waiting]
     assert items_of(api.post("batch", json={"wait": [waiting]}))[0]["error"]["code"] == "cancelled"
+    assert api.post("dry-runs", json={"tool": "mcp__p__echo"}).json()["outcome"] == "run"
     assert api.delete("sessions/unused").json() == {"applied": False}
     assert "mcp__p__echo" in [tool["name"] for tool in api.get("tools").json()["tools"]]
     assert [skill["name"] for skill in api.get("skills").json()["skills"]] == ["notes"]

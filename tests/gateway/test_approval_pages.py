@@ -35,6 +35,11 @@ def open_with(page, url, token="token-of-staff"):
     press(page, "Sign in with the token")
 
 
+def test_the_page_says_which_rule_holds_a_call(running, page):
+    open_with(page, url_of(running.gateway, running.held("junior", count=6)))
+    expect(page.get_by_text("<b>Large</b>. A call needs approval unless `count` is a number")).to_be_visible()
+
+
 def test_staff_find_a_call_in_the_list_and_approve_it(running, page):
     call, hidden = running.held(user="bob", amount=10**30), running.held(tool="mcp__bank__echo")
     open_with(page, url_of(running.gateway))

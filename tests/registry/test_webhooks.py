@@ -14,6 +14,7 @@ from tests.dashboard.test_flower import Flower
 from tests.support.cluster import Cluster
 from tests.support.harness import DURABLE, Fleet, puppet, toolq_command
 from tests.support.logins import log_in
+from tests.support.rules import at_most, rule
 from tests.support.servers.protected import protected_server
 from tests.support.servers.stateless import LEGACY
 from tests.support.stored import tag_of
@@ -27,6 +28,7 @@ from toolq_core.errors import UsageError
 SECRET = "whsec_" + b64encode(b"twenty-four random bytes").decode()
 AGENTS = {"default": {"allow": ["*"]}, "support": {"allow": ["*"], "requireApproval": ["*"]}}
 AGENTS |= {"staff": {"approves": ["*"]}}
+AGENTS |= {"junior": {"allow": ["*"], "rules": [rule("requireApproval", unless=at_most(5))]}}
 SITES = {"flower": {"url": "https://flower.example.com/"}, "connect": {"url": "https://tools.example.com"}}
 
 
@@ -105,6 +107,13 @@ def test_a_held_call_is_told_with_its_links_and_without_its_arguments(running, r
         "url": f"https://flower.example.com/fleet/calls/{call_id}",
         "approvalUrl": f"https://tools.example.com/approvals/{call_id}",
     }
+
+
+def test_a_call_that_a_rule_holds_is_told_with_the_reason(running, receiver):
+    call_id = running.client_of("junior").submit("mcp__p__echo", {"count": 6}).id
+    [message] = until(lambda: told(receiver.taken, "call_held", callId=call_id))
+    assert message["data"]["reason"] == "A call needs approval unless `count` is a number, at most 5."
+    assert message["data"]["text"].endswith(message["data"]["reason"])
 
 
 def test_slack_gets_a_message_in_which_a_name_stays_text(running, receiver):

@@ -6,6 +6,7 @@ from contextlib import contextmanager
 import toolq
 from tests.support.harness import ROOT, Fleet, puppet
 from tests.support.issuer import running_issuer, token_from
+from tests.support.rules import at_most, rule
 from tests.support.servers.remote import serving
 from tests.support.servers.sign_in_issuer import CLIENT_ID, CLIENT_SECRET, SignInIssuer
 from tests.support.waiting import until
@@ -17,6 +18,7 @@ SERVERS = {
 CAREFUL = {"allow": ["*"], "requireApproval": ["*"]}
 AGENTS = {
     "clerk": CAREFUL | {"actsFor": ["*"]},
+    "junior": {"allow": ["*"], "rules": [rule("requireApproval", unless=at_most(5), reason="<b>Large</b>")]},
     "hasty": CAREFUL | {"approvalTimeoutMs": 200},
     "ann": CAREFUL | {"approves": ["*"]},  # a person with a token of her own
     "staff": {"approves": ["mcp__shop__*"]},

@@ -51,7 +51,7 @@ def test_the_public_names():
         *("Overloaded", "RateLimited", "ServerError", "ServerUnavailable", "Timeout", "TooLarge", "ToolqError"),
         *("UnknownCall", "UnknownSkill", "UnknownTool"),
         *("AsyncSession", "Session", "SessionLost", "SessionRequired"),
-        "ResumeWarning",
+        *("Forecast", "ResumeWarning"),
     }
 
 

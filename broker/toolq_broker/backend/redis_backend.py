@@ -20,6 +20,7 @@ from toolq_core.backend import Json, OnUpdate
 from toolq_core.calls import CallFilter, CallInfo, CallOptions, CallRequest, State, ToolSummary
 from toolq_core.errors import InvalidArguments
 from toolq_core.events import Event
+from toolq_core.forecast import Forecast
 from toolq_core.results import TOOL_ERROR, Result
 from toolq_core.skill_catalog import SKILL_TOOL
 from toolq_core.tools import Catalog, name_has_moved
@@ -37,6 +38,7 @@ class RedisBackend:
         self.catalog = LiveCatalog(link, self.listener)
         self.skills = RedisSkills(self.catalog, self.listener)
         self.resources = ResourceRouter(self.catalog, self._run)
+        self._dry_running = asyncio.Lock()  # no agent's limits apply, and converting arguments takes a thread
 
     @cached_property
     def accounts(self) -> "RedisAccounts":
@@ -84,6 +86,12 @@ class RedisBackend:
     async def submit(self, request: CallRequest) -> tuple[str, ToolSummary | None]:
         submission = await prepare(self.catalog, request)
         return await self._submit(submission), submission.summary
+
+    async def dry_run(self, request: CallRequest, *, shows_fixed: bool = True) -> Forecast:
+        from toolq_broker.backend.dry_runs import dry_run  # late, as no other call needs a validator here
+
+        async with self._dry_running:
+            return await dry_run(self.catalog, request, shows_fixed=shows_fixed)
 
     async def wait(self, call_id: str, on_update: OnUpdate | None = None, tool: ToolSummary | None = None) -> Result:
         return await self.listener.wait(call_id, on_update, tool)

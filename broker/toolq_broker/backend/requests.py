@@ -29,31 +29,39 @@ async def prepare(catalog: LiveCatalog, request: CallRequest, *, is_retry: bool 
     agent, user, name, server = request.agent, request.options.user, str(request.name), request.server
     if user is not None:
         checked_name("user", user)  # now, because a refusal is audited under it
-    current = await catalog.fresh()
+    await catalog.fresh()
     if server:  # a request for resources or prompts; the caller chose its server from this same catalog
         if not catalog.manifest.queue_limits_of(server):
             unavailable = catalog.current.for_agent(agent).unavailable
             raise server_unavailable(server, unavailable.get(server, "the fleet has no such server"))
         return _submission(catalog, request, Tool.for_method(server, name))
-    if not (tool := current.find(agent, name)):
-        current = await catalog.fresh(recheck=True)
-        tool = current.find(agent, name) or current.find_unlisted(agent, name)
+    if not (tool := catalog.current.find(agent, name)):
+        await catalog.fresh(recheck=True)
     try:
-        if name == SKILL_TOOL:
-            raise InvalidArguments("The skill tool answers at once, and has no call to wait for. Use `call`.")
-        if not catalog.stamp and not current.tools:
-            raise ServerUnavailable(
-                "No catalog has been published. Start `toolq registry` and a worker, or check the namespace."
-            )
-        if not tool:
-            raise current.refusal(agent, name)
-        submission = _submission(catalog, request, tool)
-        if submission.queue_limits.has_sessions and not submission.session and not is_retry:
-            raise session_required(submission.tool.server)
+        return as_submission(catalog, request, tool or require_tool(catalog, agent, name), is_retry=is_retry)
     except ToolqError as refusal:
         await audit_refusal(catalog, agent, name, request.arguments, refusal, user, request.options.key, request.parent)
         await mention_key_holder(catalog, agent, request.options.key, refusal, user)
         raise
+
+
+def require_tool(catalog: LiveCatalog, agent: str | None, name: str) -> Tool:
+    current = catalog.current
+    if name == SKILL_TOOL:
+        raise InvalidArguments("The skill tool answers at once, and has no call to wait for. Use `call`.")
+    if not catalog.stamp and not current.tools:
+        raise ServerUnavailable(
+            "No catalog has been published. Start `toolq registry` and a worker, or check the namespace."
+        )
+    if not (tool := current.find(agent, name) or current.find_unlisted(agent, name)):
+        raise current.refusal(agent, name)
+    return tool
+
+
+def as_submission(catalog: LiveCatalog, request: CallRequest, tool: Tool, *, is_retry: bool = False) -> Submission:
+    submission = _submission(catalog, request, tool)
+    if submission.queue_limits.has_sessions and not submission.session and not is_retry:
+        raise session_required(tool.server)
     return submission
 
 

@@ -72,12 +72,13 @@ class FleetStatus(msgspec.Struct, rename="camel"):
     refused_configs: list[RefusedConfig]
     history: HistoryStatus | None
     webhooks: list[WebhookProgress]
+    rule_warnings: tuple[str, ...]
 
     def warnings(self) -> list[str]:
-        """What is wrong with the storage, Redis's replicas, the history or a webhook, and what to do about it."""
+        """What is wrong with the storage, Redis's replicas, the history, a webhook or a rule."""
         problems = [*self.storage.shortages(), *(master.problem() for master in self.replication)]
         problems += [self.history.problem() if self.history else None, *(each.problem() for each in self.webhooks)]
-        return [" ".join(problem) for problem in problems if problem]
+        return [" ".join(problem) for problem in problems if problem] + list(self.rule_warnings)
 
 
 async def read_status(link: Link) -> FleetStatus:
@@ -115,6 +116,7 @@ async def read_status(link: Link) -> FleetStatus:
         refused_configs=await read_refused_configs(link),
         history=await read_history_status(link, links),
         webhooks=sorted((await read_progress(link)).values(), key=lambda each: each.receiver),
+        rule_warnings=manifest.rule_warnings,
     )
 
 

@@ -2,20 +2,22 @@
 
 import asyncio
 import sys
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Iterator
 from importlib.util import decode_source
 from pathlib import Path
 from typing import Annotated, Any
 
+import msgspec
 import typer
 
-from toolq import AsyncCall, Result, State, Tool, ToolqError
+from toolq import AsyncCall, Forecast, Result, State, Tool, ToolqError
 from toolq_broker import tracing
 from toolq_broker.catalog import reports
 from toolq_broker.catalog.manifests import read_manifest
 from toolq_broker.redis.link import Link
 from toolq_cli import options
 from toolq_cli.assignments import read_arguments
+from toolq_cli.holds import say_how_to_approve, telling_if_held
 from toolq_cli.output import print_json, print_text, say
 from toolq_cli.progress_bar import with_progress_bar
 from toolq_cli.target import AgentTarget, with_target
@@ -25,12 +27,19 @@ from toolq_core.errors import UsageError
 from toolq_core.fleet import ServerState
 from toolq_core.names import RUN_SCRIPT
 from toolq_core.skill_catalog import SKILL_TOOL
+from toolq_core.text import readable_json
 
 app = typer.Typer()
 
 Seconds = Annotated[float | None, typer.Option(metavar="S")]
 
 _WAIT_FOR_A_WORKER = 10.0
+_OUTCOMES = {
+    "run": "The call would run.",
+    "held": "The call would be held for approval.",
+    "refused": "The call would be refused ({code}):",
+    "unknown": "A dry run can't tell what would happen.",
+}
 
 
 @app.command()
@@ -48,6 +57,7 @@ async def call(
     queue_timeout: Seconds = None,
     priority: Annotated[int, typer.Option(min=0, max=9, help="0 is first.")] = 0,
     no_wait: Annotated[bool, typer.Option("--no-wait", help="Print the call's id once it is accepted.")] = False,
+    dry_run: Annotated[bool, typer.Option("--dry-run", help="Say what would happen, and make no call.")] = False,
     as_json: options.Json = False,
 ) -> None:
     """Call a tool and print its result.
@@ -56,14 +66,21 @@ async def call(
     """
     given = CallOptions.among(locals())._asdict()
 
-    async def submit() -> AsyncCall:
+    async def read() -> tuple[Tool | str, Json]:
         if tool == SKILL_TOOL:
             raise UsageError("The skill tool is for models. Use `toolq skills show NAME`.")
         tools = await target.client(agent).tools()
         known = next((each for each in tools if each.name == tool), None)
-        arguments = read_arguments(args, assignments or [], known.input_schema if known else {})
-        return await _submit(target, agent, known or tool, arguments, given, waits=not no_wait)
+        return known or tool, read_arguments(args, assignments or [], known.input_schema if known else {})
 
+    async def submit() -> AsyncCall:
+        return await _submit(target, agent, *await read(), given, waits=not no_wait)
+
+    if dry_run:
+        _, arguments = await read()
+        forecast = await target.client(agent).dry_run(tool, arguments, key=key, session=session, user=user)
+        print_json(forecast) if as_json else print_text("\n".join(_forecast_lines(forecast)))
+        raise typer.Exit(int(forecast.outcome == "refused"))
     tracing.configure("cli")
     await _follow(submit, wait=not no_wait, as_json=as_json, is_own=key is None)
 
@@ -148,8 +165,15 @@ async def _submit(
             given = given | {"queue_timeout": given["queue_timeout"] or _WAIT_FOR_A_WORKER}
     accepted = await client.submit(tool.name, arguments, **given)
     if (await read_manifest(target.link)).policy.decide(agent, tool).needs_approval:
-        say(f"toolq: the call needs approval: `toolq approve {accepted.id}`")
+        say_how_to_approve(accepted.id)
     return accepted
+
+
+def _forecast_lines(forecast: Forecast) -> Iterator[str]:
+    yield f"{_OUTCOMES[forecast.outcome].format(code=forecast.code)} {forecast.reason or ''}".rstrip()
+    if forecast.arguments is not None:
+        yield f"Its arguments: {readable_json(msgspec.json.encode(forecast.arguments).decode())}"
+    yield from (f"Caveat: {caveat}" for caveat in forecast.caveats)
 
 
 async def _follow(find: Callable[[], Awaitable[AsyncCall]], *, wait: bool, as_json: bool, is_own: bool | None) -> None:
@@ -166,7 +190,8 @@ async def _follow(find: Callable[[], Awaitable[AsyncCall]], *, wait: bool, as_js
         try:
             report["state"] = await one.state()
             if wait or (is_own is None and report["state"].final):
-                outcome = await (with_progress_bar(one) if sys.stderr.isatty() else one.result())
+                with telling_if_held(one):
+                    outcome = await (with_progress_bar(one) if sys.stderr.isatty() else one.result())
                 report |= {"state": State.COMPLETED, "result": outcome.raw}
         except asyncio.CancelledError:
             if is_own:

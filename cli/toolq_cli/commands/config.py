@@ -20,7 +20,7 @@ def check(
     target: Target,
     configs: options.Configs,
     connect: Annotated[
-        bool, typer.Option("--connect", help="Start or reach each server that has `tools`, and compare them.")
+        bool, typer.Option("--connect", help="Start or reach the servers that `tools` and `rules` speak of.")
     ] = False,
     as_json: options.Json = False,
 ) -> None:
@@ -88,7 +88,7 @@ def check(
             print_text(f"{problem.level}: {problem}")
         if uncompared:
             advice = "" if connect else " With --connect, they are started and asked."
-            say(f"No running fleet lists the tools of {', '.join(uncompared)}, so `tools` wasn't compared.{advice}")
+            say(f"No running fleet lists the tools of {', '.join(uncompared)}, so they weren't compared.{advice}")
     raise typer.Exit(int(any(problem.level == "error" for problem in problems)))
 
 

@@ -6,11 +6,12 @@ from typing import Annotated
 import typer
 
 from toolq_cli import options
-from toolq_cli.output import print_json, print_table, say
+from toolq_cli.output import print_json, print_table, print_text, say
 from toolq_cli.target import AgentTarget, with_target
 from toolq_core.errors import UsageError
 from toolq_core.fleet import Listing
 from toolq_core.fleet_catalog import FleetCatalog
+from toolq_core.policy import Rule, Verdict
 from toolq_core.tools import Catalog, Tool
 
 app = typer.Typer()
@@ -62,17 +63,29 @@ def _risk_of(tool: Tool) -> str:
 
 
 def _explain(current: FleetCatalog, agent: str | None, query: str, as_json: bool) -> None:
+    from toolq_core.rules.wording import describe_rule
+
+    def rules_for(tool: Tool, verdict: Verdict) -> list[Rule]:
+        return current.manifest.policy.of(agent).rules_for(tool) if verdict.is_allowed else []
+
     every = Catalog(current.whole.generation, current.tools.values(), {})
     verdicts = [(tool, current.explain(agent, tool)) for tool in (every.search(query, None) if query else every)]
     if as_json:
         listed = [
-            tool.to_json() | {"allowed": each.is_allowed, "needsApproval": each.needs_approval, "reason": each.reason}
+            tool.to_json()
+            | {"allowed": each.is_allowed, "needsApproval": each.needs_approval, "reason": each.reason}
+            | {"rules": rules_for(tool, each)}
             for tool, each in verdicts
         ]
         print_json({"generation": every.generation, "agent": agent, "tools": listed})
     else:
-        rows = []
+        rows, shown = [], dict[str, Rule]()
         for tool, each in verdicts:
+            shown |= (own := {rule.source: rule for rule in rules_for(tool, each)})
+            sources = ", ".join(own)
             verdict = "held" if each.needs_approval else "in" if each.is_allowed else "out"
-            rows.append((tool.name, _risk_of(tool), verdict, each.reason))
+            rows.append((tool.name, _risk_of(tool), verdict, each.reason + (f"; see {sources}" if sources else "")))
         print_table(("TOOL", "RISK", "VERDICT", "WHY"), rows)
+        # Below the table, whose cells are cut to fit the terminal.
+        for source, rule in shown.items():
+            print_text(f"{source}: a call {describe_rule(rule)}.")

@@ -20,6 +20,7 @@ from toolq_core.backend import Json, OnUpdate
 from toolq_core.calls import CallFilter, CallInfo, CallRequest, State, ToolSummary, new_id
 from toolq_core.errors import TooLarge, UnknownCall
 from toolq_core.events import Event
+from toolq_core.forecast import Forecast
 from toolq_core.names import checked_name
 from toolq_core.reshaping import Reshaping
 from toolq_core.results import Result
@@ -63,6 +64,9 @@ class HttpBackend:
 
     async def submit(self, request: CallRequest) -> tuple[str, ToolSummary | None]:
         return await self._batches.submit(await self._as_new_call(request)), None
+
+    async def dry_run(self, request: CallRequest) -> Forecast:
+        return await self._gateway.ask("POST", "/v1/dry-runs", Forecast, body=await self._as_new_call(request))
 
     async def wait(self, call_id: str, on_update: OnUpdate | None = None, tool: ToolSummary | None = None) -> Result:
         return await self._batches.wait(call_id, on_update)

@@ -1,4 +1,1 @@
-"""Rules on a call's arguments.
-
-The client imports only `rule`. The other modules need jsonschema-rs, which it doesn't install.
-"""
+"""Checks, evaluates and words the conditions of rules. It needs jsonschema-rs, which the client lacks."""

@@ -8,8 +8,8 @@ from typing import Any, NamedTuple
 import msgspec
 
 from toolq_core.errors import Denied
+from toolq_core.policy import Rule
 from toolq_core.rules.matching import Conditions, Unevaluable
-from toolq_core.rules.rule import Rule
 from toolq_core.rules.wording import describe_rule
 from toolq_core.text import one_line
 

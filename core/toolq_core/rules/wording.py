@@ -4,8 +4,8 @@ import json
 from collections.abc import Iterator
 from typing import Any
 
+from toolq_core.policy import Rule
 from toolq_core.rules.matching import constrains, guarded
-from toolq_core.rules.rule import Rule
 from toolq_core.schemas.reading import Schema, children
 
 _TYPES = {"null": "null", "array": "a list", "integer": "an integer", "object": "an object"}

@@ -13,12 +13,14 @@ from toolq_core import api
 from toolq_core.api import CallStatus, Error, NewCall
 from toolq_core.calls import CallContext, CallFilter, CallOptions, CallRequest, State, unknown_call
 from toolq_core.errors import BrokerUnavailable, InvalidArguments, ToolqError, UnknownCall
+from toolq_core.forecast import Forecast
 from toolq_core.names import checked_name
 from toolq_core.results import Result
 from toolq_core.wakeup import Wakeup
 from toolq_gateway.access import trace_context
 from toolq_gateway.api.routes import ApiRequest, Parameters, Routes, Wait, WaitQuery
 from toolq_gateway.exchange import TOOL_SESSION_HEADER
+from toolq_gateway.identity import with_user
 from toolq_gateway.ownership import cancel_own, is_own, own_call
 
 routes = Routes()
@@ -122,6 +124,16 @@ async def make_call(request: ApiRequest, query: WaitQuery, call: NewCall) -> Cal
         return CallStatus(None, State.COMPLETED, watcher.outcome.raw, summary=watcher.outcome.summary)
     assert watcher.outcome
     raise watcher.outcome
+
+
+@routes.add("POST /v1/dry-runs", Forecast, body=NewCall)
+async def dry_run(request: ApiRequest, _: Parameters, call: NewCall) -> Forecast:
+    """Says whether this call would run, be held or be refused. It makes no call, and runs no hook."""
+    call.key = _one_of("key", call.key, request.headers.get("idempotency-key"))
+    call.session = _one_of("session", call.session, request.headers.get(TOOL_SESSION_HEADER))
+    call.user = (await with_user(request.fleet, request.identity, call.user, "POST /v1/dry-runs")).user
+    asked = as_call_request(call, request.agent, request.headers)
+    return await request.reply.during(request.fleet.dry_run(asked, shows_fixed=False))
 
 
 @routes.add("GET /v1/calls", api.FoundCalls, query=FindQuery)

@@ -1,4 +1,4 @@
-"""The steps of every call: permit → validate → before-hooks → claim → execute → normalize → after-hooks → finish.
+"""A call's steps: permit → validate → before-hooks → rules → claim → execute → normalize → after-hooks → finish.
 
 A reshaped tool's defaults and fixed values are added before each validation. A secret among them is a placeholder
 until the request is written.

@@ -8,7 +8,7 @@ from toolq_core.errors import InvalidArguments, ToolqError
 from toolq_core.plugins import ToolCall
 from toolq_core.reshaping import Reshaping
 from toolq_core.tools import Tool, name_has_moved
-from toolq_worker.pools.argument_check import ArgumentCheck
+from toolq_core.validation.argument_check import ArgumentCheck
 
 
 async def complete(call: ToolCall, reshaping: Reshaping, check: ArgumentCheck, launch: Launch) -> dict[str, Any]:
@@ -21,9 +21,7 @@ async def complete(call: ToolCall, reshaping: Reshaping, check: ArgumentCheck, l
         name: reshaping.fixed_value(name, call.agent, call.user, launch.variables_of(call.tool.remote_name, name))
         for name in reshaping.hidden
     }
-    for _ in range(2):  # converting may drop a null, whose default then applies, and may need converting itself
-        if not check.passes(whole := reshaping.with_defaults(whole)):
-            whole = await check.convert(whole)
+    whole = await check.fit(whole)
     call.arguments = whole | {name: shown[name] for name in reshaping.hidden}
     return {name: whole[name] for name in reshaping.hidden}
 

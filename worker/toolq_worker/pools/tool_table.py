@@ -23,7 +23,7 @@ from toolq_core.names import public_name
 from toolq_core.schemas.reading import types_of
 from toolq_core.text import Masker
 from toolq_core.tools import Tool
-from toolq_worker.pools.argument_check import ArgumentCheck, compile_fault
+from toolq_core.validation.argument_check import ArgumentCheck, compile_fault
 from toolq_worker.pools.reshaped_tools import reshape
 
 _MOST_PROBLEMS = 20

@@ -9,13 +9,13 @@ import anyio
 import jsonschema_rs
 import msgspec
 
-from toolq_config.server_settings import Validation
 from toolq_core.errors import InvalidArguments
+from toolq_core.fleet import ValidationMode
 from toolq_core.schemas.reading import Schema
 from toolq_core.schemas.standard import standardize
 from toolq_core.text import one_line
 from toolq_core.tools import Tool
-from toolq_worker.pools.conversion import Conversion, TooCostly, validators_by_id
+from toolq_core.validation.conversion import Conversion, TooCostly, validators_by_id
 
 # No `$ref` is fetched. Values stay out of the messages, which reach Flower and the logs.
 _OPTIONS: dict[str, Any] = {"validate_formats": False, "offline": True, "mask": "the value"}
@@ -62,13 +62,21 @@ class _Lenient(NamedTuple):
 
 
 class ArgumentCheck:
-    def __init__(self, tool: Tool, validation: Validation) -> None:
+    def __init__(self, tool: Tool, validation: ValidationMode) -> None:
         self._tool = tool
         self._validation = validation
 
     def passes(self, arguments: dict[str, Any]) -> bool:
         """Whether the arguments may go to the server as they are. If not, `convert` has the last word."""
         return self._strict is None or self._strict.is_valid(arguments)
+
+    async def fit(self, arguments: dict[str, Any]) -> dict[str, Any]:
+        """Adds the config's defaults, and converts the arguments if they need it."""
+        reshaping = self._tool.reshaping
+        for _ in range(2 if reshaping else 1):  # converting may drop a null, whose default may need converting too
+            if not self.passes(arguments := reshaping.with_defaults(arguments) if reshaping else arguments):
+                arguments = await self.convert(arguments)
+        return arguments
 
     async def convert(self, arguments: dict[str, Any]) -> dict[str, Any]:
         """Returns arguments that didn't pass in a form that fits, or raises `InvalidArguments`."""
