@@ -1,4 +1,4 @@
-"""`python -m benchmarks [NAME]…` prints the figures, and exits with 1 if one misses its target."""
+"""`python -m benchmarks [NAME[=FILE]]…` prints the figures, and exits with 1 if one misses its target."""
 
 import importlib
 import operator
@@ -30,6 +30,7 @@ NAMES = (
     "stalls",
     "catalog",
     "skills",
+    "search",
     "slow_catalog",
     "upgrade",
     "backup",
@@ -38,11 +39,12 @@ NAMES = (
 COMPARISONS = {">=": operator.ge, "<=": operator.le}
 
 missed = False
-for name in sys.argv[1:] or NAMES:
+for argument in sys.argv[1:] or NAMES:
+    name, *given = argument.split("=", 1)
     benchmark = importlib.import_module(f"benchmarks.{name}")
     print(f"\n{benchmark.__doc__}\n")
     with tempfile.TemporaryDirectory() as folder:
-        for label, value, comparison, target in uvloop.run(benchmark.run(Path(folder))):
+        for label, value, comparison, target in uvloop.run(benchmark.run(Path(folder), *given)):
             met = not comparison or COMPARISONS[comparison](value, target)
             verdict = f"  (target {comparison} {target}: {'met' if met else 'MISSED'})" if comparison else ""
             print(f"{value:10.2f}  {label}{verdict}", flush=True)

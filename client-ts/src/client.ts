@@ -2,8 +2,10 @@ import type {
   AccountInfo,
   Applied,
   CallInfo,
+  FoundTools,
   HeldCalls,
   ListedAccounts,
+  ListedTool,
   ListedTools,
   NewCall,
   NewLink,
@@ -115,6 +117,12 @@ export class Client {
     if (known && !answer.body) return known.body;
     this.#catalogs.set(path, answer);
     return answer.body;
+  }
+
+  /** This agent's tools that fit a query, the best first. With a `limit` of 0, all that match. */
+  async search(query: string, { limit = 10, signal }: { limit?: number } & Abortable = {}): Promise<ListedTool[]> {
+    const path = `/v1/search/tools?${new URLSearchParams({ query: query.slice(0, 1000), limit: String(limit) })}`;
+    return (await this.#gateway.ask<FoundTools>({ method: "GET", path, signal })).body.tools;
   }
 
   /** Submits a call, and waits for its result. It throws a `ToolqError` if the call is refused or ends without one. */

@@ -40,6 +40,11 @@ test("an unchanged catalog isn't sent again", async () => {
   assert.deepEqual(statuses, [200, 304]);
 });
 
+test("a search finds tools, the best first", async () => {
+  const names = async (query: string) => (await fleet.search(query, { limit: 1 })).map(({ name }) => name);
+  assert.deepEqual([await names("echo & more"), await names("qwzx")], [["mcp__p__echo"], []]);
+});
+
 test("another client gets a submitted call by its id", async () => {
   const tag = newTag();
   const call = new Client().get((await fleet.submit("mcp__p__wait", { tag })).id);

@@ -16,8 +16,9 @@ from toolq_core.errors import SessionLost
 from toolq_core.events import Event
 from toolq_core.forecast import Forecast
 from toolq_core.names import RUN_SCRIPT, checked_name
+from toolq_core.ranking import checked_limit
 from toolq_core.results import Result
-from toolq_core.tools import Catalog
+from toolq_core.tools import Catalog, Tool
 
 
 class _Model(Protocol):
@@ -115,6 +116,17 @@ class AsyncClient:
     async def tools(self) -> Catalog:
         """Returns the tools that this agent may use. If nothing has changed, the same object comes back."""
         return await self._backend.tools(self.agent)
+
+    async def search(self, query: str, limit: int | None = 10) -> list[Tool]:
+        """Finds this agent's tools that fit a query, the best first.
+
+        It goes by words, and also by meaning if the fleet has an embedding model.
+
+        Args:
+            query: A few words, a sentence, or a tool's name.
+            limit: The most tools to return, or None for all that match.
+        """
+        return await self._backend.search(self.agent, query, checked_limit(limit))
 
     def watch(self) -> AsyncGenerator[Catalog, None]:
         """Yields the current catalog, and then again with each new generation or change of the agent's policy."""

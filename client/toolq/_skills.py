@@ -5,6 +5,7 @@ from collections.abc import AsyncGenerator, Iterable
 from pathlib import Path
 
 from toolq_core.backend import Backend
+from toolq_core.ranking import checked_limit
 from toolq_core.skill_catalog import SkillInfo, SkillSnapshot
 from toolq_core.skills import Skill
 
@@ -26,6 +27,17 @@ class AsyncSkills:
     async def list(self) -> list[SkillInfo]:
         """Returns the name, the description and the source of each of the agent's skills, sorted by name."""
         return list(await self.snapshot())
+
+    async def search(self, query: str, limit: int | None = 10) -> builtins.list[SkillInfo]:
+        """Finds the agent's skills that fit a query, the best first.
+
+        It goes by words, and also by meaning if the fleet has an embedding model.
+
+        Args:
+            query: A few words, a sentence, or a skill's name.
+            limit: The most skills to return, or None for all that match.
+        """
+        return await self._skills.search(self._agent, query, checked_limit(limit))
 
     def watch(self) -> AsyncGenerator[SkillSnapshot, None]:
         """Yields the current snapshot, and then each one that differs from the last."""

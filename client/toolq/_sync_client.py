@@ -18,7 +18,7 @@ from toolq_core.calls import CallInfo, CallOptions, State
 from toolq_core.events import Event
 from toolq_core.forecast import Forecast
 from toolq_core.results import Result
-from toolq_core.tools import Catalog
+from toolq_core.tools import Catalog, Tool
 
 
 class Client:
@@ -114,6 +114,17 @@ class Client:
     def tools(self) -> Catalog:
         """Returns the tools that this agent may use. If nothing has changed, the same object comes back."""
         return self._portal.run(self._client.tools())
+
+    def search(self, query: str, limit: int | None = 10) -> list[Tool]:
+        """Finds this agent's tools that fit a query, the best first.
+
+        It goes by words, and also by meaning if the fleet has an embedding model.
+
+        Args:
+            query: A few words, a sentence, or a tool's name.
+            limit: The most tools to return, or None for all that match.
+        """
+        return self._portal.run(self._client.search(query, limit))
 
     def watch(self) -> Iterator[Catalog]:
         """Yields the current catalog, and then again with each new generation or change of the agent's policy."""

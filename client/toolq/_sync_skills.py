@@ -28,6 +28,17 @@ class Skills:
         """Returns the name, the description and the source of each of the agent's skills, sorted by name."""
         return self._portal.run(self._skills.list())
 
+    def search(self, query: str, limit: int | None = 10) -> builtins.list[SkillInfo]:
+        """Finds the agent's skills that fit a query, the best first.
+
+        It goes by words, and also by meaning if the fleet has an embedding model.
+
+        Args:
+            query: A few words, a sentence, or a skill's name.
+            limit: The most skills to return, or None for all that match.
+        """
+        return self._portal.run(self._skills.search(query, limit))
+
     def watch(self) -> Iterator[SkillSnapshot]:
         """Yields the current snapshot, and then each one that differs from the last."""
         return self._portal.iterate(self._skills.watch())

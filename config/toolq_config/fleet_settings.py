@@ -7,6 +7,7 @@ from pydantic import AfterValidator, BeforeValidator, Field, field_validator, mo
 from toolq_broker.history import settings as history_settings
 from toolq_config.rule_settings import RuleSettings
 from toolq_config.script_settings import ScriptSettings
+from toolq_config.search_settings import SearchSettings
 from toolq_config.server_settings import ServerSettings
 from toolq_config.urls import check_base_url, check_site_url, check_url
 from toolq_config.values import (
@@ -248,6 +249,7 @@ class FleetSettings(Block):
     skills: list[SkillSettings] = []
     agents: dict[Name, AgentSettings] | None = None
     """Without this block everything is allowed."""
+    search: SearchSettings = Field(default_factory=SearchSettings)
     jwt: JwtSettings | None = None
     connect: ConnectSettings = Field(default_factory=ConnectSettings)
     metrics_token: Text | None = None

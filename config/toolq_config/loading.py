@@ -9,7 +9,7 @@ from typing import Any, Literal, NamedTuple
 
 from pydantic import BaseModel, ValidationError
 
-from toolq_config import agents, claude_code, dialects
+from toolq_config import agents, claude_code, dialects, search_settings
 from toolq_config.documents import ConfigError, read_document
 from toolq_config.fleet_settings import FleetSettings
 from toolq_config.server_settings import ServerSettings
@@ -105,6 +105,8 @@ def load(paths: Sequence[Path]) -> Config:
         _anchor_paths(own.get("jwt"), ("jwksFile", "caFile"), path)
         if isinstance(connect := own.get("connect"), dict):
             _anchor_paths(connect.get("signIn"), ("caFile",), path)
+        if isinstance(search := own.get("search"), dict) and search_settings.is_folder(search.get("model")):
+            _anchor_paths(search, ("model",), path)
         fleet = _merge(fleet, agents.add_earlier_patterns(fleet, own))
         plugin_folder = _folder_of(path) if "plugins" in own else plugin_folder
         skills_folder = _folder_of(path) if "skills" in own else skills_folder
@@ -201,6 +203,7 @@ def _fleet_keys(document: dict[str, Any], path: Path, servers: set[str], problem
         # Only toolq's `skills` and `plugins` are lists of mappings. Keep those, since a plugin may guard calls.
         is_theirs = key in theirs and not (key in ours and _lists_mappings(value))
         is_theirs |= key == "history" and (is_foreign or path.suffix == ".toml") and not dialects.is_history(value)
+        is_theirs |= key == "search" and (is_foreign or path.suffix == ".toml") and not search_settings.is_ours(value)
         if dialects.is_comment(key, None) or is_theirs or (key in servers and not found[0].wrapper):
             continue
         if key in ours or key in dialects.WRAPPERS:

@@ -251,6 +251,18 @@ class ListedSkills(_Response):
     problems: dict[str, str]
 
 
+class FoundTools(_Response):
+    """The agent's tools that match a query, the best first."""
+
+    tools: list[ListedTool]
+
+
+class FoundSkills(_Response):
+    """The agent's skills that match a query, the best first."""
+
+    skills: list[SkillInfo]
+
+
 class LoadedSkill(_Response):
     """A skill with its instructions. Its bundled files are in Base64, by path."""
 

@@ -99,6 +99,14 @@ class ClosedServer(msgspec.Struct, frozen=True, rename="camel"):
     since: int
 
 
+class SearchModel(msgspec.Struct, frozen=True, rename="camel"):
+    """The state of the leading registry's embedding model. Until it is ready or has a problem, it is loading."""
+
+    name: str
+    is_ready: bool = False
+    problem: str | None = None
+
+
 class Manifest(msgspec.Struct, frozen=True, rename="camel"):
     """The registry's published view of the fleet. `generation` goes up only when the offered tools change."""
 
@@ -114,6 +122,7 @@ class Manifest(msgspec.Struct, frozen=True, rename="camel"):
     # The servers whose tools no user's connection has listed yet. They are in `unavailable`, and still take calls.
     unlisted: dict[str, QueueLimits] = {}
     rule_warnings: tuple[str, ...] = ()  # of rules that match no tool or argument
+    search: SearchModel | None = None
 
     def queue_limits_of(self, server: str) -> QueueLimits | None:
         """None if the server takes no calls."""

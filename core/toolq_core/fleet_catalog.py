@@ -9,7 +9,7 @@ from toolq_core.errors import ToolqError
 from toolq_core.fleet import Manifest
 from toolq_core.names import MAX_LENGTH, could_belong_to
 from toolq_core.policy import AgentPolicy, Verdict, withheld_error
-from toolq_core.ranking import Index
+from toolq_core.ranking import Index, Similarities
 from toolq_core.recent import Recent
 from toolq_core.tools import Catalog, Tool, search_index
 
@@ -54,9 +54,17 @@ class FleetCatalog:
         """The tools that the agent may use. `for_models` leaves out those that are only for an MCP App."""
         return compress(self.whole, self._selection_of(agent, for_models))
 
-    def search(self, agent: str | None, query: str, limit: int) -> list[Tool]:
-        """Searches the tools that the agent's model may use, in an index that all agents share."""
-        return self._index.search(query, limit, among=self._selection_of(agent, for_models=True))
+    def search(
+        self,
+        agent: str | None,
+        query: str,
+        limit: int | None,
+        similarities: Similarities | None = None,
+        *,
+        for_models: bool = True,
+    ) -> list[Tool]:
+        """Searches the agent's tools, as `tools_of` has them, in an index that all agents share."""
+        return self._index.search(query, limit, self._selection_of(agent, for_models), similarities)
 
     def for_agent(self, agent: str | None) -> Catalog:
         """The agent's tools as a `Catalog`, which is large. The few that were asked for last are kept."""

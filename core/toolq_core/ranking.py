@@ -1,62 +1,154 @@
-"""Finding tools by a few words: BM25 over their names, descriptions and parameters."""
+"""Ranks tools or skills for a query: by BM25 over their words, and by their meaning if a model has measured it."""
 
 import heapq
 import math
+from bisect import bisect_left
 from collections import Counter, defaultdict
-from collections.abc import Iterable
-from itertools import compress
-from typing import Generic, TypeVar
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from itertools import compress, islice
+from typing import Generic, NamedTuple, TypeVar
 
-from toolq_core.text import words
+from toolq_core.errors import InvalidArguments
+from toolq_core.terms import STOP_WORDS, spelling, terms
 
 T = TypeVar("T")
 
+LONGEST_QUERY = 1000
+NAME_WEIGHT = 4
+
 _SATURATION, _LENGTH_WEIGHT = 1.2, 0.5
-_PREFIX_WEIGHT = 0.4
-_LONGEST_QUERY = 1000
-_MOST_QUERY_TERMS = 32
+_PREFIX_WEIGHT, _STOP_WORD_WEIGHT = 0.4, 0.2
+_SHORTEST_PREFIX = 3
+_MOST_QUERY_TERMS = 64
+_MEANING_SHARE = 0.8
+
+
+@dataclass(frozen=True, slots=True)
+class Document(Generic[T]):
+    item: T
+    key: str  # what `Similarities` knows it by
+    names: Sequence[str]  # a query that is one of these finds it first
+    texts: Iterable[tuple[str, float]]  # each with how much a word there counts
+    is_counted: bool = True  # if not, it comes after the others, and has no effect on their order
+
+
+class Similarities(NamedTuple):
+    """How near in meaning documents are to one query, from 0 to 1. One that has no vector yet is left out."""
+
+    by_key: Mapping[str, float]
+    least: float  # below this, a document is found only if it shares a word with the query
+
+
+def checked_limit(limit: int | None) -> int | None:
+    if limit is not None and (type(limit) is not int or limit < 0):
+        raise InvalidArguments(f"A search's `limit` is a number of results, or None for all, and not {limit!r}.")
+    return limit
 
 
 class Index(Generic[T]):
-    def __init__(self, documents: Iterable[tuple[T, Iterable[tuple[str, float]]]]) -> None:
-        """Each document is an item and its `(text, weight)` pairs. The weight is how much a word there counts."""
+    def __init__(self, documents: Iterable[Document[T]]) -> None:
         self._items: list[T] = []
-        self._lengths: list[float] = []
+        self._keys: list[str] = []
+        self._lengths: list[int] = []
+        self._uncounted: list[int] = []
+        self._names: dict[str, list[tuple[int, str]]] = defaultdict(list)  # by their spelling
         self._postings: dict[str, dict[int, float]] = defaultdict(dict)
-        for number, (item, texts) in enumerate(documents):
-            length = 0.0
-            for text, weight in texts:
-                for term, count in Counter(map(_stem, words(text))).items():
-                    self._postings[term][number] = self._postings[term].get(number, 0) + weight * count
-                    length += count
-            self._items.append(item)
-            self._lengths.append(length)
+        for document in documents:
+            self._add(document)
+        self._vocabulary = sorted(self._postings)
 
-    def search(self, query: str, limit: int | None, among: bytes | None = None) -> list[T]:
+    def search(
+        self, query: str, limit: int | None, among: bytes | None = None, similarities: Similarities | None = None
+    ) -> list[T]:
         """Returns the matching items, the best first. A word also matches, less strongly, words that start with it.
 
         `among` has a byte for each item. Those with a 0 are neither found, nor count in the ranking of the others.
         """
-        scores: dict[int, float] = defaultdict(float)
+        query = query[:LONGEST_QUERY].strip()
         among = b"\1" * len(self._items) if among is None else among
-        searched = among.count(1)
-        usual_length = sum(compress(self._lengths, among)) / (searched or 1) or 1
-        for wanted in dict.fromkeys(map(_stem, words(query[:_LONGEST_QUERY])[:_MOST_QUERY_TERMS])):
-            for term, postings in self._postings.items():
-                if term == wanted or (len(wanted) > 2 and term.startswith(wanted)):
-                    numbers = [number for number in postings if among[number]]
-                    rarity = math.log(1 + searched / (len(numbers) or 1)) * (1 if term == wanted else _PREFIX_WEIGHT)
-                    for number in numbers:
-                        count = postings[number]
-                        length = 1 - _LENGTH_WEIGHT + _LENGTH_WEIGHT * self._lengths[number] / usual_length
-                        scores[number] += rarity * count / (count + _SATURATION * length)
-        best = heapq.nsmallest(limit or len(scores), scores, key=lambda number: (-scores[number], number))
-        return [self._items[number] for number in best]
+        counted = bytearray(among)
+        for number in self._uncounted:
+            counted[number] = 0
+        scores = self._score_words(query, among, counted)
+        if similarities:
+            scores = self._fuse(scores, similarities, among, counted)
+        order = [(not counted[number], -score, number) for number, score in scores.items()]
+        best = (number for _, _, number in heapq.nsmallest(limit or len(order), order))
+        found = dict.fromkeys([*self._named(query, among), *best])
+        return [self._items[number] for number in found][: limit or None]
 
+    def _add(self, document: Document[T]) -> None:
+        number, length = len(self._items), 0
+        for text, weight in document.texts:
+            for term, count in Counter(terms(text)).items():
+                # In a name, even a stop word can matter, as in `turn_on` and `turn_off`.
+                if term not in STOP_WORDS or weight >= NAME_WEIGHT:
+                    postings = self._postings[term]
+                    postings[number] = postings.get(number, 0) + weight * count
+                    length += count
+        for name in document.names:
+            self._names[spelling(name) or name].append((number, name))
+        if not document.is_counted:
+            self._uncounted.append(number)
+        self._items.append(document.item)
+        self._keys.append(document.key)
+        self._lengths.append(length)
 
-def _stem(word: str) -> str:
-    """Strips common endings, so that `files`, `creating` and `queries` find `file`, `create` and `query`."""
-    for ending in ("ing", "ies", "ed", "es", "s", "e", "y"):
-        if word.endswith(ending) and len(word) - len(ending) > 2 and not word.endswith("ss"):
-            return word.removesuffix(ending)
-    return word
+    def _named(self, query: str, among: bytes) -> list[int]:
+        """The items that have the query as a name. The very same text comes before another spelling of it."""
+        named = self._names.get(spelling(query) or query, ())
+        return [number for number, name in sorted(named, key=lambda each: each[1] != query) if among[number]]
+
+    def _score_words(self, query: str, among: bytes, counted: bytearray) -> dict[int, float]:
+        total, lengths = counted.count(1), self._lengths
+        usual_length = sum(compress(lengths, counted)) / (total or 1) or 1
+        base, per_word = _SATURATION * (1 - _LENGTH_WEIGHT), _SATURATION * _LENGTH_WEIGHT / usual_length
+        wanted = list(islice(dict.fromkeys(terms(query)), _MOST_QUERY_TERMS))
+        has_subject = not STOP_WORDS.issuperset(wanted)
+        scores: dict[int, float] = defaultdict(float)
+        # Stop words come last, because they only help to order what the other words have found.
+        for term in sorted(wanted, key=STOP_WORDS.__contains__):
+            is_minor = has_subject and term in STOP_WORDS
+            counts = self._counts_of(term)
+            rarity = math.log(1 + (total or 1) / (sum(map(counted.__getitem__, counts)) or 1))
+            weight = rarity * (_STOP_WORD_WEIGHT if is_minor else 1)
+            for number, count in counts.items():
+                if number in scores if is_minor else among[number]:
+                    scores[number] += weight * count / (count + base + per_word * lengths[number])
+        return scores
+
+    def _counts_of(self, term: str) -> Mapping[int, float]:
+        """How often each item has the term. The words that start with it count as weaker uses of the same term."""
+        counts = self._postings.get(term, {})
+        if longer := list(self._starting_with(term)):
+            counts = dict(counts)
+            for each in longer:
+                for number, count in self._postings[each].items():
+                    counts[number] = counts.get(number, 0) + _PREFIX_WEIGHT * count
+        return counts
+
+    def _starting_with(self, term: str) -> Iterator[str]:
+        if len(term) >= _SHORTEST_PREFIX and term not in STOP_WORDS:
+            first, end = bisect_left(self._vocabulary, term + "\0"), bisect_left(self._vocabulary, term + "\U0010ffff")
+            yield from (each for each in self._vocabulary[first:end] if each not in STOP_WORDS)
+
+    def _fuse(
+        self, by_words: dict[int, float], similarities: Similarities, among: bytes, counted: bytearray
+    ) -> dict[int, float]:
+        """A weighted mean of the two scores, each as a share of its best. Unlike ranks, these show a clear winner."""
+        near = list(map(similarities.by_key.get, self._keys))
+        nearest = max(filter(None, compress(near, counted)), default=0)
+        if not nearest:
+            return by_words
+        best = max((score for number, score in by_words.items() if counted[number]), default=1)
+        per_similarity, least = _MEANING_SHARE / nearest, similarities.least
+        fused = {
+            number: similarity * per_similarity
+            for number, similarity in compress(enumerate(near), among)
+            if similarity and similarity >= least
+        }
+        for number, score in by_words.items():
+            share, similarity = score / best, near[number]
+            fused[number] = share if similarity is None else similarity * per_similarity + (1 - _MEANING_SHARE) * share
+        return fused

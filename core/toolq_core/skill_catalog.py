@@ -9,6 +9,7 @@ import msgspec
 
 from toolq_core.errors import UnknownSkill
 from toolq_core.names import suggest
+from toolq_core.ranking import NAME_WEIGHT, Document, Index, Similarities
 from toolq_core.skills import Skill
 from toolq_core.tools import Tool
 
@@ -178,6 +179,26 @@ class SkillSnapshot:
             raise UnknownSkill(f"No skill is named {name[:200]!r}.{suggest(name, known)}")
         return info
 
+    def search(
+        self, query: str, limit: int | None = 10, *, for_model: bool = False, similarities: Similarities | None = None
+    ) -> list[SkillInfo]:
+        """Finds skills by keywords in their names and descriptions, the best first.
+
+        It never asks the fleet. `fleet.skills.search()` ranks in the same way, and adds the fleet's embedding model.
+
+        Args:
+            query: A few words, such as `"release notes"`.
+            limit: The most skills to return, or None for all that match.
+            for_model: Whether to leave out the skills that a model may not use.
+            similarities: What the embedding model says of this query. toolq uses this internally.
+        """
+        among = bytes(info.model_invocable for info in self) if for_model else None
+        return self._index.search(query, limit, among, similarities)
+
+    @cached_property
+    def _index(self) -> Index[SkillInfo]:
+        return skill_index(self)
+
     @cached_property
     def prompt(self) -> str:
         """Text for a model's prompt, with a line for each skill that a model may use. Empty if there is none."""
@@ -224,3 +245,12 @@ class SkillSnapshot:
         return {
             info.name: f"- {info.name}: {' '.join(info.description.split())}" for info in self if info.model_invocable
         }
+
+
+def skill_index(infos: Iterable[SkillInfo]) -> Index[SkillInfo]:
+    return Index(map(_as_document, infos))
+
+
+def _as_document(info: SkillInfo) -> Document[SkillInfo]:
+    texts = [(info.name, NAME_WEIGHT), (info.description, 1), (info.scope or "", 1)]
+    return Document(info, info.digest, [info.name], texts, is_counted=info.model_invocable)

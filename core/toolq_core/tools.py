@@ -11,7 +11,7 @@ from toolq_core.calls import ToolSummary
 from toolq_core.errors import LoginRequired, ServerUnavailable, SessionRequired, ToolqError, UnknownTool
 from toolq_core.logins import is_about_login
 from toolq_core.names import RUN_SCRIPT, could_belong_to, public_name, public_prefix, suggest
-from toolq_core.ranking import Index
+from toolq_core.ranking import NAME_WEIGHT, Document, Index, Similarities
 from toolq_core.reshaping import Reshaping
 from toolq_core.risk import Risk, RiskSource
 from toolq_core.schemas.definitions import mend_definition
@@ -247,18 +247,21 @@ class Catalog:
             self._extended = (tool, Catalog(self.generation, [*self, tool], self.unavailable))
         return self if tool is None else self._extended[1]
 
-    def search(self, query: str, limit: int | None = 10) -> list[Tool]:
+    def search(self, query: str, limit: int | None = 10, *, similarities: Similarities | None = None) -> list[Tool]:
         """Finds tools by keywords in their names, servers, descriptions and parameters.
+
+        It never asks the fleet. `fleet.search()` ranks in the same way, and adds the fleet's embedding model.
 
         Args:
             query: A few words, such as `"create issue"`. A word of three letters or more also matches, less
                 strongly, the words that start with it.
             limit: The most tools to return, or None for all that match.
+            similarities: What the embedding model says of this query. toolq uses this internally.
 
         Returns:
             The matching tools, the best first.
         """
-        return self._index.search(query, limit)
+        return self._index.search(query, limit, similarities=similarities)
 
     @cached_property
     def _index(self) -> Index[Tool]:
@@ -322,11 +325,18 @@ class Catalog:
 
 
 def search_index(tools: Iterable[Tool]) -> Index[Tool]:
-    return Index((tool, _searched_texts(tool)) for tool in tools)
+    return Index(map(_as_document, tools))
+
+
+def _as_document(tool: Tool) -> Document[Tool]:
+    names = tool.name, tool.name.removeprefix("mcp__"), tool.short_name
+    # The gateway's search tool sees neither of these kinds, and its ranking is to be the same as everyone's.
+    is_counted = tool.transport != "builtin" and is_visible_to(tool.definition, "model")
+    return Document(tool, tool.name, names, _searched_texts(tool), is_counted)
 
 
 def _searched_texts(tool: Tool) -> Iterator[tuple[str, float]]:
-    yield f"{tool.short_name} {tool.definition.get('title') or ''}", 4
+    yield f"{tool.short_name} {tool.definition.get('title') or ''}", NAME_WEIGHT
     yield tool.server, 2
     yield tool.definition.get("description") or "", 1
     properties = tool.input_schema.get("properties")

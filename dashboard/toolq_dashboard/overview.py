@@ -41,6 +41,7 @@ class FleetReader:
         self._link = backend.link
         self._catalog = CatalogCache(backend.link)
         self._skill_cache = backend.skills.cache
+        self._meter = backend.meter
         self._pending = Pending(backend.link)
         self._trends: dict[str, Trend] = {}
         self._lock = asyncio.Lock()  # keeps samples in the order in which they were read
@@ -57,6 +58,7 @@ class FleetReader:
             await self._catalog.refresh()
             await self._skill_cache.refresh()
             manifest, skill_tool = self._catalog.manifest, self._skill_cache.current.for_agent(None).tool
+            near = (await self._meter.measure(manifest, query.tools.text)).of_tools(self._catalog.lists)
             return {
                 "now": now,
                 "summary": self._summary(status),
@@ -67,8 +69,8 @@ class FleetReader:
                 "pausedAgents": {"items": status.paused_agents[:_MOST_LISTED], "total": len(status.paused_agents)},
                 "refusedConfigs": describe_refusals(status.refused_configs)[:_MOST_LISTED],
                 "warnings": _warnings(status),
-                "tools": list_tools(self._catalog.current, skill_tool, query.tools),
-                "skills": await self.skills.list(query.skills),
+                "tools": list_tools(self._catalog.current, skill_tool, query.tools, near),
+                "skills": await self.skills.list(query.skills, await self._meter.measure(manifest, query.skills.text)),
             }
 
     async def _sample(self) -> FleetStatus:

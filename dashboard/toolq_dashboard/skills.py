@@ -7,13 +7,13 @@ import msgspec
 
 from toolq_broker.backend.skills import RedisSkills
 from toolq_broker.catalog.content import read_content
+from toolq_broker.catalog.similarities import Measurement
 from toolq_broker.redis.link import Link
 from toolq_core.backend import Json
 from toolq_core.errors import UnknownSkill
 from toolq_core.names import first_few
-from toolq_core.ranking import Index
 from toolq_core.recent import Recent
-from toolq_core.skill_catalog import SkillInfo, SkillManifest, SkillSnapshot
+from toolq_core.skill_catalog import SkillInfo, SkillManifest, SkillSnapshot, skill_index
 from toolq_core.skills import MANIFEST
 from toolq_core.text import one_line
 from toolq_dashboard.excerpts import Search, excerpt
@@ -28,7 +28,7 @@ class _Library:
 
     def __init__(self, manifest: SkillManifest, published: Iterable[SkillInfo]) -> None:
         self.all = sorted(published, key=lambda info: (info.name, info.scope or "", info.rank, info.source))
-        self.index = Index((info, [(info.name, 4), (info.description, 1), (info.scope or "", 1)]) for info in self.all)
+        self.index = skill_index(self.all)
         self.versions: dict[str, list[SkillInfo]] = defaultdict(list)
         for info in self.all:
             self.versions[info.name].append(info)
@@ -63,9 +63,11 @@ class SkillPages:
         self._skills = skills
         self._libraries: Recent[_Library] = Recent(1)
 
-    async def list(self, search: Search) -> Json:
+    async def list(self, search: Search, measured: Measurement) -> Json:
         library = await self._library()
-        page = search.page_of(library.index.search(search.text, None) if search.text.strip() else library.all)
+        near = measured.of_skills(self._skills.cache.lists)
+        found = library.index.search(search.text, None, similarities=near) if search.text.strip() else library.all
+        page = search.page_of(found)
         problems = [one_line(f"{source}: {why}") for source, why in self._skills.cache.manifest.problems.items()]
         return page | {
             "items": list(map(library.describe, page["items"])),

@@ -4,17 +4,18 @@ import msgspec
 
 from toolq_core.backend import Json
 from toolq_core.fleet_catalog import FleetCatalog
+from toolq_core.ranking import Similarities
 from toolq_core.text import one_line
 from toolq_core.tools import Catalog, Tool
 from toolq_dashboard.excerpts import Search, document
 
 
-def list_tools(current: FleetCatalog, skill_tool: Tool | None, search: Search) -> Json:
+def list_tools(current: FleetCatalog, skill_tool: Tool | None, search: Search, near: Similarities | None) -> Json:
     """A search ranks the offered tools just as `toolq tools` does. The withheld ones that match follow them."""
     offered = current.whole.with_tool(skill_tool)
     withheld = Catalog(offered.generation, (tool for name, tool in current.tools.items() if name not in offered), {})
     if search.text.strip():
-        found = [*offered.search(search.text, None), *withheld.search(search.text, None)]
+        found = [tool for each in (offered, withheld) for tool in each.search(search.text, None, similarities=near)]
     else:
         found = sorted([*offered, *withheld], key=lambda tool: tool.name)
     page = search.page_of(found)

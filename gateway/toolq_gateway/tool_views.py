@@ -5,9 +5,11 @@ import msgspec
 from toolq_core.fleet_catalog import FleetCatalog
 from toolq_core.names import RUN_SCRIPT, public_name
 from toolq_core.results import text_block
+from toolq_core.skill_catalog import SKILL_TOOL
 from toolq_core.tools import Tool
 from toolq_gateway import code_discovery
 from toolq_gateway.exchange import Json
+from toolq_gateway.fleet import Fleet
 from toolq_gateway.identity import Identity
 
 SEARCH, DESCRIBE, CALL = code_discovery.SEARCH, "describe_tool", "call_tool"
@@ -18,11 +20,14 @@ _NAME = {"type": "string", "description": f"A name that {SEARCH} gave"}
 _DISCOVERY_TOOLS = [
     {
         "name": SEARCH,
-        "description": f"Finds tools by what they do. Follow it with {DESCRIBE} for a tool's arguments, then {CALL}.",
+        "description": (
+            f"Finds tools by what they do. Follow it with {DESCRIBE} for a tool's arguments, then {CALL}. "
+            f"It also names any skills that fit, which the {SKILL_TOOL} tool loads."
+        ),
         "inputSchema": {
             "type": "object",
             "properties": {
-                "query": {"type": "string", "description": "A few words"},
+                "query": {"type": "string", "description": "A few words, or a sentence"},
                 "limit": {"type": "integer", "minimum": 1, "maximum": _MOST_FOUND, "default": 10},
             },
             "required": ["query"],
@@ -77,14 +82,19 @@ class View:
             return [code_discovery.search_tool_beside(self._name_of(run)), self._define(run, is_modern)]
         return [self._define(tool, is_modern) for tool in self.by_name(for_models=for_models).values()]
 
-    def search(self, query: str, limit: object) -> Json:
+    async def search(self, fleet: Fleet, query: str, limit: object) -> Json:
+        measured = await fleet.meter.measure(self._catalog.manifest, query)
+        near = measured.of_tools(fleet.catalog.lists)
         if self._discovery == "code":
-            return code_discovery.search(self._catalog, self._agent, query, limit)
+            return code_discovery.search(self._catalog, self._agent, query, limit, near)
         most = min(limit, _MOST_FOUND) if isinstance(limit, int) and limit > 0 else 10
-        found = self._catalog.search(self._agent, query, most)
+        found = self._catalog.search(self._agent, query, most, near)
         offered = filter(self._offers, found)
         listed = [{"name": self._name_of(tool), "description": tool.description[:300]} for tool in offered]
-        return _as_result({"tools": listed})
+        snapshot = await fleet.skills.snapshot(self._agent)
+        skills = snapshot.search(query, most, for_model=True, similarities=measured.of_skills(fleet.skills.cache.lists))
+        to_load = [{"name": info.name, "description": info.description[:300]} for info in skills]
+        return _as_result({"tools": listed} | ({"skills": to_load} if to_load else {}))
 
     def describe(self, tool: Tool) -> Json:
         return _as_result(self._define(tool, is_modern=True))

@@ -51,7 +51,7 @@ class ToolMethods:
                 raise RpcError(rejection.code, rejection.message, status=400)
         elif name == tool_views.SEARCH:
             given = read()
-            return view.search(str(given.get("query", "")), given.get("limit"))
+            return await view.search(self._fleet, str(given.get("query", "")), given.get("limit"))
         else:
             given = read()
             arguments = given.get("arguments")

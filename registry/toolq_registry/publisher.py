@@ -15,7 +15,7 @@ from toolq_broker.partitions.copies import Copier, retention_of
 from toolq_broker.redis.link import Link
 from toolq_config.loading import Config
 from toolq_core.errors import BrokerUnavailable
-from toolq_core.fleet import Manifest, Replica
+from toolq_core.fleet import Manifest, Replica, SearchModel
 from toolq_core.loops import keep_running
 from toolq_core.wakeup import Wakeup
 from toolq_registry.manifest import build_manifest
@@ -36,6 +36,7 @@ class Publisher:
         self.wakeup = Wakeup()
         self.is_leading = False
         self.replicas: list[Replica] = []  # the workers' reports, as the leader last read them
+        self.search_model: SearchModel | None = None
         self._link = link
         self.id = secrets.token_hex(8)
         self._cache = manifests.CatalogCache(link)
@@ -91,8 +92,12 @@ class Publisher:
         queues = {name: listing.queue_limits for name, listing in listed.items()} | manifest.unlisted
         stateful = tuple(name for name, limits in queues.items() if limits.has_sessions)
         policy = replace(self.config.policy, pins=pins, stateful=stateful)
+<<<<<<< HEAD
         manifest = replace(manifest, listed=listed, policy=policy, version=_VERSION)
         manifest = replace(manifest, rule_warnings=self._rule_warnings.about(manifest, cache.lists))
+=======
+        manifest = replace(manifest, listed=listed, policy=policy, version=_VERSION, search=self.search_model)
+>>>>>>> c367f5f (Search by better words, and by meaning with an optional model)
         if manifest.offered != previous.offered:
             manifest = replace(manifest, generation=previous.generation + 1)
         await self._copier.copy(manifest, self.config.retention)  # first, so that what readers see is in force

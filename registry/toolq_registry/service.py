@@ -29,6 +29,7 @@ from toolq_core.loops import keep_running
 from toolq_core.names import process_name
 from toolq_registry.conditions import ConditionWatch
 from toolq_registry.publisher import Publisher
+from toolq_registry.search.service import SearchService
 from toolq_registry.skills.publisher import SkillPublisher
 from toolq_registry.webhooks.service import Webhooks
 
@@ -48,7 +49,7 @@ async def run_registry(config: Config, address: Address, default_history: Path |
             loop.add_signal_handler(kind, tasks.cancel_scope.cancel)
         await placement.settle_count(link, config.fleet.partitions)
 
-        skills = SkillPublisher(link, publisher, tasks)
+        skills, search = SkillPublisher(link, publisher, tasks), SearchService(link, publisher)
 
         async def apply(changed: Config) -> None:
             settings = history_of(changed, default_history)  # this and the next may refuse the config, so they go first
@@ -56,6 +57,7 @@ async def run_registry(config: Config, address: Address, default_history: Path |
             history.settings = settings
             publisher.config = changed
             publisher.wakeup.set()
+            search.configure(changed)
             await skills.configure(changed)
 
         async def watch_conditions(manifest: Manifest) -> bool:
@@ -64,6 +66,7 @@ async def run_registry(config: Config, address: Address, default_history: Path |
 
         tasks.start_soon(publisher.run)
         tasks.start_soon(skills.run)
+        tasks.start_soon(keep_running, "Running the embedding model", search.run)
         tasks.start_soon(_keep_history, publisher, history)
         tasks.start_soon(keep_running, "Sending webhooks", webhooks.run)
         tasks.start_soon(keep_running, "Watching the servers", _repeat_as_leader, publisher, watch_conditions)

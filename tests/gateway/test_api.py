@@ -84,6 +84,8 @@ def test_every_route_answers_as_it_is_described(running, api):
     assert api.delete("sessions/unused").json() == {"applied": False}
     assert "mcp__p__echo" in [tool["name"] for tool in api.get("tools").json()["tools"]]
     assert [skill["name"] for skill in api.get("skills").json()["skills"]] == ["notes"]
+    assert api.get("search/tools", params={"query": "echo"}).json()["tools"][0]["name"].endswith("__echo")
+    assert api.get("search/skills", params={"query": "note"}).json()["skills"][0]["name"] == "notes"
     assert api.get("skills/notes", params={"files": True}).json()["body"] == "Write notes."
     assert api.get("skills/notes/file", params={"path": "style.md"}).text == "Be brief."
     assert [len(api.get(each).json()["items"]) for each in ("resources", "resource-templates", "prompts")] == [1] * 3

@@ -15,6 +15,7 @@ from toolq_broker.calls import control, finding, records
 from toolq_broker.calls.listener import Listener
 from toolq_broker.calls.record import decode_summary, read_payload
 from toolq_broker.calls.submit import Submission, submit
+from toolq_broker.catalog.similarities import SimilarityMeter
 from toolq_broker.redis.link import Link
 from toolq_core.backend import Json, OnUpdate
 from toolq_core.calls import CallFilter, CallInfo, CallOptions, CallRequest, State, ToolSummary
@@ -23,7 +24,7 @@ from toolq_core.events import Event
 from toolq_core.forecast import Forecast
 from toolq_core.results import TOOL_ERROR, Result
 from toolq_core.skill_catalog import SKILL_TOOL
-from toolq_core.tools import Catalog, name_has_moved
+from toolq_core.tools import Catalog, Tool, name_has_moved, search_index
 
 if TYPE_CHECKING:
     from toolq_broker.backend.accounts import RedisAccounts
@@ -36,7 +37,8 @@ class RedisBackend:
         self.link = link
         self.listener = Listener(link)
         self.catalog = LiveCatalog(link, self.listener)
-        self.skills = RedisSkills(self.catalog, self.listener)
+        self.meter = SimilarityMeter(link)
+        self.skills = RedisSkills(self.catalog, self.listener, self.meter)
         self.resources = ResourceRouter(self.catalog, self._run)
         self._dry_running = asyncio.Lock()  # no agent's limits apply, and converting arguments takes a thread
 
@@ -58,6 +60,15 @@ class RedisBackend:
             if seen != (current := (catalog.generation, manifest.offered, manifest.policy.of(agent))):
                 seen = current
                 yield catalog
+
+    async def search(self, agent: str | None, query: str, limit: int | None) -> list[Tool]:
+        """Ranks as the agent's own `Catalog` would, without building one."""
+        current, skills = await asyncio.gather(self.catalog.fresh(recheck=True), self.skills.snapshot(agent))
+        similarities = (await self.meter.measure(current.manifest, query)).of_tools(self.catalog.lists)
+        found = current.search(agent, query, limit, similarities, for_models=False)
+        if skills.tool and current.manifest.policy.admits(agent) and search_index([skills.tool]).search(query, 1):
+            found.insert(0 if query.strip() == SKILL_TOOL else len(found), skills.tool)
+        return found[: limit or None]
 
     async def list_items(
         self, agent: str | None, method: str, server: str | None, user: str | None = None
@@ -175,6 +186,7 @@ class RedisBackend:
 
     async def aclose(self) -> None:
         await self.listener.aclose()
+        await self.meter.aclose()
         await self.link.aclose()
 
     async def _submit(self, submission: Submission) -> str:

@@ -15,6 +15,7 @@ from toolq_broker.calls.listener import Listener
 from toolq_broker.catalog import skills as stored
 from toolq_broker.catalog.content import read_content
 from toolq_broker.catalog.manifests import has_registry
+from toolq_broker.catalog.similarities import SimilarityMeter
 from toolq_broker.catalog.skills import Package, SkillCache
 from toolq_core.arguments import encode_arguments
 from toolq_core.backend import Json
@@ -29,11 +30,12 @@ _PUBLISH_SECONDS = 3.0
 
 
 class RedisSkills:
-    def __init__(self, catalog: LiveCatalog, listener: Listener) -> None:
+    def __init__(self, catalog: LiveCatalog, listener: Listener, meter: SimilarityMeter) -> None:
         self.cache = SkillCache(catalog.link)
         self._link = catalog.link
         self._catalog = catalog
         self._listener = listener
+        self._meter = meter
 
     async def refresh(self) -> None:
         await refresh_or_refuse(self.cache, "skills")
@@ -49,6 +51,11 @@ class RedisSkills:
             if seen != (current := (snapshot.digest, snapshot.complete)):
                 seen = current
                 yield snapshot
+
+    async def search(self, agent: str | None, query: str, limit: int | None) -> list[SkillInfo]:
+        current, snapshot = await asyncio.gather(self._catalog.fresh(), self.snapshot(agent))
+        measurement = await self._meter.measure(current.manifest, query)
+        return snapshot.search(query, limit, similarities=measurement.of_skills(self.cache.lists))
 
     async def get(self, agent: str | None, name: str, *, files: bool = False) -> Skill:
         _, contents = await self._load(agent, name, lambda path: files or path == MANIFEST, for_model=False)

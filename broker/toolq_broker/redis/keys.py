@@ -243,7 +243,8 @@ class Keys:
         # + server. Stream of its stderr lines. Keeps about the last 1,000, for a day.
         self.logs = own + "logs:"
 
-        # + client id. Channel: the updates and outcomes of the calls that this client waits for.
+        # + client id. Channel: the updates and outcomes of the calls that this client waits for, or the
+        # answers to its searches.
         self.client_channel = own + "to-client:"
         # + a worker's inbox id, which is its lease up to the dot. Channel: commands for that worker.
         self.inbox_channel = own + "to-worker:"
@@ -251,6 +252,8 @@ class Keys:
         self.handover_channel = own + "for-worker:"
         # Channel: a report changed.
         self.reports_channel = own + "to-registry"
+        # Channel: a search's query, for the registry's embedding model.
+        self.search_channel = own + "to-search"
         # Channel: a server's prompts or resources changed, or an MCP client's session did.
         self.changes_channel = own + "to-gateways"
         # Channel: the manifest changed.

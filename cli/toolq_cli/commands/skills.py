@@ -20,20 +20,27 @@ Layer = Annotated[str | None, typer.Option("--agent", metavar="NAME", help="That
 
 @app.command("list")
 @with_target
-async def list_skills(target: AgentTarget, agent: options.Agent = None, as_json: options.Json = False) -> None:
+async def list_skills(
+    target: AgentTarget,
+    query: Annotated[str, typer.Argument(help="Words to rank the skills by.")] = "",
+    agent: options.Agent = None,
+    as_json: options.Json = False,
+) -> None:
     """List the skills that an agent sees, where each came from, and what it shadows."""
-    snapshot = await target.client(agent).skills.snapshot()
+    skills = target.client(agent).skills
+    snapshot = await skills.snapshot()
+    found = await skills.search(query, None) if query else list(snapshot)
     if as_json:
-        listed = [msgspec.to_builtins(info) | {"shadows": snapshot.shadowed.get(info.name, [])} for info in snapshot]
+        listed = [msgspec.to_builtins(info) | {"shadows": snapshot.shadowed.get(info.name, [])} for info in found]
         summary = {"digest": snapshot.digest, "complete": snapshot.complete, "problems": snapshot.problems}
         print_json(summary | {"skills": listed})
         return
     rows = []
-    for info in snapshot:
+    for info in found:
         shadows = ", ".join(each.source for each in snapshot.shadowed.get(info.name, ()))
         rows.append((info.name, info.scope or "global", info.rank, info.source, shadows, info.description))
     print_table(("SKILL", "LAYER", "RANK", "SOURCE", "SHADOWS", "DESCRIPTION"), rows)
-    for info in snapshot:
+    for info in found:
         for warning in info.warnings:
             say(f"warning: {info.name}: {warning}")
     for subject, problem in snapshot.problems.items():

@@ -30,19 +30,25 @@ async def tools(
     if target.gateway and explain:
         raise UsageError("--explain shows the whole policy, so it needs the Redis URL, and not a gateway.")
     if target.gateway:
-        return _print(await target.client(agent).tools(), query, {}, as_json)
+        catalog = await (client := target.client(agent)).tools()
+        return _print(catalog, await client.search(query, None) if query else list(catalog), {}, as_json)
     await target.backend.catalog.refresh()
     current, skills = target.backend.catalog.current, await target.backend.skills.snapshot(agent)
+    near = (await target.backend.meter.measure(current.manifest, query)).of_tools(target.backend.catalog.lists)
+
+    def matching(catalog: Catalog) -> list[Tool]:
+        return catalog.search(query, None, similarities=near) if query else list(catalog)
+
     if explain:
-        return _explain(current, agent, query, as_json)
+        every = Catalog(current.whole.generation, current.tools.values(), {})
+        return _explain(current, agent, matching(every), as_json)
     if agent is not None:
         current.manifest.policy.require_agent(agent)
     catalog = (current.whole if agent is None else current.for_agent(agent)).with_tool(skills.tool)
-    return _print(catalog, query, current.manifest.listed, as_json)
+    return _print(catalog, matching(catalog), current.manifest.listed, as_json)
 
 
-def _print(catalog: Catalog, query: str, listings: Mapping[str, Listing], as_json: bool) -> None:
-    found = catalog.search(query, limit=None) if query else list(catalog)
+def _print(catalog: Catalog, found: list[Tool], listings: Mapping[str, Listing], as_json: bool) -> None:
     if as_json:
         listed = [tool.to_json() for tool in found]
         return print_json({"generation": catalog.generation, "tools": listed, "unavailable": catalog.unavailable})
@@ -62,14 +68,13 @@ def _risk_of(tool: Tool) -> str:
     return f"{tool.risk} (a guess)" if tool.risk_source == "guess" else tool.risk
 
 
-def _explain(current: FleetCatalog, agent: str | None, query: str, as_json: bool) -> None:
+def _explain(current: FleetCatalog, agent: str | None, found: list[Tool], as_json: bool) -> None:
     from toolq_core.rules.wording import describe_rule
 
     def rules_for(tool: Tool, verdict: Verdict) -> list[Rule]:
         return current.manifest.policy.of(agent).rules_for(tool) if verdict.is_allowed else []
 
-    every = Catalog(current.whole.generation, current.tools.values(), {})
-    verdicts = [(tool, current.explain(agent, tool)) for tool in (every.search(query, None) if query else every)]
+    verdicts = [(tool, current.explain(agent, tool)) for tool in found]
     if as_json:
         listed = [
             tool.to_json()
@@ -77,7 +82,7 @@ def _explain(current: FleetCatalog, agent: str | None, query: str, as_json: bool
             | {"rules": rules_for(tool, each)}
             for tool, each in verdicts
         ]
-        print_json({"generation": every.generation, "agent": agent, "tools": listed})
+        print_json({"generation": current.whole.generation, "agent": agent, "tools": listed})
     else:
         rows, shown = [], dict[str, Rule]()
         for tool, each in verdicts:

@@ -9,7 +9,7 @@ from toolq_broker.redis.address import Address
 from toolq_broker.redis.link import Link
 from toolq_broker.redis.sender import REPLY_TIMEOUT
 from toolq_broker.redis.server import survey
-from toolq_cli.diagnosis import of_credentials, of_fleet, of_redis
+from toolq_cli.diagnosis import of_credentials, of_fleet, of_redis, of_search
 from toolq_cli.diagnosis.finding import Finding
 from toolq_core.errors import BrokerUnavailable
 
@@ -31,13 +31,13 @@ async def diagnose(address: Address) -> list[Finding]:
                 with suppress(BrokerUnavailable):  # `rights` has reported that
                     findings += _of_others({f"Celery's Redis, {celery}": await survey(celery)}, [])
             fleet, manifest = await read_status(link), await read_manifest(link)
-            credentials = await of_credentials.check(link)
+            credentials, search = await of_credentials.check(link), await of_search.check(link, manifest)
     except BrokerUnavailable as error:
         if any(map(checks.defects, infos.values())):
             return [*findings, Finding("warn", "fleet", "It can't be checked on this Redis.", "Mend Redis first.")]
         return [*findings, Finding("fail", "fleet", "It can't be read.", error.message)]
     findings += [*of_redis.replicas(fleet.replication), *of_redis.memory(infos, fleet.storage)]
-    return [*findings, *of_fleet.check(fleet, manifest.version), *credentials]
+    return [*findings, *of_fleet.check(fleet, manifest.version), *credentials, *search]
 
 
 def _of_others(infos: dict[object, of_redis.Info], known: list[Finding]) -> list[Finding]:

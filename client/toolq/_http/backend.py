@@ -10,7 +10,7 @@ from toolq._http import events
 from toolq._http.accounts import HttpAccounts
 from toolq._http.approvals import HttpApprovals
 from toolq._http.batches import Batches
-from toolq._http.gateway import Gateway, naming, segment
+from toolq._http.gateway import Gateway, naming, searching, segment
 from toolq._http.published import PublishedCopy
 from toolq._http.skills import HttpSkills
 from toolq_core import api
@@ -44,6 +44,10 @@ class HttpBackend:
 
     def watch_tools(self, agent: str | None) -> AsyncGenerator[Catalog, None]:
         return self._catalog.watch()
+
+    async def search(self, agent: str | None, query: str, limit: int | None) -> list[Tool]:
+        found = await self._gateway.ask("GET", "/v1/search/tools", api.FoundTools, params=searching(query, limit))
+        return list(map(_as_tool, found.tools))
 
     async def list_items(
         self, agent: str | None, method: str, server: str | None, user: str | None = None

@@ -19,6 +19,7 @@ from toolq_core.backend import Token
 from toolq_core.errors import BrokerUnavailable, Denied, TooLarge, ToolqError, UsageError, describe
 from toolq_core.network import gateway_root
 from toolq_core.proxies import ProxyTransport
+from toolq_core.ranking import LONGEST_QUERY
 
 T = TypeVar("T")
 
@@ -214,6 +215,11 @@ class Gateway:
 def naming(user: str | None) -> dict[str, str]:
     """The headers of a request that is for this user."""
     return {USER_HEADER: quote(user, safe="")} if user else {}
+
+
+def searching(query: str, limit: int | None) -> dict[str, str | int]:
+    """The parameters of a search."""
+    return {"query": query[:LONGEST_QUERY].encode(errors="replace").decode(), "limit": limit or 0}
 
 
 def segment(name: str) -> str:

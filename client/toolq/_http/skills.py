@@ -5,9 +5,9 @@ from pathlib import Path
 
 import msgspec
 
-from toolq._http.gateway import Gateway, segment
+from toolq._http.gateway import Gateway, searching, segment
 from toolq._http.published import PublishedCopy
-from toolq_core.api import ListedSkills, LoadedSkill
+from toolq_core.api import FoundSkills, ListedSkills, LoadedSkill
 from toolq_core.errors import Denied
 from toolq_core.skill_catalog import SkillInfo, SkillSnapshot
 from toolq_core.skills import Skill
@@ -25,6 +25,9 @@ class HttpSkills:
 
     def watch(self, agent: str | None) -> AsyncGenerator[SkillSnapshot, None]:
         return self._copy.watch()
+
+    async def search(self, agent: str | None, query: str, limit: int | None) -> list[SkillInfo]:
+        return (await self._gateway.ask("GET", "/v1/search/skills", FoundSkills, params=searching(query, limit))).skills
 
     async def get(self, agent: str | None, name: str, *, files: bool = False) -> Skill:
         loaded = await self._gateway.ask("GET", f"/v1/skills/{segment(name)}", LoadedSkill, params={"files": files})

@@ -29,6 +29,11 @@ class ToolsQuery(WaitQuery):
     ) = None
 
 
+class SearchQuery(Parameters):
+    query: Annotated[str, msgspec.Meta(description="A few words, a sentence, or a name.")]
+    limit: Annotated[int, msgspec.Meta(ge=0, description="The most to give. With 0, all that match.")] = 10
+
+
 class SkillQuery(Parameters):
     name: api.Name
     files: Annotated[bool, msgspec.Meta(description="Whether to include the bundled files.")] = False
@@ -78,6 +83,19 @@ async def list_skills(request: ApiRequest, query: WaitQuery) -> None:
         return _documents.get(snapshot, lambda: _Document.of(_skills(snapshot)))
 
     await _send_once_changed(request, read, query.wait)
+
+
+@routes.add("GET /v1/search/tools", api.FoundTools, query=SearchQuery)
+async def search_tools(request: ApiRequest, query: SearchQuery) -> api.FoundTools:
+    """Finds the agent's tools by words, and by meaning if the fleet has an embedding model."""
+    found = await request.fleet.search(request.agent, query.query, query.limit)
+    return api.FoundTools([_listed(tool, tool.input_schema) for tool in found])
+
+
+@routes.add("GET /v1/search/skills", api.FoundSkills, query=SearchQuery)
+async def search_skills(request: ApiRequest, query: SearchQuery) -> api.FoundSkills:
+    """Finds the agent's skills in the same way as its tools."""
+    return api.FoundSkills(await request.fleet.skills.search(request.agent, query.query, query.limit))
 
 
 @routes.add("GET /v1/skills/{name}", api.LoadedSkill, query=SkillQuery)

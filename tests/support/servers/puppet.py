@@ -62,7 +62,7 @@ class Puppet:
         self.script = script
         self.write = write
         self.revision = script.get("revision", "2025-11-25")
-        self.tools = TOOLS + script.get("tools", [])
+        self.tools = ([] if script.get("withoutOwnTools") else TOOLS) + script.get("tools", [])
         if "toolsIn" in script and (more := folder / script["toolsIn"]).exists():
             self.tools += json.loads(more.read_text())
         self.subscription = None
