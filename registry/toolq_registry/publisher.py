@@ -92,12 +92,8 @@ class Publisher:
         queues = {name: listing.queue_limits for name, listing in listed.items()} | manifest.unlisted
         stateful = tuple(name for name, limits in queues.items() if limits.has_sessions)
         policy = replace(self.config.policy, pins=pins, stateful=stateful)
-<<<<<<< HEAD
-        manifest = replace(manifest, listed=listed, policy=policy, version=_VERSION)
-        manifest = replace(manifest, rule_warnings=self._rule_warnings.about(manifest, cache.lists))
-=======
         manifest = replace(manifest, listed=listed, policy=policy, version=_VERSION, search=self.search_model)
->>>>>>> c367f5f (Search by better words, and by meaning with an optional model)
+        manifest = replace(manifest, rule_warnings=self._rule_warnings.about(manifest, cache.lists))
         if manifest.offered != previous.offered:
             manifest = replace(manifest, generation=previous.generation + 1)
         await self._copier.copy(manifest, self.config.retention)  # first, so that what readers see is in force
