@@ -2,7 +2,9 @@
 
 import hashlib
 import re
+from collections.abc import Iterable, Iterator
 from functools import cached_property
+from itertools import islice
 from typing import Any, NamedTuple
 
 import anyio
@@ -80,31 +82,36 @@ class ArgumentCheck:
 
     async def convert(self, arguments: dict[str, Any]) -> dict[str, Any]:
         """Returns arguments that didn't pass in a form that fits, or raises `InvalidArguments`."""
-        assert self._strict
         if self._validation == "strict":
-            raise self._refusal(self._strict, arguments)
-        # On a thread, because converting large arguments would hold up other servers' calls.
-        return await anyio.to_thread.run_sync(self._convert, self._strict, arguments, abandon_on_cancel=True)
+            converted, faults = self._convert(arguments)
+        else:  # on a thread, because converting large arguments would hold up other servers' calls
+            converted, faults = await anyio.to_thread.run_sync(self._convert, arguments, abandon_on_cancel=True)
+        if faults is not None:
+            raise InvalidArguments(f"{self.describe(faults)} See its schema in `toolq tools --json`.")
+        return converted
 
-    def _convert(self, strict: jsonschema_rs.Validator, arguments: dict[str, Any]) -> dict[str, Any]:
-        if not (lenient := self._lenient):
-            raise self._refusal(strict, arguments)
+    def faults(self, arguments: dict[str, Any]) -> list[jsonschema_rs.ValidationError]:
+        """All that `convert` would refuse the arguments for. It blocks while it converts them."""
+        return [] if self.passes(arguments) else list(self._convert(arguments)[1] or ())
+
+    def describe(self, faults: Iterable[jsonschema_rs.ValidationError]) -> str:
+        return f"The arguments don't fit {self._tool.name}: {'; '.join(map(_describe, islice(faults, 3)))}."
+
+    def _convert(
+        self, arguments: dict[str, Any]
+    ) -> tuple[dict[str, Any], Iterator[jsonschema_rs.ValidationError] | None]:
+        """The arguments as far as they can be converted, and their faults unless they then fit."""
+        strict = self._strict
+        assert strict
+        if self._validation == "strict" or not (lenient := self._lenient):
+            return arguments, strict.iter_errors(arguments)
         try:
             converted: dict[str, Any] = Conversion(lenient.schema, lenient.parts).convert(arguments, [lenient.schema])
         # The validator raises ValueError for a very deep value, and has no entry for a part that it can't compile.
         except (TooCostly, RecursionError, ValueError, KeyError):
-            raise self._refusal(lenient.whole, arguments) from None
-        if not lenient.whole.is_valid(converted) and not strict.is_valid(converted):
-            raise self._refusal(lenient.whole, converted)
-        return converted
-
-    def _refusal(self, validator: jsonschema_rs.Validator, arguments: dict[str, Any]) -> InvalidArguments:
-        faults = "; ".join(
-            _describe(fault) for fault, _ in zip(validator.iter_errors(arguments), range(3), strict=False)
-        )
-        return InvalidArguments(
-            f"The arguments don't fit {self._tool.name}: {faults}. See its schema in `toolq tools --json`."
-        )
+            return arguments, lenient.whole.iter_errors(arguments)
+        fits = lenient.whole.is_valid(converted) or strict.is_valid(converted)
+        return converted, None if fits else lenient.whole.iter_errors(converted)
 
     @cached_property
     def _strict(self) -> jsonschema_rs.Validator | None:

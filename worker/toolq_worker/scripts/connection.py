@@ -21,18 +21,9 @@ from toolq_core.calls import TOOLS_CALL
 from toolq_core.errors import InvalidArguments
 from toolq_core.wakeup import Wakeup
 from toolq_worker.mcp.interface import Connection, ServerRequest
+from toolq_worker.scripts.definition import definition
 from toolq_worker.scripts.turn import Turn
 
-_DEFINITION = {
-    "name": "run",
-    "description": "Runs Python that calls other tools with `await call(name, arguments)`.",
-    "inputSchema": {
-        "type": "object",
-        "properties": {"code": {"type": "string"}},
-        "required": ["code"],
-        "additionalProperties": False,
-    },
-}
 _NEVER_SECONDS = 366 * 86_400  # the sandbox's CPU clock wants a limit on wall time, and a turn has its own
 
 
@@ -59,7 +50,7 @@ class ScriptConnection:
         return time.monotonic()
 
     async def list_tools(self) -> list[Any]:
-        return [_DEFINITION]
+        return [definition(self._settings)]
 
     async def watch(self, uris: frozenset[str]) -> None:
         pass

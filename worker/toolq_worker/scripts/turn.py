@@ -19,7 +19,7 @@ from toolq_core.backend import Json
 from toolq_core.calls import State
 from toolq_core.errors import Interrupted, Overloaded, Timeout
 from toolq_worker.mcp.interface import Lost, Suspended
-from toolq_worker.scripts import functions, values
+from toolq_worker.scripts import checking, functions, values
 from toolq_worker.scripts.reports import Report, ScriptFailure
 from toolq_worker.scripts.state import ScriptState
 from toolq_worker.scripts.steps import Steps
@@ -97,8 +97,12 @@ class Turn:
             raise Lost(f"its sandbox died ({error})") from None
 
     async def _drive(self) -> object:
+        if is_new := not self._state.snapshot:
+            checking.check_size(self._state.code)
         with self._clock():
             stop = await self._start()
+        if is_new:  # the sandbox has compiled it, and has stopped before its first step
+            await checking.check(self._state.code, self._checkpoints.delivery.record.agent, self._fleet.catalog)
         while True:
             with self._clock():
                 while isinstance(stop, monty.AsyncFunctionSnapshot | monty.AsyncNameLookupSnapshot):

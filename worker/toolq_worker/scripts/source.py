@@ -1,0 +1,160 @@
+"""What a script's text says about its calls, without running it. Where the text leaves a doubt, this says nothing."""
+
+import ast
+import re
+import warnings
+from collections import Counter
+from collections.abc import Collection, Iterator
+from contextlib import suppress
+from typing import Any, NamedTuple
+
+# It stands for a value that only running the script gives. As a key, it stands for any further keys.
+UNKNOWN = "\0unknown"
+
+_OPENING = r"""(?:\b(?P<prefix>[rRbBuUfF]{1,2}))?(?P<quote>'{3}|"{3}|'|")"""
+_STRING_OR_COMMENT = re.compile(rf"#[^\n]*|{_OPENING}")
+_IN_A_FIELD = re.compile(rf"[{{}}]|{_OPENING}")
+_FILE = "toolq-script"
+
+warnings.filterwarnings("ignore", module=_FILE)  # such as that about "\d", which would reach the worker's log
+
+
+class WrittenCall(NamedTuple):
+    line: int
+    function: str
+    positional: list[Any]  # the values, with UNKNOWN for each part that isn't literal
+    named: dict[str, Any]
+
+
+class Source:
+    def __init__(self, tree: ast.Module, functions: Collection[str]) -> None:
+        """`functions` are the names that make a step."""
+        self._nodes = list(ast.walk(tree))
+        self._bindings = Counter(name for node in self._nodes for name in _bound_by(node))
+        self._functions = {name for name in functions if not self._bindings[name]}
+
+    @property
+    def may_catch_errors(self) -> bool:
+        return any(isinstance(node, ast.ExceptHandler) for node in self._nodes)
+
+    def calls(self) -> list[WrittenCall]:
+        """In the order of the text. One with `*` or `**` among its own arguments is left out."""
+        found = []
+        for node in self._nodes:
+            if isinstance(node, ast.Call) and (function := _name_of(node.func)) in self._functions:
+                named = {each.arg: _value_of(each.value) for each in node.keywords if each.arg}
+                if len(named) == len(node.keywords) and not any(isinstance(each, ast.Starred) for each in node.args):
+                    found.append(WrittenCall(node.lineno, function, list(map(_value_of, node.args)), named))
+        return sorted(found, key=lambda call: call.line)
+
+    def unawaited(self) -> Iterator[tuple[int, str]]:
+        """The line and the name of each call of an async function whose value is dropped, or used as its result."""
+        own = (node.name for node in self._nodes if isinstance(node, ast.AsyncFunctionDef) and not node.decorator_list)
+        awaitable = {*self._functions, "asyncio.gather", *(name for name in own if self._bindings[name] == 1)}
+        indexed = {_name_of(inner) for node in self._nodes if (inner := _indexed_by(node))}
+        read = {node.id for node in self._nodes if isinstance(node, ast.Name) and isinstance(node.ctx, ast.Load)}
+        for node in self._nodes:
+            match node:
+                case ast.Expr(value):
+                    misused: ast.expr | None = value
+                case ast.Assign([ast.Name(variable)], value):
+                    is_taken_for_the_result = variable in indexed and self._bindings[variable] == 1
+                    misused = value if is_taken_for_the_result or variable not in read else None
+                case _:
+                    misused = _indexed_by(node)
+            if isinstance(misused, ast.Call) and (name := _name_of(misused.func)) in awaitable:
+                yield misused.lineno, name
+
+
+def parse(code: str) -> ast.Module | None:
+    """None if this Python can't read it. The sandbox has a parser of its own, which knows newer syntax."""
+    code = re.sub(r"\r\n?", "\n", code.removeprefix("\ufeff"))
+    with suppress(SyntaxError, ValueError, RecursionError, MemoryError):
+        try:
+            return ast.parse(code, _FILE)
+        except SyntaxError:
+            return ast.parse(_without_f_strings(code), _FILE)
+    return None
+
+
+def _without_f_strings(code: str) -> str:
+    """Puts a name in the place of each. Models write `f"{row["id"]}"`, which only Python 3.12 and later can parse."""
+    pieces, position = [], 0
+    while start := _STRING_OR_COMMENT.search(code, position):
+        end = _end_of_string(code, start) if start["quote"] else start.end()
+        text = code[start.start() : end]
+        is_f_string = "f" in (start["prefix"] or "").lower()
+        pieces += [
+            code[position : start.start()],
+            'f"""{_}' + "\n" * text.count("\n") + '""" ' if is_f_string else text,
+        ]
+        position = end
+    return "".join([*pieces, code[position:]])
+
+
+def _end_of_string(code: str, start: re.Match[str]) -> int:
+    has_fields = "f" in (start["prefix"] or "").lower()
+    marks, position = re.compile(rf"\\[^{{]|{start['quote']}" + r"|\{\{?" * has_fields), start.end()
+    while (mark := marks.search(code, position)) and mark[0] != start["quote"]:
+        position, depth = mark.end(), int(mark[0] == "{")
+        while depth and (inner := _IN_A_FIELD.search(code, position)):
+            position = _end_of_string(code, inner) if inner["quote"] else inner.end()
+            depth += (inner[0] == "{") - (inner[0] == "}")
+    if not mark:
+        raise SyntaxError
+    return mark.end()
+
+
+def _bound_by(node: ast.AST) -> list[str]:
+    match node:
+        case ast.Name(name, ast.Store()) | ast.arg(name) | ast.FunctionDef(name) | ast.AsyncFunctionDef(name):
+            return [name]
+        case ast.ClassDef(name) | ast.ExceptHandler(name=str(name)) | ast.MatchAs(name=str(name)):
+            return [name]
+        case ast.alias(name, asname):
+            return [asname or name]
+    return []
+
+
+def _indexed_by(node: ast.AST) -> ast.expr | None:
+    """The `x` of `x[key]` or `x.get`."""
+    match node:
+        case ast.Subscript(inner) | ast.Attribute(inner, "get"):
+            return inner
+    return None
+
+
+def _name_of(function: ast.expr) -> str:
+    match function:
+        case ast.Name(name):
+            return name
+        case ast.Attribute(ast.Name(module), name):
+            return f"{module}.{name}"
+    return ""
+
+
+def _value_of(node: ast.expr) -> Any:
+    match node:
+        case ast.Constant(None | bool() as constant):
+            return constant
+        case ast.Constant(str(text)) if not re.search("[\ud800-\udfff]", text):
+            return text
+        case ast.Constant(int() | float() as number) if abs(number) < 2**63:
+            return number
+        case ast.UnaryOp(ast.USub(), ast.Constant(int() | float() as number)) if abs(number) < 2**63:
+            return -number
+        case ast.List(items) | ast.Tuple(items) if not any(isinstance(item, ast.Starred) for item in items):
+            return list(map(_value_of, items))
+        case ast.Dict(keys, values):
+            return _dict_of([UNKNOWN if key is None else _value_of(key) for key in keys], values)
+    return UNKNOWN
+
+
+def _dict_of(keys: list[Any], values: list[ast.expr]) -> dict[str, Any]:
+    found: dict[str, Any] = {}
+    for key, value in zip(keys, values, strict=True):
+        if isinstance(key, str) and key != UNKNOWN:
+            found[key] = _value_of(value)
+        else:
+            found = {UNKNOWN: UNKNOWN}  # it may add any key, and replace any value so far
+    return found
