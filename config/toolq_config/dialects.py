@@ -163,6 +163,10 @@ def is_history(block: object) -> bool:
     return bool(block) and block.keys() <= {"url", "keepMs", "maxBytes"}
 
 
+def is_vs_codes_sandbox(block: object) -> bool:
+    return isinstance(block, dict) and ("filesystem" in block or isinstance(block.get("network"), dict))
+
+
 def is_comment(key: str, value: object) -> bool:
     return key.startswith(("_", "$", "//", "#", "x-")) and not _is_server(value)
 
@@ -207,6 +211,9 @@ def translate(written: Entry, dialect: Dialect, warn: Callable[[str], None]) -> 
     elif isinstance(entry.get("tools"), dict):
         _refuse_repeated_tools(written.get("tools"))
         entry["tools"] = {name: _without_ignored(own) for name, own in entry["tools"].items()}
+    if dialect is _VS_CODE and is_vs_codes_sandbox(entry.get("sandbox")):
+        del entry["sandbox"]
+        warn("its `sandbox` is VS Code's, and is ignored; toolq's has `read`, `write` and `network`")
     translate_oauth(entry, warn)
     if (timeout := entry.pop("timeout", None)) is not None and dialect.timeout_key not in entry:
         entry[dialect.timeout_key] = _timeout_ms(timeout, dialect, warn)

@@ -27,7 +27,7 @@ _INHERITED = re.compile(
     r"|SSL_CERT_(FILE|DIR)|REQUESTS_CA_BUNDLE|CURL_CA_BUNDLE|NODE_EXTRA_CA_CERTS"
 )
 _USERS_REFRESH_MS = 300_000
-_EXPANDED = ("command", "args", "env", "cwd", "url", "headers", "proxy", "tls", "oauth")
+_EXPANDED = ("command", "args", "env", "cwd", "sandbox", "url", "headers", "proxy", "tls", "oauth")
 
 
 class LaunchError(Exception):
@@ -53,6 +53,7 @@ class Launch:
     user_variables: Mapping[str, str] = field(default_factory=dict, repr=False)  # the user's secrets, by placeholder
     # To Python, 1 and true are equal, so without this a reload would miss such a change to an argument.
     tools_text: str = field(default="", repr=False)
+    private_files: frozenset[Path] = frozenset()  # what its sandbox must hide
 
     def for_user(self, user: str, secrets: Mapping[str, str]) -> "Launch":
         """How to connect as a user who has these secrets. Raises `LaunchError` if one of them can't be sent."""
@@ -163,6 +164,8 @@ def resolve(entry: ServerEntry) -> Launch:
     expanded["env"] = passed | from_file | expanded["env"]
     try:
         expanded["headers"] = checked_headers(expanded["headers"])
+        if expanded["sandbox"]:
+            expanded["sandbox"].check_expanded()
         if expanded["url"] is not None:
             checked_headers({name: "-".join(template.texts) for name, template in templates.items()})
             check_url(expanded["url"], written.transport)
@@ -183,6 +186,7 @@ def resolve(entry: ServerEntry) -> Launch:
         templates=templates,
         fixed=fixed,
         tools_text=repr(written.tools),
+        private_files=entry.private_files,
     )
 
 

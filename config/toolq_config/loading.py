@@ -2,16 +2,17 @@
 
 import difflib
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import partial
 from pathlib import Path
 from typing import Any, Literal, NamedTuple
 
 from pydantic import BaseModel, ValidationError
 
-from toolq_config import agents, claude_code, dialects, search_settings
+from toolq_config import agents, claude_code, dialects, private_files, search_settings
 from toolq_config.documents import ConfigError, read_document
 from toolq_config.fleet_settings import FleetSettings
+from toolq_config.sandbox_settings import SandboxSettings
 from toolq_config.server_settings import ServerSettings
 from toolq_config.urls import check_url, transport_of_url
 from toolq_config.values import Block
@@ -45,6 +46,8 @@ class ServerEntry:
     settings: ServerSettings | None
     error: str | None = None  # why `settings` is None
     is_pinned: bool = False  # set even without settings, so that a typo in the entry can't unpin the server
+    is_sandboxed: bool = False  # likewise, so that a typo can't leave the server running with no sandbox
+    private_files: frozenset[Path] = frozenset()  # what its sandbox must hide
 
 
 @dataclass(frozen=True)
@@ -124,6 +127,9 @@ def load(paths: Sequence[Path]) -> Config:
     except ValueError as error:
         raise ConfigError(f"{error}.") from None
     servers = {name: _validate(name, draft, problems) for name, draft in drafts.items()}
+    if sandboxed := [entry for entry in servers.values() if entry.is_sandboxed]:
+        private = _private_files(paths, drafts.values(), settings.history.url, history_folder)
+        servers |= {entry.name: replace(entry, private_files=private) for entry in sandboxed}
     if settings.scripts:
         if SCRIPTS_SERVER in servers:
             raise ConfigError(f"`scripts` adds a server named {SCRIPTS_SERVER!r}, and the config has one. Rename that.")
@@ -140,6 +146,17 @@ def _folder_of(path: Path) -> Path:
     # Don't resolve symlinks: Kubernetes points a config's symlink at a new folder with each change.
     folder = path.absolute().parent
     return folder.parent if folder.name in _CLIENT_FOLDERS else folder
+
+
+def _private_files(
+    paths: Sequence[Path], drafts: Iterable[_Draft], history_url: str | None, history_folder: Path
+) -> frozenset[Path]:
+    files = {path.absolute() for path in paths}
+    files.update(private_files.dotenv_files(map(_folder_of, paths)))
+    files.update(private_files.files_of_history(history_url, history_folder))
+    for draft in drafts:
+        files.update(private_files.files_of_server(draft.entry, _folder_of(draft.source)))
+    return frozenset(files)
 
 
 def _add_servers(document: Any, path: Path, drafts: dict[str, _Draft], problems: list[Problem]) -> set[str]:
@@ -159,7 +176,9 @@ def _add_servers(document: Any, path: Path, drafts: dict[str, _Draft], problems:
             entry = dialects.translate(written, dialect, partial(warn, name))
         except ValueError as error:
             draft.error = str(error)
-            entry = {key: written[key] for key in _IDENTITY if isinstance(written, dict) and key in written}
+            entry = {
+                key: written[key] for key in (*_IDENTITY, "sandbox") if isinstance(written, dict) and key in written
+            }
         if dialects.switched_off(document, name):
             entry["enabled"] = False
         _extend(draft, name, entry, path)
@@ -177,14 +196,20 @@ def _extend(draft: _Draft, name: str, entry: dict[str, Any], path: Path) -> None
     _anchor_paths(entry, ("cwd", "envFile"), path)
     _anchor_paths(entry.get("tls"), ("caFile", "certFile", "keyFile"), path)
     _anchor_paths(entry.get("oauth"), ("privateKeyFile",), path)
+    _anchor_paths(entry.get("sandbox"), ("read", "write"), path)
     draft.entry = _merge(draft.entry, entry)
 
 
 def _anchor_paths(table: Any, keys: Iterable[str], path: Path) -> None:
     """Makes the relative paths among these settings start at the folder of the file that has them."""
-    for key in keys if isinstance(table, dict) else ():
-        if isinstance(value := table.get(key), str) and not value.startswith(("$", "{", "~")):
-            table[key] = str(_folder_of(path) / value)
+
+    def anchored(value: object) -> object:
+        is_relative = isinstance(value, str) and not value.startswith(("$", "{", "~"))
+        return str(_folder_of(path) / str(value)) if is_relative else value
+
+    for key in table.keys() & keys if isinstance(table, dict) else ():
+        value = table[key]
+        table[key] = [each and anchored(each) for each in value] if isinstance(value, list) else anchored(value)
 
 
 def _fleet_keys(document: dict[str, Any], path: Path, servers: set[str], problems: list[Problem]) -> dict[str, Any]:
@@ -209,6 +234,8 @@ def _fleet_keys(document: dict[str, Any], path: Path, servers: set[str], problem
         if key in ours or key in dialects.WRAPPERS:
             dialects.refuse_repeated(document, key, path)
             own |= {key: value} if key in ours and value is not None else {}
+        elif key == "sandbox" and not is_foreign and _is_our_sandbox(value):
+            raise ConfigError(f"{path}: `sandbox` is a setting of one server. Put it under each that should have it.")
         elif meant := _nearest(key, [*ours, "mcpServers"], cutoff=0.8):
             raise ConfigError(f"{path}: `{key}` is not a setting. Did you mean `{meant}`?")
         elif not is_foreign:
@@ -220,6 +247,12 @@ def _has_url(block: object) -> bool:
     return isinstance(block, dict) and "url" in block
 
 
+def _is_our_sandbox(block: object) -> bool:
+    if not isinstance(block, dict) or dialects.is_vs_codes_sandbox(block):
+        return False
+    return not block.keys().isdisjoint(_keys_of(SandboxSettings))
+
+
 def _lists_mappings(value: object) -> bool:
     return isinstance(value, list) and any(isinstance(each, dict) for each in value)
 
@@ -227,11 +260,15 @@ def _lists_mappings(value: object) -> bool:
 def _validate(name: str, draft: _Draft, problems: list[Problem]) -> ServerEntry:
     entry, error, settings = dict(draft.entry), draft.error, None
     known = _keys_of(ServerSettings)
+    is_sandboxed = entry.get("sandbox", False) is not False
     for key in [key for key in entry if key not in known]:
         value = entry.pop(key)
         if (key, value) == ("login", "user") or (isinstance(value, dict) and value.get("login") == "user"):
             # If it were ignored, all users would share one account.
             error = error or f"`{key}` is not a setting; for each user's own login, write `oauth: {{login: user}}`"
+        elif value is not False and (_nearest(key, ["sandbox"], cutoff=0.7) or _is_our_sandbox(value)):
+            # If it were ignored, the server would run with no sandbox.
+            error, is_sandboxed = error or f"`{key}` is not a setting; did you mean `sandbox`?", True
         else:
             problems.append(Problem(name, "warning", _unknown_key(key, [*known, "timeout"]) + "; it is ignored"))
     for found in misspelt_user_secrets_in([entry.get("env"), entry.get("headers")]):
@@ -252,7 +289,9 @@ def _validate(name: str, draft: _Draft, problems: list[Problem]) -> ServerEntry:
     is_pinned = settings.pin if settings else bool(entry.get("pin"))
     if error:
         problems.append(Problem(name, "error" if enabled else "warning", error))
-    return ServerEntry(name, _folder_of(draft.source), enabled, _transport(entry), settings, error, is_pinned)
+    return ServerEntry(
+        name, _folder_of(draft.source), enabled, _transport(entry), settings, error, is_pinned, is_sandboxed
+    )
 
 
 def _transport(entry: Mapping[str, Any]) -> str:

@@ -6,6 +6,7 @@ from typing import Annotated, Literal, Self
 
 from pydantic import AfterValidator, BeforeValidator, Discriminator, Field, Tag, field_validator, model_validator
 
+from toolq_config.sandbox_settings import OptionalSandbox
 from toolq_config.tool_settings import ToolSettings, renamed_tools
 from toolq_config.values import Block, Count, Milliseconds, RateText, Text, not_boolean, parse_rate
 from toolq_config.variables import has_placeholder, refuse_user_secrets, user_secrets_in
@@ -168,6 +169,8 @@ class ServerSettings(Block):
     """Variables of the worker's own environment that the process gets too, if they are set."""
     env_file: Text | None = None
     cwd: Text | None = None
+    sandbox: OptionalSandbox = None
+    """Runs the command under bubblewrap."""
     url: Text | None = None
     headers: dict[str, Text] = {}
     tls: Tls = Field(default_factory=Tls)
@@ -223,6 +226,8 @@ class ServerSettings(Block):
             raise ValueError(f"`{given[0]}` is empty")
         if self.transport and given[0] != {"stdio": "command", "python": "python"}.get(self.transport, "url"):
             raise ValueError(f"the transport {self.transport} doesn't go with `{given[0]}`")
+        if self.sandbox and not self.command:
+            raise ValueError(f"`sandbox` needs a `command`; it can't confine a server that has `{given[0]}`")
         if self.python and self.sessions:
             raise ValueError("Python tools share their worker's process, so they can't have `sessions`")
         if self.login and not self.url:

@@ -9,6 +9,8 @@ from toolq_core.limits import Limits, QueueLimits
 from toolq_core.policy import Policy
 
 ValidationMode = Literal["lenient", "strict", "off"]
+# How a replica's `last_error` starts if its server is down for this reason.
+NO_SANDBOX = "its sandbox can't be made"
 
 
 class ServerState(StrEnum):

@@ -22,6 +22,7 @@ PACKAGES = {
     "valkey": ["valkey-server"],
 }
 DEBIAN = {
+    "bwrap": "bubblewrap",
     "curl": "curl",
     "ip": "iproute2",
     "nft": "nftables",

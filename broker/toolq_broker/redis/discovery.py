@@ -29,12 +29,16 @@ class StackNote(msgspec.Struct, rename="camel"):
 
 class DataFolder:
     def __init__(self, path: str | Path | None = None) -> None:
-        given = path or os.environ.get("TOOLQ_DATA_DIR") or platformdirs.user_data_dir("toolq")
+        given = path or os.environ.get("TOOLQ_DATA_DIR") or self.default_path()
         self.path = Path(os.path.expanduser(given)).absolute()  # noqa: PTH111 - pathlib's raises for an unknown user
         self.history = self.path / "history.db"
         self._note = self.path / "stack.json"
         self._lock = self.path / "stack.lock"
         self._secret_key = self.path / "secret.key"
+
+    @staticmethod
+    def default_path() -> Path:
+        return platformdirs.user_data_path("toolq")
 
     def read(self) -> StackNote:
         if not self._note.exists():

@@ -1,4 +1,4 @@
-"""Commands that read a config, and start nothing unless they are asked to."""
+"""Commands that read a config, and start no server unless they are asked to."""
 
 import asyncio
 import json
@@ -46,10 +46,15 @@ def check(
             launch = resolve(entry) if entry.settings else None
             if launch and launch.transport == "stdio":
                 launch.program()
+            if launch and launch.settings.sandbox:
+                from toolq_worker.sandbox.bubblewrap import try_sandbox
+
+                for note in try_sandbox(launch):
+                    problems.append(Problem(name, "warning", note))
             if launch:
                 launches[name] = launch
         except LaunchError as error:
-            # A missing program is only a warning, since it may exist where the worker runs.
+            # A missing program or sandbox is only a warning, since it may exist where the worker runs.
             problems.append(Problem(name, "warning" if launch else "error", str(error)))
     mismatched, uncompared = asyncio.run(compare_tools(config, launches, target, connect=connect))
     problems += mismatched

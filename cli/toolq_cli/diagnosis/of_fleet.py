@@ -10,7 +10,7 @@ from toolq_broker.operate.refused_configs import describe_refusals
 from toolq_broker.operate.status import UNREACHABLE, FleetStatus, ServerStatus
 from toolq_cli.diagnosis.finding import Finding
 from toolq_cli.output import clock
-from toolq_core.fleet import ServerState
+from toolq_core.fleet import NO_SANDBOX, ServerState
 from toolq_core.names import first_few
 
 _NAMES_SHOWN = 5
@@ -66,7 +66,10 @@ def _problem_with(server: ServerStatus) -> Finding | None:
         if failing[0].state is ServerState.LOGIN_REQUIRED:
             problem, _, command = problem.rpartition(" Run ")
             remedy = f"Run {command}"
-        return Finding("fail" if down == server.replicas else "warn", "servers", problem, remedy)
+        subject = "sandbox" if NO_SANDBOX in problem else "servers"
+        if subject == "sandbox":
+            remedy = f"Mend that on its machine, try it with `toolq check CONFIG`, and run `toolq restart {name}`."
+        return Finding("fail" if down == server.replicas else "warn", subject, problem, remedy)
     if down == server.replicas:
         return Finding("warn", "servers", f"{name} is {server.state}, so its calls wait.", "Check again in a moment.")
     if server.unavailable:

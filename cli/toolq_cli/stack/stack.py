@@ -197,7 +197,8 @@ class _Stack:
         history = "--default-history", str(self._folder.history)
         names = [f"toolq-{os.getpid()}-{number + 1}" for number in range(self._plan.workers)]
         for name in names:
-            self._start(self._workers, part(f"worker {name}", "worker", "--name", name, *configs))
+            arguments = "--name", name, "--data-dir", str(self._folder.path)  # sandboxes hide that folder
+            self._start(self._workers, part(f"worker {name}", "worker", *arguments, *configs))
         self._start(self._services, part("registry", "registry", *history, *configs))
         self._start(self._services, part("gateway", "gateway", "--port", str(port), *configs))
         if flower_port:

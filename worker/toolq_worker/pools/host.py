@@ -59,7 +59,8 @@ class ServerHost:
     async def apply(self, entries: Mapping[str, ServerEntry]) -> dict[str, str]:
         """Starts, replaces and retires pools to match the config. A server whose settings are unchanged runs on.
 
-        So does one whose new settings have a problem. It returns those problems, by the server's name.
+        So does one whose new settings have a problem, unless they ask for a sandbox that it lacks. It returns those
+        problems, by the server's name.
         """
         kept: dict[str, str] = {}
         for name in self._configured.keys() - entries.keys():
@@ -71,6 +72,9 @@ class ServerHost:
                 if launch.user_needs:
                     _ = self._worker.logins.vault.keyring  # raises without a key
             except (LaunchError, UsageError) as error:
+                if running and entry.is_sandboxed and not running.settings.sandbox:
+                    await self._configured.pop(name)[1].aclose()
+                    running = None
                 self._handle_bad_entry(entry, one_line(str(error)), is_running=running is not None)
                 kept |= {name: one_line(str(error))} if running else {}
                 continue

@@ -5,7 +5,6 @@ those that left the group.
 """
 
 import os
-import signal
 import time
 from collections.abc import Callable, Collection
 from contextlib import suppress
@@ -15,6 +14,9 @@ import psutil
 MARK = "TOOLQ_TREE"
 # A warden has this mark, and belongs to no tree. It has work to do when its parent has died, and then exits by itself.
 WARDEN_MARK = "warden"
+# This ends the mark of a process that only wraps the others, and whose death kills them. It is spared SIGTERM, so that
+# they get the time to handle theirs.
+WRAPPER_SUFFIX = "wrapper"
 
 
 def end_trees(
@@ -32,7 +34,10 @@ def end_trees(
             return False
         for process in alive if waited >= grace else alive - asked:
             with suppress(psutil.Error):
-                process.send_signal(signal.SIGKILL if waited >= grace else signal.SIGTERM)
+                if waited >= grace:
+                    process.kill()
+                elif not _mark_of(process).endswith(WRAPPER_SUFFIX):
+                    process.terminate()
         asked |= alive
         meanwhile()
         time.sleep(0.03)
@@ -50,15 +55,17 @@ def _members(mark: str, groups: Collection[int]) -> set[psutil.Process]:
         with suppress(psutil.Error):
             found.update(process.children(recursive=True))
     return {
-        process for process in found if _is_alive(process) and process.pid != os.getpid() and not _is_warden(process)
+        process
+        for process in found
+        if _is_alive(process) and process.pid != os.getpid() and _mark_of(process) != WARDEN_MARK
     }
 
 
-def _is_warden(process: psutil.Process) -> bool:
+def _mark_of(process: psutil.Process) -> str:
     try:
-        return process.environ().get(MARK) == WARDEN_MARK
+        return process.environ().get(MARK, "")
     except (psutil.Error, OSError):
-        return False
+        return ""
 
 
 def _is_alive(process: psutil.Process) -> bool:

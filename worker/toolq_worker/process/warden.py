@@ -34,6 +34,10 @@ class Tree:
     def environment(self) -> dict[str, str]:
         return {process_tree.MARK: self.mark}
 
+    @property
+    def wrapper_environment(self) -> dict[str, str]:
+        return {process_tree.MARK: self.mark + process_tree.WRAPPER_SUFFIX}
+
 
 class Warden:
     """Starts a small helper process that ends this process's child trees when this process dies.

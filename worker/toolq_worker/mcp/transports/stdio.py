@@ -5,7 +5,8 @@ import math
 import signal
 import time
 from collections.abc import AsyncIterator, Mapping
-from contextlib import asynccontextmanager
+from contextlib import asynccontextmanager, suppress
+from functools import partial
 from typing import Any
 
 import anyio
@@ -15,7 +16,9 @@ from toolq_core.errors import ServerError
 from toolq_worker.mcp.interface import Unsent
 from toolq_worker.mcp.jsonrpc import Peer
 from toolq_worker.mcp.transports.pipes import LineReader, Outbox
-from toolq_worker.process.warden import Warden
+from toolq_worker.process.warden import Tree, Warden
+from toolq_worker.sandbox.bubblewrap import Sandbox, refusal_by_bubblewrap
+from toolq_worker.sandbox.layout import plan
 
 _LONGEST_STDERR_LINE = 16_384
 # How long to keep reading after the server exits. A grandchild may hold the pipes open for ever.
@@ -31,7 +34,7 @@ class _ServerProcess(asyncio.SubprocessProtocol):
     def __init__(self, peer: Peer) -> None:
         self.exited = asyncio.Event()
         self._peer = peer
-        self._last_stderr = ""
+        self.last_stderr = ""
         self._ending_since = math.inf
         self.outbox = Outbox()
         peer.take_back = lambda request_id: self.outbox.take_back(request_id, is_ending=peer.ended.done())
@@ -57,6 +60,12 @@ class _ServerProcess(asyncio.SubprocessProtocol):
             self.outbox.is_closed = True
             self._peer.drop("the server keeps sending requests, and has stopped reading its stdin")
 
+    def kill(self, reason: str) -> None:
+        self._peer.log(reason)
+        self._peer.drop(reason)
+        with suppress(ProcessLookupError):
+            self.process.kill()
+
     def pause_writing(self) -> None:
         self.outbox.is_blocked = True
 
@@ -81,7 +90,7 @@ class _ServerProcess(asyncio.SubprocessProtocol):
 
     def _on_stderr(self, line: bytes) -> None:
         text = line.decode(errors="replace")
-        self._last_stderr = text.strip() or self._last_stderr
+        self.last_stderr = text.strip() or self.last_stderr
         self._peer.log(text)
 
     def _drop_soon(self) -> None:
@@ -100,7 +109,7 @@ class _ServerProcess(asyncio.SubprocessProtocol):
             how = "closed its pipes"
         else:
             how = f"exited with status {status}" if status >= 0 else f"got the signal {signal.strsignal(-status)!r}"
-        reason = f"the server's process {how}" + (f" ({self._last_stderr})" if self._last_stderr else "")
+        reason = f"the server's process {how}" + (f" ({self.last_stderr})" if self.last_stderr else "")
         if request_id := self.outbox.half_written:  # it may be what kills the server, so its tries are counted
             self.outbox.is_closed = True
             refusal = ServerError(f"Each time that it was being sent this call, {reason}.")
@@ -112,20 +121,38 @@ class _ServerProcess(asyncio.SubprocessProtocol):
 async def open_stdio(launch: Launch, peer: Peer, warden: Warden, _: object) -> AsyncIterator[None]:
     program, child = launch.program(), _ServerProcess(peer)
     tree = await warden.new_tree((launch.name, launch.user))
+    if not launch.settings.sandbox:
+        command, environment = [program, *launch.settings.args], launch.environment | tree.environment
+        async with _running(child, warden, tree, command, env=environment, cwd=launch.cwd):
+            peer.transport = child
+            yield
+        return
+    layout = await anyio.to_thread.run_sync(partial(plan, launch, make_folders=True))
+    with Sandbox(launch, layout) as sandbox:
+        options = {"env": tree.wrapper_environment, "cwd": "/", "pass_fds": sandbox.descriptors}
+        async with anyio.create_task_group() as tasks:
+            async with _running(child, warden, tree, sandbox.command, **options):
+                if not await sandbox.start_server(tree.environment):
+                    await asyncio.shield(peer.ended)
+                    raise refusal_by_bubblewrap(child.last_stderr)
+                await sandbox.attend(tasks, peer.log, child.kill)
+                peer.transport = child
+                yield
+            tasks.cancel_scope.cancel()
+
+
+@asynccontextmanager
+async def _running(
+    child: _ServerProcess, warden: Warden, tree: Tree, command: list[str], **options: Any
+) -> AsyncIterator[None]:
     try:
         with anyio.CancelScope(shield=True):
             process, _ = await asyncio.get_running_loop().subprocess_exec(
-                lambda: child,
-                program,
-                *launch.settings.args,
-                env=launch.environment | tree.environment,
-                cwd=launch.cwd,
-                start_new_session=True,
+                lambda: child, *command, start_new_session=True, **options
             )
     except OSError as error:
-        raise LaunchError(f"can't start {program}: {error.strerror or error}") from None
+        raise LaunchError(f"can't start {command[0]}: {error.strerror or error}") from None
     warden.started(tree, process.get_pid())
-    peer.transport = child
     try:
         yield
     finally:
