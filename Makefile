@@ -47,6 +47,7 @@ bench: .programs/installed
 chaos: .programs/installed
 	$(BIN)/python -m tests.chaos --calls 100000
 	$(BIN)/python -m tests.chaos --calls 100000 --sentinel with-others
+	$(BIN)/python -m tests.chaos --calls 100000 --cluster
 
 lock: $(BIN)/uv
 	$(BIN)/uv pip compile --quiet --universal --python-version 3.11 --no-header --no-annotate \

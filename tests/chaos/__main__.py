@@ -16,10 +16,12 @@ from pathlib import Path
 
 import toolq
 from tests.chaos import network
-from tests.chaos.callers import IN_FLIGHT, Callers, is_repeatable
+from tests.chaos.callers import IN_FLIGHT, STEPS_ON, Callers, is_repeatable
 from tests.chaos.faults import FAILOVERS, PLAIN_FAULTS, SENTINEL_FAULTS, Faults
+from tests.support.cluster import Cluster
 from tests.support.harness import DURABLE, Fleet, RedisServer, is_alive
 from tests.support.replicas import UnderSentinels
+from tests.support.stored import kind_of
 from tests.support.waiting import until
 
 HERE = Path(__file__).parent
@@ -48,6 +50,8 @@ PERMANENT_KEYS = {
     "content",
     "content-users",
     "unused-content",
+    "partitions",
+    "placements",
 }
 
 
@@ -85,8 +89,8 @@ def check_ledger(outcomes, runs):
 
 def check_leftovers(redis, faults):
     def keys_beyond(expected):
-        names = (name.decode() for name in redis.client.scan_iter(count=10_000))
-        return [name for name in names if name.removeprefix("toolq:").partition(":")[0] not in expected]
+        names = (name.decode() for node in redis.nodes for name in node.client.scan_iter(count=10_000))
+        return [name for name in names if kind_of(name) not in expected]
 
     with suppress(AssertionError):
         until(
@@ -105,10 +109,12 @@ def check_leftovers(redis, faults):
 
 def make_redis(options, folder, hosts):
     settings = ["--protected-mode", "no", "--bind", "127.0.0.1", *(host.gateway for host in hosts)]
-    if not options.sentinel:
+    if not options.sentinel and not options.cluster:
         return RedisServer(folder, *DURABLE, *settings)
     for host in hosts:
-        host.join_network()  # Sentinel names one address to all
+        host.join_network()  # Sentinel and a Cluster name one address to all
+    if options.cluster:
+        return Cluster(folder, *DURABLE, *settings, "--cluster-announce-ip", hosts[0].gateway, celery_options=settings)
     return UnderSentinels(folder, *settings, replicas=2, host=hosts[0].gateway)
 
 
@@ -117,14 +123,16 @@ def main(options, folder):
     with ExitStack() as stack:
         hosts = [stack.enter_context(network.host(number, folder)) for number in range(WORKERS)]
         redis = make_redis(options, folder, hosts)
-        fleet = stack.enter_context(Fleet(folder, stack.enter_context(redis).url, namespace=""))
+        stack.enter_context(redis)
+        celery_url = redis.celery.url if options.cluster else None
+        fleet = stack.enter_context(Fleet(folder, redis.url, namespace="", celery_url=celery_url))
         server = {"command": sys.executable, "args": ["-S", str(HERE / "ledger_server.py"), "ledger"]}
         server["reconnect"] = {"initialDelayMs": 100, "maxDelayMs": 1000}
         retention = dict.fromkeys(("resultsMs", "keysMs", "interruptedMs"), RETENTION_MS)
-        fleet.configure(dict.fromkeys(IN_FLIGHT, server), retention=retention)
+        fleet.configure(dict.fromkeys(IN_FLIGHT, server), retention=retention, scripts={})
         command = [sys.executable, HERE / "without_claim.py"] if options.without_claim else []
         faults, callers = Faults(fleet, redis, hosts, random.Random(options.seed), command), Callers(fleet)
-        for name in IN_FLIGHT:
+        for name in (*IN_FLIGHT, "scripts"):
             fleet.wait_for(name, replicas=WORKERS)
 
         started = time.monotonic()
@@ -138,7 +146,8 @@ def main(options, folder):
         print(f"Faults: {dict(faults.done)}")
         print(f"Repeatable calls that ran again: {sum(count > 1 for n, count in runs.items() if is_repeatable(n))}")
         print(f"Calls that were handed over: {callers.handed_over}")
-        broken = check_ledger(callers.outcomes, runs)
+        print(f"Scripts that completed, each with {len(STEPS_ON)} of those calls: {callers.scripts}")
+        broken = check_ledger(callers.outcomes, runs) | {"scripts that failed": callers.failed_scripts}
         if not any(broken.values()):
             broken |= check_leftovers(redis, faults)
             broken["logs with a traceback"] = [each.log[-2000:] for each in fleet.processes if "Traceback" in each.log]
@@ -150,7 +159,11 @@ def main(options, folder):
 parser = argparse.ArgumentParser(description=__doc__)
 parser.add_argument("--calls", type=int, default=100_000, help="at least; it ends with a whole round of faults")
 parser.add_argument("--seed", type=int, default=1)
-parser.add_argument(
+kinds_of_redis = parser.add_mutually_exclusive_group()
+kinds_of_redis.add_argument(
+    "--cluster", action="store_true", help="use a Cluster of three shards, and kill each in turn"
+)
+kinds_of_redis.add_argument(
     "--sentinel",
     choices=["with-others", "alone"],
     help="give Redis two replicas, no disk and three Sentinels, and fail it over, with the other faults or alone",

@@ -16,6 +16,7 @@ FAILOVERS = ("planned failover", "kill master")
 SENTINEL_FAULTS = (*WORKER_FAULTS, "kill registry", *FAILOVERS)
 # Shorter than a lease's life, and longer.
 DURATIONS = (1.5, lease.LIFE + 2.5)
+_URL_VARIABLES = ("TOOLQ_REDIS_URL", "TOOLQ_CELERY_URL")
 
 
 class Faults:
@@ -83,9 +84,10 @@ class Faults:
                         self._registry = self._fleet.start_registry()
                     await asyncio.sleep(0.1)
             case "restart Redis":
-                await asyncio.to_thread(self._redis.kill)
+                node = self._redis.nodes[self.done[fault] % len(self._redis.nodes)]  # on a Cluster, each in turn
+                await asyncio.to_thread(node.kill)
                 await asyncio.sleep(seconds / 2)
-                await asyncio.to_thread(self._redis.start)
+                await asyncio.to_thread(node.start)
             case "planned failover":
                 await asyncio.to_thread(self._redis.wait_until_replicated)
                 await asyncio.to_thread(self._redis.fail_over)
@@ -102,8 +104,9 @@ class Faults:
             await asyncio.sleep(0.1)
 
     def _start_worker(self, host):
-        url = self._redis.url.replace("127.0.0.1", host.gateway)
-        return self._fleet.start_worker(prefix=[*host.enter.split(), *self._command], env={"TOOLQ_REDIS_URL": url})
+        urls = {name: value for name, value in self._fleet.env.items() if name in _URL_VARIABLES}
+        env = {name: url.replace("127.0.0.1", host.gateway) for name, url in urls.items()}
+        return self._fleet.start_worker(prefix=[*host.enter.split(), *self._command], env=env)
 
     def _note_processes(self):
         for worker in self._workers:

@@ -22,14 +22,15 @@ class ServerGroup(ExitStack):
 
 
 class Cluster(ServerGroup):
-    def __init__(self, folder, *options, shards=3, replicas=0, program=None):
+    def __init__(self, folder, *options, shards=3, replicas=0, program=None, celery_options=()):
         super().__init__()
         self.folder, self.options, self.program = folder, options, program
+        self.celery_options = celery_options
         self.shape, self.nodes = (shards, replicas), []
 
     def _start(self):
         shards, replicas = self.shape
-        self.celery = self.enter_context(RedisServer(self.folder, program=self.program))
+        self.celery = self.enter_context(RedisServer(self.folder, *self.celery_options, program=self.program))
         masters = [self._start_node() for _ in range(shards)]
         for number, master in enumerate(masters):
             self.ask(master, "SET-CONFIG-EPOCH", number + 1)

@@ -23,6 +23,12 @@ def test_the_guarantees_hold():
     assert done.returncode == 0
     assert "'interrupted': " in done.stdout, "no fault hit a call"
     assert re.search(r"handed over: [1-9]", done.stdout)
+    assert re.search(r"Scripts that completed.*: [1-9]", done.stdout)
+
+
+@pytest.mark.exhaustive
+def test_they_hold_on_a_cluster():
+    assert chaos("--cluster").returncode == 0
 
 
 @pytest.mark.exhaustive
