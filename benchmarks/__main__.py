@@ -15,6 +15,7 @@ NAMES = (
     "calls",
     "http_client",
     "gateway",
+    "scripts",
     "large",
     "startup",
     "memory",

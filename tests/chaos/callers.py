@@ -86,9 +86,7 @@ class Callers:
                 self.scripts += 1
 
     async def _load(self, server, in_flight):
-        address = Address.parse(
-            self._fleet.url, self._fleet.namespace, celery_url=self._fleet.env.get("TOOLQ_CELERY_URL")
-        )
+        address = Address.parse(self._fleet.url, self._fleet.namespace).with_celery_at(self._fleet.celery_url)
         async with self._fleet.async_client(outage_timeout=120) as client, aclosing(Link(address)) as link:
             await asyncio.gather(*(self._keep_calling(client, link, server) for _ in range(in_flight)))
 

@@ -18,6 +18,7 @@ from toolq_broker import tracing
 from toolq_broker.backend.redis_backend import RedisBackend
 from toolq_broker.backend.requests import audit_refusal, prepare
 from toolq_broker.calls import control, records
+from toolq_broker.calls.record import decode_summary
 from toolq_broker.calls.submit import AsStep, submit
 from toolq_broker.delivery.deliveries import Delivery
 from toolq_core.calls import CallOptions, CallRequest, ToolSummary, step_id
@@ -116,11 +117,13 @@ class Steps:
     async def _look_at(self, number: int) -> None:
         link, call_id, step = self._fleet.link, step_id(self._script.id, number), self._state.open[number]
         try:
-            info = await records.read_info(link, call_id)
-            if info and not info.state.final:
-                self._note_acceptance(number)
-            elif info:
-                self._end(number, info.error or await records.read_result(link, call_id) or _lost(call_id))
+            if record := await records.read_confirmed(link, call_id):
+                info, summary = record.info(call_id), decode_summary(record.summary)
+                if info.state.final:
+                    outcome = info.error or await records.read_result(link, call_id, summary=summary)
+                    self._end(number, outcome or _lost(call_id))
+                else:
+                    self._note_acceptance(number, summary)
             elif step.arguments is None:
                 self._end(number, _lost(call_id))
         except BrokerUnavailable:
@@ -166,7 +169,7 @@ class Steps:
         self._note_acceptance(number, submission.summary)
         return None
 
-    def _note_acceptance(self, number: int, summary: ToolSummary | None = None) -> None:
+    def _note_acceptance(self, number: int, summary: ToolSummary | None) -> None:
         async def watch() -> None:
             try:
                 self._end(number, await self._fleet.listener.wait(step_id(self._script.id, number), None, summary))
