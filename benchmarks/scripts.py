@@ -1,6 +1,5 @@
 """A job of 100 steps on real servers, as a script and as single calls; and the cost of a step by itself."""
 
-import os
 import subprocess
 import time
 from functools import partial
@@ -12,7 +11,7 @@ from benchmarks.measuring import interleaved
 from tests.support.harness import SCRIPTS
 from toolq_core.names import RUN_SCRIPT
 
-ROUNDS, STEPS = int(os.environ.get("ROUNDS", 9)), 100
+ROUNDS, STEPS = 9, 100
 SLOW_STEPS, SLOW_SECONDS = 20, 0.07  # longer than a script stays on its worker
 # How many lines were added to a repository outside the office hours in Tokyo?
 JOB = """

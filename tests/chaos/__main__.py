@@ -52,6 +52,7 @@ PERMANENT_KEYS = {
     "unused-content",
     "partitions",
     "placements",
+    "pauses-version",
 }
 
 
@@ -98,6 +99,8 @@ def check_leftovers(redis, faults):
             RETENTION_MS / 1000 + 30,
         )
     statuses = faults.stop_all()
+    with suppress(AssertionError):  # in a Cluster's partitions, the mark of the registry's last visit has to expire
+        until(lambda: not keys_beyond(PERMANENT_KEYS), 0 if len(redis.nodes) == 1 else 10)
     return {
         "processes that didn't stop cleanly": [status for status in statuses if status],
         "keys left after retention": keys_beyond(PERMANENT_KEYS),

@@ -27,7 +27,8 @@ def examples(language):
 @pytest.fixture(scope="module")
 def running(tmp_path_factory, redis_server):
     with Fleet(tmp_path_factory.mktemp("docs"), redis_server.url.replace("/0", "/1"), namespace="") as fleet:
-        fleet.gateway = fleet.start({"time": {"command": "mcp-server-time"}}).start_gateway()
+        fleet.gateway = fleet.start({"time": {"command": "mcp-server-time"}}, scripts={}).start_gateway()
+        fleet.wait_for("scripts")
         yield fleet
 
 

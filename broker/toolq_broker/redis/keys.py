@@ -104,7 +104,8 @@ class Keys:
 
         # + id. String: a call's record. Retained from its final state.
         self.record = own + "record:"
-        # + name + `:` + id. String: a payload that doesn't fit in the record. Goes with the record, or before it.
+        # + name + `:` + id. String: a payload that doesn't fit in the record, or a script's encrypted checkpoint. Goes
+        # with the record, or before it.
         self.payload = own + "payload:"
         # + id. String: the outcome in Celery's format, and the only copy of a result. Goes with the record.
         self.outcome = start + "celery-task-meta-"
@@ -120,7 +121,8 @@ class Keys:
         # retried or dismissed. An entry goes with its state or its record.
         self.held = own + "held"
         self.interrupted = own + "interrupted"
-        # Sorted set of final calls whose continuation or large outcome has yet to be sent. Emptied as they are sent.
+        # Sorted set of final calls whose continuation or large outcome has yet to be sent, or that keep steps or are
+        # kept by a parent. Each leaves it when that is over.
         self.outbox = own + "sequels"
         # + server. List of its last 100 failed or interrupted calls. Expires resultsMs after the last.
         self.failures = own + "failures:"
