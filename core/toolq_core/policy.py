@@ -65,6 +65,17 @@ class Rule(msgspec.Struct, frozen=True, dict=True, omit_defaults=True):
         """The same for rules that can share their compiled conditions, as those of agents that extend one do."""
         return msgspec.json.encode([self.when, self.unless])
 
+    def __eq__(self, other: object) -> bool:
+        """To Python, 1 equals true, and a change from one to the other wouldn't be published."""
+        return isinstance(other, Rule) and self._json == other._json
+
+    def __hash__(self) -> int:
+        return hash(self._json)
+
+    @cached_property
+    def _json(self) -> bytes:
+        return msgspec.json.encode(self, order="sorted")
+
 
 class UserLimits(msgspec.Struct, frozen=True, rename="camel", omit_defaults=True):
     """What each of an agent's users may do, within the agent's own limits."""

@@ -127,6 +127,15 @@ def test_rules_add_up_along_extends_and_across_files(load_agents):
     }
 
 
+def test_true_in_place_of_1_is_a_change_of_policy(load_agents):
+    def policy_with(value):
+        condition = having(a={"type": ["integer", "boolean"], "const": value})
+        return load_agents({"a": {"rules": [rule(unless=condition)]}}).policy
+
+    assert policy_with(1) == policy_with(1) != policy_with(True)
+    assert list(policy_with(True).changes_since(policy_with(1))) == ["agents.a"]
+
+
 def test_a_pattern_that_matches_no_server_is_warned_of(load_agents):
     [problem] = load_agents({"a": {"rules": [rule(tools=["mcp__q__echo"], unless=at_most(1))]}}).problems
     assert problem.message == "agents.a.rules.0.tools: `mcp__q__echo` matches no server of this config"

@@ -16,6 +16,7 @@ _PATTERN_SIZES = [1 << power for power in range(8, 21)]
 # The most work takes a few tenths of a second at worst. A worker's other calls wait meanwhile.
 _MOST_WORK = 2**30
 _WORK_OF_A_CHECK = 4096
+_WORK_OF_A_CHOICE = 64
 _FORMAT_BYTES = 1024
 
 
@@ -102,6 +103,7 @@ class Reach:
         self._keys = _reach_under(parts, "propertyNames")
         self._folded = {name.casefold(): name for name in self.named}
         self._work = _WORK_OF_A_CHECK * len(parts)
+        self._work += _WORK_OF_A_CHOICE * sum(len(part.get("enum", ())) for part in parts)
         self._work_per_item = _WORK_OF_A_CHECK * sum("uniqueItems" in part for part in parts)
         self._work_per_character = sum(pattern_bytes(part["pattern"]) for part in parts if "pattern" in part)
         self._work_per_character += _FORMAT_BYTES * sum("format" in part for part in parts)
