@@ -131,6 +131,14 @@ def test_approval_doesnt_outrank_a_later_rule_that_denies(guarded):
             call.result()
 
 
+@pytest.mark.exhaustive
+def test_a_scripts_step_is_judged(guarded):
+    with guarded.reconfigured(STRICTER, scripts={}):
+        guarded.wait_for("scripts", replicas=2)
+        result = guarded.client_of("clerk").run(f'await call("{ECHO}", {{"count": 6, "tag": "step"}})')
+    assert ("at most 5." in result.text, guarded.runs("step")) == (True, 0)
+
+
 def test_the_retry_of_an_approved_call_is_held_again(guarded):
     call = held(guarded.client_of("junior").submit(ECHO, {"count": 51, "tag": "retried"}))
     with guarded.reconfigured(STRICTER):

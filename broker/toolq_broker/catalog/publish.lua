@@ -1,10 +1,10 @@
 -- Replaces the manifest of tools, or that of skills.
 -- Given: registry, subject ('tools' or 'skills'), replaces (the stamp that it read), manifest, stamp, generation,
 --   digests (of the content that it uses). For tools also policy_stamp, servers (a line each), by, and if the policy
---   is new: policy, rules ({the hash where they are staged, their number}), policy_changes?.
+--   is new: policy, policy_fields ({the hash where they are staged, their number}), policy_changes?.
 -- Changes: the manifest, which content is in use, the policy, and the set of servers. Tells the readers.
 -- Replies: 1; or 0 if this registry doesn't lead, the manifest is no longer `replaces`, or what was staged is missing.
--- needs: catalog/lib/rules catalog/lib/servers catalog/lib/storing calls/lib/parking storage/lib/logs
+-- needs: catalog/lib/policy_fields catalog/lib/servers catalog/lib/storing calls/lib/parking storage/lib/logs
 
 local function set_of(words)
   local set = {}
@@ -27,7 +27,7 @@ end
 
 local function publish_policy(request)
   local document = swap_document(key.policy, request.policy_stamp, request.policy)
-  swap_rules(request.rules, request.policy_stamp, 'document', document)
+  swap_policy_fields(request.policy_fields, request.policy_stamp, 'document', document)
   if request.policy_changes then
     append(LOGS.audit, '', cmsgpack.pack({type = 'policy_changed', by = request.by, changes = request.policy_changes}))
     emit({type = 'policy_changed'})
@@ -43,7 +43,7 @@ local function run(request)
   end
   local is_new_policy = request.policy_stamp and policy('stamp') ~= request.policy_stamp
   if not has_arrived(request.manifest)
-    or is_new_policy and not (has_arrived(request.policy) and has_arrived(request.rules)) then
+    or is_new_policy and not (has_arrived(request.policy) and has_arrived(request.policy_fields)) then
     return 0
   end
   local digests, before = set_of(request.digests), set_of(current.digests)

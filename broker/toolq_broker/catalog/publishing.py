@@ -14,7 +14,7 @@ from toolq_core.limits import Rate, Retention
 from toolq_core.policy import Policy
 from toolq_core.skill_catalog import SkillManifest
 
-_RULES_AT_ONCE = 2000
+_FIELDS_AT_ONCE = 2000
 
 
 async def lead(link: Link, registry: str, life: float, retention: Retention) -> bool:
@@ -41,7 +41,7 @@ async def publish_tools(
     if await link.command("HGET", link.keys.policy, "stamp") != policy.digest.encode():
         fields |= {
             "policy": await carry(link, policy),
-            "rules": await stage_rules(link, manifest.policy, policy.digest),
+            "policy_fields": await stage_policy(link, manifest.policy, policy.digest),
         }
     fields["servers"] = "\n".join(manifest.servers)
     digests = " ".join(manifest.digests.values())
@@ -78,23 +78,23 @@ def _in_pages(changes: dict[str, Any]) -> Iterator[bytes]:
     return (msgspec.json.encode(dict(page)) for page in pages)
 
 
-async def stage_rules(link: Link, policy: Policy, stamp: str) -> tuple[str, int]:
-    name, rules = link.keys.staged + f"rules-{stamp}", list(_rules_for_scripts(policy).items())
-    for first in range(0, len(rules), _RULES_AT_ONCE):
-        words = [word for rule in rules[first : first + _RULES_AT_ONCE] for word in rule]
+async def stage_policy(link: Link, policy: Policy, stamp: str) -> tuple[str, int]:
+    name, fields = link.keys.staged + f"policy-{stamp}", list(_fields_for_scripts(policy).items())
+    for first in range(0, len(fields), _FIELDS_AT_ONCE):
+        words = [word for pair in fields[first : first + _FIELDS_AT_ONCE] for word in pair]
         await link.run("catalog/stage_fields", name=name, fields=words)
-    return name, len(rules)
+    return name, len(fields)
 
 
-def _rules_for_scripts(policy: Policy) -> dict[str, str]:
+def _fields_for_scripts(policy: Policy) -> dict[str, str]:
     switches = {"audit_arguments": policy.audit.arguments, "audit_results": policy.audit.results}
-    rules = {name: "1" for name, is_on in switches.items() if is_on}
+    fields = {name: "1" for name, is_on in switches.items() if is_on}
     if policy.min_replicas is not None:
-        rules["min_replicas"] = str(policy.min_replicas)
+        fields["min_replicas"] = str(policy.min_replicas)
     for name, agent in (policy.agents or {}).items():
         rate = agent.rate or Rate(0, 0)
-        rules[f"quota {name}"] = f"{agent.max_pending or 0} {rate.count} {rate.span_ms} {agent.weight}"
+        fields[f"quota {name}"] = f"{agent.max_pending or 0} {rate.count} {rate.span_ms} {agent.weight}"
         if own := agent.per_user:
             rate = own.rate or Rate(0, 0)
-            rules[f"user-quota {name}"] = f"{own.max_pending or 0} {rate.count} {rate.span_ms}"
-    return rules
+            fields[f"user-quota {name}"] = f"{own.max_pending or 0} {rate.count} {rate.span_ms}"
+    return fields

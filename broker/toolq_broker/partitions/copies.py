@@ -55,8 +55,8 @@ async def stand_in(link: Link) -> None:
     fields = await _read_pauses(link)
     stamp, policy = await manifests.read_policy(link.home, unless=(stamp or b"").decode()) or ("", None)
     if stamp and policy:
-        rules = await publishing.stage_rules(link, policy, stamp)
-        fields |= {"policy_stamp": stamp, "rules": rules, "read_at": now * 1000}
+        staged = await publishing.stage_policy(link, policy, stamp)
+        fields |= {"policy_stamp": stamp, "policy_fields": staged, "read_at": now * 1000}
     await link.run("partitions/copy", **fields)
 
 
@@ -95,8 +95,8 @@ class Copier:
         try:
             fields["retention"] = msgspec.json.encode(msgspec.structs.asdict(await retention_of(link, retention)))
             if not await link.run("partitions/copy", **fields):
-                rules = await publishing.stage_rules(link, manifest.policy, fields["policy_stamp"])
-                await link.run("partitions/copy", **fields, rules=rules)
+                staged = await publishing.stage_policy(link, manifest.policy, fields["policy_stamp"])
+                await link.run("partitions/copy", **fields, policy_fields=staged)
             await quotas.copy_pending(link, manifest.policy)
             self._failing.discard(link)
         except BrokerUnavailable as error:

@@ -1,10 +1,10 @@
 -- Brings a partition's copies of the home's settings up to date.
--- Given: pauses_version and pauses (scores and subjects), and perhaps policy_stamp and rules? ({the hash where they are
---   staged, their number}). From the registry also retention, generation and servers (its own). From a worker that
---   stands in for it, read_at (this node's time before the worker read the home's policy).
+-- Given: pauses_version and pauses (scores and subjects), and perhaps policy_stamp and policy_fields? ({the hash where
+--   they are staged, their number}). From the registry also retention, generation and servers (its own). From a worker
+--   that stands in for it, read_at (this node's time before the worker read the home's policy).
 -- Changes: those copies. If the pauses or the policy have changed, it wakes the workers and starts to unpark lanes.
--- Replies: 1; or 0 if it has another policy, and must be sent the rules.
--- needs: calls/lib/parking catalog/lib/rules catalog/lib/servers
+-- Replies: 1; or 0 if it has another policy, and must be sent the new one.
+-- needs: calls/lib/parking catalog/lib/policy_fields catalog/lib/servers
 
 -- As long as a registry's lead lasts.
 local VISIT_MS = 3000
@@ -22,9 +22,9 @@ local function copy_pauses(request)
 end
 
 local function copy_policy(request)
-  local staged = request.rules
+  local staged = request.policy_fields
   if staged and redis.call('HLEN', staged[1]) == staged[2] then
-    swap_rules(staged, request.policy_stamp)
+    swap_policy_fields(staged, request.policy_stamp)
     return true
   end
 end
