@@ -1,8 +1,9 @@
 FROM python:3.11-slim
 
+# bubblewrap is for `sandbox`, where the container is allowed user namespaces.
 # git is for the example's mcp-server-git. Install your own servers in its place.
 RUN apt-get update \
-    && apt-get install --yes --no-install-recommends git \
+    && apt-get install --yes --no-install-recommends bubblewrap git \
     && rm -rf /var/lib/apt/lists/*
 
 COPY . /src

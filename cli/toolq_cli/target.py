@@ -33,6 +33,11 @@ class Target:
     namespace: options.Namespace = None
     data_dir: options.DataDir = None
 
+    def export_data_dir(self) -> None:
+        """For a command that makes sandboxes. They hide the data folder that the variable names."""
+        if self.data_dir is not None:
+            os.environ["TOOLQ_DATA_DIR"] = str(self.data_dir)
+
     @property
     def address(self) -> Address:
         url = self.redis or os.environ.get("TOOLQ_REDIS_URL") or None

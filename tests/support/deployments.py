@@ -32,8 +32,9 @@ def compose_services(on_cluster=False):
 
 
 @cache
-def manifests():
-    paths = sorted((ROOT / "deploy/kubernetes").rglob("*.yaml"))
+def manifests(folders=(".", "keda")):
+    """By default, those of the fleet itself."""
+    paths = sorted(path for folder in folders for path in (ROOT / "deploy/kubernetes" / folder).glob("*.yaml"))
     return [document for path in paths for document in yaml.safe_load_all(path.read_text())]
 
 

@@ -24,7 +24,7 @@ def selected(labels):
 
 @pytest.mark.parametrize("release", ["1.30", "1.37"])
 def test_they_fit_the_schemas_of_kubernetes(release):
-    for manifest in manifests():
+    for manifest in manifests(("**",)):
         if not manifest["apiVersion"].startswith("keda.sh/"):
             kubernetes_validate.validate(manifest, release, strict=True)
     misspelt = {"apiVersion": "v1", "kind": "Service", "spec": {"selectors": {}}}
@@ -79,6 +79,24 @@ def test_only_the_stores_and_the_gateways_take_connections():
     [rule] = specs("NetworkPolicy")["toolq-postgres"]["ingress"]
     admitted = {name for source in rule["from"] for name in selected(source["podSelector"]["matchLabels"])}
     assert admitted == {name for name, pod in pods().items() if "TOOLQ_HISTORY_URL" in pod.environment}
+
+
+def test_an_isolated_server_has_no_secret_and_meets_only_its_worker():
+    deployment, service, policy = (each["spec"] for each in manifests(("isolated",)))
+    labels, pod = deployment["template"]["metadata"]["labels"], deployment["template"]["spec"]
+    [container], [admitted] = pod["containers"], policy["ingress"]
+    assert (
+        labels == deployment["selector"]["matchLabels"] == service["selector"] == policy["podSelector"]["matchLabels"]
+    )
+    assert not container.keys() & {"env", "envFrom"}
+    assert [volume.keys() for volume in pod["volumes"]] == [{"name", "emptyDir"}]
+    assert pod["automountServiceAccountToken"] is False
+    assert policy["policyTypes"] == ["Ingress", "Egress"]
+    assert admitted["from"] == [{"podSelector": {"matchLabels": pods()["worker-git"].labels | {"server": "shop"}}}]
+    assert admitted["ports"] == [{"port": container["ports"][0]["containerPort"]}]
+    assert {port["port"] for rule in policy["egress"] for port in rule["ports"]} == {53, 443}
+    [to_redis] = specs("NetworkPolicy")["toolq-redis"]["ingress"]
+    assert not to_redis["from"][0]["podSelector"]["matchLabels"].items() <= labels.items()
 
 
 def test_grace_periods_outlast_the_drains():

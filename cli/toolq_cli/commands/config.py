@@ -38,6 +38,7 @@ def check(
         if as_json:
             print_json({"servers": [], "problems": [Problem(None, "error", str(error))._asdict()]})
         raise
+    target.export_data_dir()
     problems = list(config.problems)
     launches = {}
     for name, entry in config.enabled.items():

@@ -1,6 +1,5 @@
 """Commands that run until they are stopped."""
 
-import os
 from pathlib import Path
 from typing import Annotated
 
@@ -72,8 +71,7 @@ def worker(
     if processes == 1:
         from toolq_worker.celery.worker import run_worker
 
-        if target.data_dir is not None:
-            os.environ["TOOLQ_DATA_DIR"] = str(target.data_dir)  # so that sandboxes hide it
+        target.export_data_dir()
         tracing.configure("worker")
         return run_worker(config, address, only=server or (), name=name)
     import anyio

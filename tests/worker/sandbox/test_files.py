@@ -15,7 +15,7 @@ PRIVATE = ["toolq.json", "toolq.json.bak", ".env", "keys/other.vars", "data/secr
 @pytest.fixture(scope="module")
 def running(tmp_path_factory, redis_server):
     folder = tmp_path_factory.mktemp("site") / "apps/toolq"
-    for name in (*PRIVATE, "catalog/items.txt", "notes.txt", "home/shared/list.txt"):
+    for name in (*PRIVATE, "catalog/items.txt", "notes.txt", "hooks.py", "home/shared/list.txt"):
         (folder / name).parent.mkdir(parents=True, exist_ok=True)
         (folder / name).write_text(f"TEXT={name}")
     (folder / "catalog/link").symlink_to(folder / "notes.txt")
@@ -95,6 +95,10 @@ def test_the_config_stays_hidden_when_it_is_saved_by_a_rename(running, server):
 def test_the_config_cant_be_replaced_from_a_writable_path(running, code):
     assert inside(running, code, "writer").startswith("OSError")
     assert inside(running, "Path('catalog/added').write_text('x')", "writer") == 1
+
+
+def test_a_plugin_beside_the_config_cant_be_changed_from_a_writable_path(running):
+    assert "Read-only file system" in inside(running, "Path('hooks.py').write_text('')", "writer")
 
 
 def test_its_temporary_folder_is_its_own(running):

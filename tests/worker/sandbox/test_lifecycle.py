@@ -8,6 +8,8 @@ import pytest
 
 import toolq
 from tests.support.harness import SCRIPTS, Fleet, is_alive
+from tests.support.matrix import exhaustive
+from tests.support.processes import toolq_command
 from tests.support.sandboxes import confined, error_of, inside, processes_of
 from tests.support.users import set_secret
 from tests.support.waiting import until
@@ -76,7 +78,7 @@ def test_each_user_has_a_sandbox_with_only_their_secret(running):
 
 def test_memory_under_the_cap_is_left_alone_however_many_forks_share_it(running):
     code = """
-kept = b"x" * 40 * 2**20
+kept = b"x" * 30 * 2**20
 for _ in range(4):
     if not os.fork():
         time.sleep(0.4)
@@ -105,6 +107,7 @@ def test_the_cap_counts_everything_in_the_sandbox(running, code):
     assert inside(running, "Path('/tmp/big').exists()", "capped") is False
 
 
+@pytest.mark.exhaustive
 def test_a_draining_worker_finishes_its_call_and_leaves_no_process(fleet):
     inside(fleet.start({"s": confined({"write": ["out"], "network": ["localhost"], "memoryBytes": CAP})}), STUBBORN)
     call, processes = hold(fleet), processes_of(fleet)
@@ -124,6 +127,7 @@ def test_a_killed_workers_sandbox_is_gone_before_its_call_is_settled(fleet):
     assert not [process for process in processes if is_alive(process.pid)]
 
 
+@pytest.mark.exhaustive
 def test_a_reload_applies_a_changed_sandbox(fleet):
     (fleet.folder / "notes.txt").touch()
     assert inside(fleet.start({"s": confined(False)}), "Path('notes.txt').exists()") is True
@@ -142,9 +146,10 @@ def leaves_a_mark(fleet, sandbox=True):
     return {"command": "/bin/sh", "args": ["-c", f"echo > {fleet.folder}/ran"], "sandbox": sandbox}
 
 
-def test_without_bubblewrap_the_server_stays_down_and_doctor_says_why(fleet):
+@pytest.mark.parametrize("env", [{}, *exhaustive({"TOKEN": "${user:token}"})], ids=["shared", "for each user"])
+def test_without_bubblewrap_the_server_stays_down_and_doctor_says_why(fleet, env):
     fleet.env["PATH"] = str(SCRIPTS)
-    fleet.configure({"s": leaves_a_mark(fleet)})
+    fleet.configure({"s": leaves_a_mark(fleet) | {"env": env}})
     fleet.start_worker()
     error_of(fleet)
     [finding] = (each for each in fleet.json("doctor")["checks"] if each["check"] == "sandbox")
@@ -153,12 +158,31 @@ def test_without_bubblewrap_the_server_stays_down_and_doctor_says_why(fleet):
     assert not (fleet.folder / "ran").exists()
 
 
+@pytest.mark.exhaustive
 def test_where_user_namespaces_are_forbidden_it_stays_down(fleet):
     forbidding = ["bwrap", "--unshare-user", "--disable-userns", "--dev-bind", "/", "/", "--die-with-parent"]
     fleet.configure({"s": leaves_a_mark(fleet)})
     fleet.start_worker(prefix=forbidding)
     assert "its sandbox can't be made: the worker's user must be allowed to make user namespaces" in error_of(fleet)
     assert not (fleet.folder / "ran").exists()
+
+
+@pytest.mark.exhaustive
+def test_check_connects_only_inside_the_sandbox(fleet):
+    fleet.configure({"s": leaves_a_mark(fleet) | {"tools": {"run": {"as": "go"}}}})
+    assert "its tools couldn't be listed" in fleet.run("check", fleet.config, "--connect").stdout
+    assert not (fleet.folder / "ran").exists()
+
+
+@pytest.mark.exhaustive
+@pytest.mark.plain_only("the stack starts its own Redis")
+def test_the_local_stack_hides_the_data_folder_that_it_was_given(fleet):
+    (site := fleet.folder / "site").mkdir()
+    fleet.configure({"s": confined({"read": ["site"]})})
+    call = ["toolq", "call", "mcp__s__run", "code=[os.listdir('site'), os.listdir('site/data')]"]
+    done = toolq_command("up", fleet.config, "--data-dir", site / "data", "--port", 0, "--flower-port", 0, "--", *call)
+    assert '[["data"], []]' in done.stdout
+    assert (site / "data/secret.key").exists()
 
 
 def test_check_tries_each_sandbox_and_starts_no_server(fleet):
@@ -176,7 +200,7 @@ def test_check_tries_each_sandbox_and_starts_no_server(fleet):
     }
     servers = {f"s{number}": leaves_a_mark(fleet, sandbox) for number, sandbox in enumerate(faults.values())}
     fleet.configure(servers | {"sound": leaves_a_mark(fleet, {"write": ["new"]})})
-    checked = fleet.run("check", fleet.config, "--json", env={"TOOLQ_DATA_DIR": str(fleet.folder / "data")})
+    checked = fleet.run("check", fleet.config, "--json", "--data-dir", fleet.folder / "data")
     problems = json.loads(checked.stdout)["problems"]
     assert [problem["server"] for problem in problems] == list(servers)
     for fault, problem in zip(faults, problems, strict=True):

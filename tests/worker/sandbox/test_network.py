@@ -5,6 +5,7 @@ import ipaddress
 import pytest
 
 from tests.support.harness import Fleet
+from tests.support.matrix import exhaustive
 from tests.support.ports import free_port
 from tests.support.sandboxes import Site, confined, inside
 from tests.support.servers.remote import Proxy, SocksProxy, serving
@@ -126,7 +127,7 @@ was_answered, reply"""
     assert inside(running, code) == [False, "HTTP/1.0 200"]
 
 
-@pytest.mark.parametrize("kind", [Proxy, SocksProxy])
+@pytest.mark.parametrize("kind", [Proxy, *exhaustive(SocksProxy)])
 def test_the_workers_own_proxy_is_the_way_out(fleet, kind):
     site, upstream = fleet.enter_context(serving(Site())), fleet.enter_context(serving(kind()))
     fleet.env |= {"HTTPS_PROXY": upstream.url, "NO_PROXY": ""}

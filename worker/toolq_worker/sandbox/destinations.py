@@ -21,6 +21,7 @@ from toolq_core.proxies import choose_proxy
 LONGEST_HEAD = 65_536
 
 _NAT64 = ipaddress.ip_network("64:ff9b::/96")
+_PROTOCOL_ASSIGNMENTS = ipaddress.ip_network("192.0.0.0/24")  # older Pythons take most of it for global
 _NEXT_ADDRESS_SECONDS = 5.0
 
 
@@ -71,7 +72,7 @@ def is_public(address: IpAddress) -> bool:
             return is_public(inner)
         if address.is_site_local:
             return False
-    if not address.is_global or address.is_multicast or address.is_reserved:
+    if not address.is_global or address.is_multicast or address.is_reserved or address in _PROTOCOL_ASSIGNMENTS:
         return False
     return all(str(address) != own.address for interface in psutil.net_if_addrs().values() for own in interface)
 

@@ -14,7 +14,7 @@ from toolq_config.launch import Launch
 from toolq_config.sandbox_settings import SandboxSettings
 from toolq_worker.sandbox import NoSandbox
 from toolq_worker.sandbox.links import Followed, follow
-from toolq_worker.sandbox.program_files import ProgramFiles
+from toolq_worker.sandbox.program_files import ProgramFiles, python_modules_in
 
 _CODE = ("bin", "sbin", "lib", "lib32", "lib64", "libexec", "include", "share")
 _SYSTEM = [
@@ -85,7 +85,9 @@ class _Private:
     def is_copy(self, path: Path) -> bool:
         """Such as `.env.local`, an editor's `.toolq.yaml.swp` or SQLite's `history.db-wal`."""
         names = (file.name for file in self.files if file.parent == path.parent)
-        return any(name in path.name for name in names) and not path.is_dir()
+        return (
+            path.name.startswith(tuple(lead + name for name in names for lead in ("", ".", "#"))) and not path.is_dir()
+        )
 
 
 def plan(launch: Launch, *, make_folders: bool) -> Layout:
@@ -109,26 +111,34 @@ def _plan(launch: Launch, make_folders: bool) -> Layout:
     program.add_python(python)
     layout = Layout(settings, cwd.real, python, program.variables, links=dict(cwd.links))
 
-    kinds = dict.fromkeys(settings.write, Mount.WRITE) | {
-        written: Mount.READ for written in settings.read if written not in settings.write
-    }
-    listed = [(follow(launch.path(written)), kind) for written, kind in kinds.items()]
+    listed = [(follow(launch.path(written)), Mount.READ) for written in settings.read]
+    listed += [(follow(launch.path(written)), Mount.WRITE) for written in settings.write]
     needed = [follow(path) for path in (*_SYSTEM, *program.paths, *_network_files(launch, settings))]
     needed = [each for each in needed if os.path.exists(each.real) and not private.describe(each.real)]  # noqa: PTH110
     _show(layout, listed, needed)
     for (path, _), kind in listed:
-        if fault := private.describe(path):
-            raise NoSandbox(f"{path} {fault}, so it can't be listed; list only what the server needs")
-        if not path.exists():
-            if kind is Mount.READ:
-                raise NoSandbox(f"{path} is listed under `read`, and doesn't exist")
-            path.mkdir(parents=True, exist_ok=True) if make_folders else layout.mounts.pop(path, None)
+        _prepare(layout, private, path, kind, make_folders)
+    _protect_workers_code(layout, private)
     _hide(layout, private)
     _simplify(layout)
     _pin_folders(layout)
     if len(layout.mounts) + len(layout.links) > _MOST_MOUNTS:
         raise NoSandbox(f"it needs over {_MOST_MOUNTS:,} mounts; give the config and the script folders of their own")
     return layout
+
+
+def _prepare(layout: Layout, private: _Private, path: Path, kind: Mount, make_folders: bool) -> None:
+    """Checks a listed path, and makes it if it is a missing folder for writing."""
+    if fault := private.describe(path):
+        raise NoSandbox(f"{path} {fault}, so it can't be listed; list only what the server needs")
+    if path.exists():
+        return
+    if kind is Mount.READ:
+        raise NoSandbox(f"{path} is listed under `read`, and doesn't exist")
+    if make_folders:
+        path.mkdir(parents=True, exist_ok=True)
+    else:
+        layout.mounts.pop(path, None)
 
 
 def _network_files(launch: Launch, settings: SandboxSettings) -> Iterator[Path]:
@@ -144,7 +154,7 @@ def _show(layout: Layout, listed: list[tuple[Followed, Mount]], needed: list[Fol
 
     A symlink that the server can replace is never followed, or it could choose what its next start shows.
     """
-    granted = {each.real: kind for each, kind in sorted(listed, key=lambda pair: pair[1] is Mount.WRITE)}
+    granted = {each.real: kind for each, kind in listed}
     layout.mounts = {each.real: Mount.READ for each in needed if not each.links} | granted
 
     def replaceable(links: Iterable[Path]) -> Path | None:
@@ -157,6 +167,15 @@ def _show(layout: Layout, listed: list[tuple[Followed, Mount]], needed: list[Fol
     layout.mounts = {each.real: Mount.READ for each in needed} | granted
     for each in (*needed, *(each for each, _ in listed)):
         layout.links |= each.links
+
+
+def _protect_workers_code(layout: Layout, private: _Private) -> None:
+    """A server that could change a plugin or a library would run in the worker, outside its sandbox."""
+    folders = {file.parent for file in private.files if layout.mount_of(file) is Mount.WRITE}
+    plugins = [path for folder in folders for path in (*python_modules_in(folder), folder / "__pycache__")]
+    for path in (*plugins, *map(Path, (sys.prefix, sys.base_prefix, *sys.path))):
+        if layout.mount_of(real := follow(path).real) is Mount.WRITE and real.exists():
+            layout.mounts.setdefault(real, Mount.READ)
 
 
 def _hide(layout: Layout, private: _Private) -> None:

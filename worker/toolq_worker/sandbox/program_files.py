@@ -45,7 +45,7 @@ class ProgramFiles:
             top = module.partition(".")[0]
             if _is_file(self._cwd / f"{top}.py") or os.path.isdir(self._cwd / top):  # noqa: PTH112
                 self.paths.add(self._cwd / top)
-                self._add_python_modules(self._cwd)
+                self.paths.update(python_modules_in(self._cwd))
         else:
             # Any other file among the arguments is data, which the config has to list.
             first = next((each for each in arguments if not each.startswith("-")), None) if is_interpreter else None
@@ -54,7 +54,9 @@ class ProgramFiles:
                 self._add_executable(script)
         for folder in filter(None, self._environment.get("PYTHONPATH", "").split(os.pathsep)):
             self._add_import_folder(self._cwd / folder)
-        if program.name in ("npx", "npm"):
+        if program.name.startswith("python") and not _is_file(program.parent.parent / "pyvenv.cfg"):
+            self._add_prefix(Path.home() / ".local")
+        elif program.name in ("npx", "npm"):
             self._add_node_modules(self._cwd)
         elif program.name in ("uvx", "uv"):
             self._add_uv(program)
@@ -82,7 +84,7 @@ class ProgramFiles:
         if real.suffix in _JAVASCRIPT or language.startswith("node") or "node_modules" in real.parts:
             self._add_node_package(real)
         elif real.suffix == ".py":
-            self._add_python_modules(real.parent)
+            self.paths.update(python_modules_in(real.parent))
 
     def _interpreter_of(self, script: Path) -> Path | None:
         line = _read(script).partition("\n")[0]
@@ -113,7 +115,7 @@ class ProgramFiles:
             # An environment that was made with copies has no symlink to its base.
             for home in re.findall(r"^home *= *(/.*?) *$", _read(prefix / "pyvenv.cfg"), re.MULTILINE):
                 self._add_executable(Path(home) / "python3")
-        for site in prefix.glob("lib/*/site-packages"):
+        for site in prefix.glob("lib/*/*-packages"):
             self._add_editable_installs(site)
             if prefix.name == ".local":  # from `pip install --user`
                 self.variables["PYTHONUSERBASE"] = str(prefix)
@@ -131,14 +133,9 @@ class ProgramFiles:
 
     def _add_import_folder(self, folder: Path) -> None:
         if self._is_mixed(folder) or any(os.path.lexists(folder / mark) for mark in _PROJECT_MARKS):
-            self._add_python_modules(folder)
+            self.paths.update(python_modules_in(folder))
         else:
             self.paths.add(folder)
-
-    def _add_python_modules(self, folder: Path) -> None:
-        for entry in _entries(folder):
-            if entry.suffix in (".py", ".so") or _is_file(entry / "__init__.py"):
-                self.paths.add(entry)
 
     def _add_node_package(self, script: Path) -> None:
         if installed := [folder for folder in script.parents if folder.name == "node_modules"]:
@@ -169,6 +166,10 @@ class ProgramFiles:
     def _is_mixed(self, folder: Path) -> bool:
         real = follow(folder).real
         return any(mixed.is_relative_to(real) for mixed in self._mixed_folders)
+
+
+def python_modules_in(folder: Path) -> list[Path]:
+    return [entry for entry in _entries(folder) if entry.suffix in (".py", ".so") or _is_file(entry / "__init__.py")]
 
 
 def _is_file(path: Path) -> bool:

@@ -5,13 +5,14 @@ import time
 from contextlib import suppress
 from functools import partial
 
+import anyio
 from anyio.abc import TaskGroup
 from msgspec.structs import replace
 
 from toolq_broker.catalog.reports import ToolList
 from toolq_broker.credentials.vault import VaultEntry
 from toolq_broker.delivery.deliveries import Capacity
-from toolq_config.launch import Launch
+from toolq_config.launch import Launch, LaunchError
 from toolq_core.errors import LoginRequired
 from toolq_core.fleet import Replica, ServerState, UserNeeds
 from toolq_core.loops import keep_running
@@ -28,10 +29,12 @@ from toolq_worker.pools.users.user_connection import UserConnection
 from toolq_worker.pools.users.user_connections import UserConnections
 from toolq_worker.pools.users.user_slots import UserSlots
 from toolq_worker.process.open_files import allow_open_files
+from toolq_worker.sandbox.bubblewrap import try_sandbox
 
 # Connections come and go all the time, and each report makes the registry read all the fleet's.
 _REPORT_SECONDS = 1.0
 _FEWEST_ACCOUNTS = 1024
+_SANDBOX_RETRY_SECONDS = 30.0
 
 
 class PerUserPool(ServerPool):
@@ -50,6 +53,7 @@ class PerUserPool(ServerPool):
         self._report_timer: asyncio.TimerHandle | None = None
         self._reported_at = 0.0
         self._shortage: str | None = None
+        self._sandbox_error: str | None = None
 
     @property
     def slots(self) -> int:
@@ -105,6 +109,8 @@ class PerUserPool(ServerPool):
         self._latest = lister.latest  # while it has none, the registry keeps the list that it has, and its user
         report, tools = super().report()
         state = ServerState.CONNECTED if connections or report.sessions else ServerState.IDLE
+        if self._sandbox_error and state is ServerState.IDLE:
+            state, report = ServerState.DISABLED, replace(report, last_error=self._sandbox_error)
         return replace(
             report,
             state=state if self._has_started and self.is_taking else report.state,
@@ -123,7 +129,22 @@ class PerUserPool(ServerPool):
         self._connections.tasks = tasks
         tasks.start_soon(keep_running, f"{name}: closing idle connections", self._connections.close_idle)
         tasks.start_soon(keep_running, f"{name}: listing its tools", self.lister.run)
+        if settings.sandbox:
+            tasks.start_soon(keep_running, f"{name}: trying its sandbox", self._try_sandbox)
         self._changed()
+
+    async def _try_sandbox(self) -> None:
+        """No process starts until a user comes, and an operator should hear sooner that none can."""
+        while True:
+            try:
+                await anyio.to_thread.run_sync(try_sandbox, self.launch, abandon_on_cancel=True)
+                self._sandbox_error = None
+            except LaunchError as error:
+                self._sandbox_error = self.launch.clean(str(error))
+            self._changed()
+            if not self._sandbox_error:
+                return
+            await anyio.sleep(_SANDBOX_RETRY_SECONDS)
 
     async def _close_connections(self) -> None:
         await self._connections.all_closed()
