@@ -7,6 +7,8 @@ from tests.support.harness import Fleet, puppet
 from tests.support.producers import USES_CELERY, producer
 from tests.support.scripts import failure_of, run, start_with_scripts, step_of, submit, value_of, waiting_at
 from tests.support.waiting import PATIENCE, until
+from toolq_config.documents import ConfigError
+from toolq_config.loading import load
 from toolq_core.names import RUN_SCRIPT
 
 pytestmark = USES_CELERY
@@ -27,6 +29,22 @@ AGENTS = {
     "per-user": {"allow": ["*"], "perUser": {"maxPending": 1}},
     "paced": {"allow": ["*"], "rate": "3/s"},
 }
+HOOKS = """
+from pathlib import Path
+
+def note(when, call):
+    if call.agent == "hooked":
+        with Path(__file__).with_name("hooked").open("a") as file:
+            print(f"{when}-{call.tool.remote_name}", file=file)
+
+async def around(call, proceed):
+    return await proceed()
+
+def setup(scope, config):
+    scope.before(lambda call: note("before", call))
+    scope.around(around)
+    scope.after(lambda call, result: note("after", call))
+"""
 
 
 @pytest.fixture(scope="module")
@@ -38,7 +56,8 @@ def running(tmp_path_factory, redis_server):
         "brief": puppet(maxOutputBytes=20),
     }
     with Fleet(tmp_path_factory.mktemp("fleet"), redis_server) as shared:
-        yield start_with_scripts(shared, servers, scripts=LIMITS, agents=AGENTS)
+        (shared.folder / "noting.py").write_text(HOOKS)
+        yield start_with_scripts(shared, servers, scripts=LIMITS, agents=AGENTS, plugins=[{"use": "noting:setup"}])
         shared.check_logs()
 
 
@@ -191,6 +210,25 @@ def test_cancelling_a_script_cancels_its_open_steps(running):
     running.release("cancelled")
 
 
+def test_cancelling_a_script_that_computes_frees_its_sandbox(running):
+    script = submit(running.client, "await call('mcp__p__echo', {'tag': 'computing'})\nwhile True: pass")
+    until(lambda: running.runs("computing"))
+    script.cancel()
+    assert value_of(run(running.client, "1", timeout=10)) == 1
+
+
+def test_a_large_state_outlasts_a_wait(running):
+    assert (
+        value_of(run(running.client, "held = 'x' * 600_000\nawait call('mcp__p__act', {'sleep': 0.1})\nlen(held)"))
+        == 600_000
+    )
+
+
+def test_hooks_see_each_step_and_the_end_of_a_script(running):
+    run(running.client_of("hooked"), "await call('mcp__p__act', {'sleep': 0.1})")
+    assert (running.folder / "hooked").read_text().split() == ["before-run", "before-act", "after-act", "after-run"]
+
+
 def test_a_script_that_fails_cancels_its_open_steps(running):
     code = """
         import asyncio
@@ -274,3 +312,9 @@ def test_a_celery_producer_runs_a_script_that_waits(running):
         arguments = {"code": "await call('mcp__p__act', {'sleep': 0.2})\n'done'"}
         task = celery.send_task("toolq.call", [RUN_SCRIPT, arguments], queue="toolq.scripts")
         assert task.get(timeout=PATIENCE)["structuredContent"] == {"result": "done"}
+
+
+def test_no_other_server_may_have_the_name(tmp_path):
+    (path := tmp_path / "toolq.json").write_text('{"mcpServers": {"scripts": {"command": "x"}}, "scripts": {}}')
+    with pytest.raises(ConfigError, match="adds a server named 'scripts'"):
+        load([path])

@@ -22,9 +22,9 @@ from toolq_core.errors import InvalidArguments
 from toolq_core.wakeup import Wakeup
 from toolq_worker.mcp.interface import Connection, ServerRequest
 from toolq_worker.scripts.definition import definition
-from toolq_worker.scripts.turn import Turn
+from toolq_worker.scripts.execution import Execution
 
-_NEVER_SECONDS = 366 * 86_400  # the sandbox's CPU clock wants a limit on wall time, and a turn has its own
+_NEVER_SECONDS = 366 * 86_400  # the sandbox's CPU clock wants a limit on wall time, and an execution has its own
 
 
 class ScriptConnection:
@@ -60,11 +60,11 @@ class ScriptConnection:
             raise InvalidArguments(f"Scripts have no {request.method}.")
         delivery, scope = request.conversation.delivery, request.conversation.scope
         code = msgspec.json.decode(request.arguments)["code"]
-        # The turn keeps the call's clock, which stands still while the script waits.
+        # The execution keeps the call's clock, which stands still while the script waits.
         timeout, scope.deadline = scope.deadline - anyio.current_time(), float("inf")
         try:
-            turn = Turn(self._settings, self._fleet, Checkpoints(delivery, self._keyring), timeout)
-            return msgspec.json.encode(await turn.run(self._sandboxes, code))
+            execution = Execution(self._settings, self._fleet, Checkpoints(delivery, self._keyring), timeout)
+            return msgspec.json.encode(await execution.run(self._sandboxes, code))
         finally:
             scope.deadline = anyio.current_time() + timeout  # for the hooks that follow
 

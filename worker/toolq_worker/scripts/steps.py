@@ -1,4 +1,4 @@
-"""A script's steps in one turn: sending them as calls, and learning how they ended.
+"""A script's steps in one execution: sending them as calls, and learning how they ended.
 
 A step is sent only once a checkpoint names it, under an id that follows from its number. Redis keeps its record until
 a later checkpoint has its outcome. So whoever goes on from a checkpoint finds each of its open steps, or sends it.
@@ -40,7 +40,7 @@ class Steps:
         self._fleet = fleet
         self._script = script
         self._state = state
-        self._unseen = set(state.open)  # an earlier turn's, which may have ended since
+        self._unseen = set(state.open)  # an earlier execution's, which may have ended since
         self._ended: dict[int, Result | ToolqError] = {}
         self._refused_until = 0.0
         self._tasks: set[asyncio.Task[None]] = set()
@@ -56,13 +56,13 @@ class Steps:
 
     @property
     def due_at(self) -> float:
-        """When the script needs another turn, even if no step ends."""
+        """When the script needs another execution, even if no step ends."""
         if self._unseen:
             return time.time() + _RETRY_SECONDS
         return self._refused_until if self.unsent else math.inf
 
     async def look(self) -> None:
-        """Finds out what has become of the steps that an earlier turn left open."""
+        """Finds out what has become of the steps that an earlier execution left open."""
         if self._unseen:
             async with asyncio.TaskGroup() as lookups:
                 for number in self._unseen:

@@ -1,10 +1,10 @@
-"""One worker's turn at a script: from its start or its last checkpoint, until it ends or has to wait."""
+"""One delivery of a script: from its start or its last checkpoint, until it ends or has to wait."""
 
 import asyncio
 import sys
 import time
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import AsyncIterator, Iterator
+from contextlib import asynccontextmanager, contextmanager
 from typing import NoReturn
 
 import anyio
@@ -24,16 +24,16 @@ from toolq_worker.scripts.reports import Report, ScriptFailure
 from toolq_worker.scripts.state import ScriptState
 from toolq_worker.scripts.steps import Steps
 
-# A quick step ends sooner than the script could go back to Redis and be taken again, so a turn waits this long for it.
+# A quick step ends sooner than the script could go back to Redis and be taken again, so it lingers this long.
 _LINGER_SECONDS = 0.05
 # After this long it lingers no more, so that other scripts get the slot.
-_TURN_SECONDS = 1.0
+_SHARE_SECONDS = 1.0
 # If Redis takes longer over a step, the step's shard may be down, and the script waits without its slot.
 _REDIS_SECONDS = 5.0
 _SOURCE = "<python-input-0>"  # what the sandbox calls the script
 
 
-class Turn:
+class Execution:
     _state: ScriptState
     _steps: Steps
     _sandbox: monty.AsyncMontySession
@@ -85,7 +85,7 @@ class Turn:
             "max_suspensions": sys.maxsize,
         }
         try:
-            async with sandboxes.checkout(limits=limits, os_policy={"sleep": "call_host"}) as self._sandbox:
+            async with _held(sandboxes.checkout(limits=limits, os_policy={"sleep": "call_host"})) as self._sandbox:
                 return self._encode(await self._drive())
         except (monty.MontySyntaxError, monty.MontyRuntimeError) as error:
             raise self._failure_of(error) from None
@@ -144,7 +144,7 @@ class Turn:
         return await asked.resume({"future": ...})
 
     async def _wait(self) -> dict[int, monty.ExternalSettledResult]:
-        """Sends the new steps, and returns the outcomes of some steps or sleeps. If none comes soon, the turn ends."""
+        """Sends the new steps, and returns the outcomes of some steps or sleeps. If none comes soon, it suspends."""
         steps, sleeps = self._steps, self._state.sleeps
         if not self._state.open and not sleeps:
             raise ScriptFailure("The script awaits something that will never happen.", self._line)
@@ -154,7 +154,7 @@ class Turn:
             saved_at = await self._save()
             with anyio.move_on_after(_REDIS_SECONDS):
                 await steps.send(saved_at)
-        is_long = time.monotonic() - self._began > _TURN_SECONDS
+        is_long = time.monotonic() - self._began > _SHARE_SECONDS
         with anyio.move_on_after(
             min([0 if is_long else _LINGER_SECONDS, *(at - time.time() for at in sleeps.values())])
         ):
@@ -167,7 +167,7 @@ class Turn:
         return outcomes or await self._suspend(min([steps.due_at, *sleeps.values()]))
 
     async def _save(self) -> int:
-        """Makes sure that a checkpoint names every step. Returns when Redis last took one from this turn."""
+        """Makes sure that a checkpoint names every step. Returns when Redis last took one from this execution."""
         if self._saved_at is None or self._saved_steps < len(self._state.steps):
             self._saved_at = await self._checkpoints.save(await self._checkpoint())
             if self._saved_at is None:
@@ -239,3 +239,14 @@ class Turn:
     def _too_much_output(self) -> ScriptFailure:
         most = self._limits.output_bytes
         return ScriptFailure(f"The script printed and returned over {most:,} bytes (scripts.outputBytes).")
+
+
+@asynccontextmanager
+async def _held(checkout: monty.AsyncMontySession) -> AsyncIterator[monty.AsyncMontySession]:
+    """Gives the sandbox back to its pool even if the call has been cancelled."""
+    sandbox = await checkout.__aenter__()
+    try:
+        yield sandbox
+    finally:
+        with anyio.CancelScope(shield=True):
+            await checkout.__aexit__(None, None, None)
