@@ -6,7 +6,7 @@ from bisect import bisect_left
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from itertools import compress, islice
+from itertools import compress, islice, repeat
 from typing import Generic, NamedTuple, TypeVar
 
 from toolq_core.errors import InvalidArguments
@@ -16,6 +16,7 @@ T = TypeVar("T")
 
 LONGEST_QUERY = 1000
 NAME_WEIGHT = 4
+STEPS = 255
 
 _SATURATION, _LENGTH_WEIGHT = 1.2, 0.5
 _PREFIX_WEIGHT, _STOP_WORD_WEIGHT = 0.4, 0.2
@@ -34,10 +35,16 @@ class Document(Generic[T]):
 
 
 class Similarities(NamedTuple):
-    """How near in meaning documents are to one query, from 0 to 1. One that has no vector yet is left out."""
+    """How near in meaning documents are to one query, as a byte each, since there may be many thousands."""
 
-    by_key: Mapping[str, float]
-    least: float  # below this, a document is found only if it shares a word with the query
+    keys: list[str]
+    steps: bytes  # from 1 for nothing in common to `STEPS` for the same meaning; 0 if there is no vector yet
+    least: float  # from 0 to 1. Below this, a document is found only if it shares a word with the query
+
+    def in_order_of(self, keys: list[str]) -> bytes:
+        if keys == self.keys:
+            return self.steps
+        return bytes(map(dict(zip(self.keys, self.steps, strict=True)).get, keys, repeat(0)))
 
 
 def checked_limit(limit: int | None) -> int | None:
@@ -137,18 +144,14 @@ class Index(Generic[T]):
         self, by_words: dict[int, float], similarities: Similarities, among: bytes, counted: bytearray
     ) -> dict[int, float]:
         """A weighted mean of the two scores, each as a share of its best. Unlike ranks, these show a clear winner."""
-        near = list(map(similarities.by_key.get, self._keys))
-        nearest = max(filter(None, compress(near, counted)), default=0)
-        if not nearest:
+        steps = similarities.in_order_of(self._keys)
+        if not (nearest := max(compress(steps, counted), default=0)):
             return by_words
         best = max((score for number, score in by_words.items() if counted[number]), default=1)
-        per_similarity, least = _MEANING_SHARE / nearest, similarities.least
-        fused = {
-            number: similarity * per_similarity
-            for number, similarity in compress(enumerate(near), among)
-            if similarity and similarity >= least
-        }
+        per_step = _MEANING_SHARE / nearest
+        is_near = steps.translate(bytes(step >= similarities.least * STEPS for step in range(STEPS + 1)))
+        fused = {number: steps[number] * per_step for number in compress(range(len(steps)), is_near) if among[number]}
         for number, score in by_words.items():
-            share, similarity = score / best, near[number]
-            fused[number] = share if similarity is None else similarity * per_similarity + (1 - _MEANING_SHARE) * share
+            share, step = score / best, steps[number]
+            fused[number] = step * per_step + (1 - _MEANING_SHARE) * share if step else share
         return fused

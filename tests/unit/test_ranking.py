@@ -6,7 +6,7 @@ from hypothesis import strategies as st
 from msgspec.structs import replace
 
 from toolq import Catalog, Tool
-from toolq_core.ranking import Similarities
+from toolq_core.ranking import STEPS, Similarities
 from toolq_core.reshaping import Reshaping
 from toolq_core.tools import search_index
 
@@ -38,6 +38,10 @@ TOOLS = [tool(*each) for each in DESCRIPTIONS.items()]
 CATALOG = Catalog(1, TOOLS, {})
 
 
+def measured(by_name):
+    return Similarities(list(by_name), bytes(max(1, round(STEPS * each)) for each in by_name.values()), 0.25)
+
+
 def found(query, catalog=CATALOG, **options):
     return [each.short_name for each in catalog.search(query, None, **options)]
 
@@ -67,7 +71,7 @@ def test_a_word_is_found_in_any_of_its_forms(query, best):
 @pytest.mark.parametrize("name", DESCRIPTIONS)
 @pytest.mark.parametrize("prefix", ["", "s__", "mcp__s__"])
 def test_a_name_comes_first_whatever_the_model_says(name, prefix):
-    against = Similarities({each.name: 0.01 if each.short_name == name else 0.9 for each in TOOLS}, 0.25)
+    against = measured({each.name: 0.01 if each.short_name == name else 0.9 for each in TOOLS})
     assert found(prefix + name)[0] == found(prefix + name, similarities=against)[0] == name
 
 
@@ -78,12 +82,12 @@ def test_a_query_that_shares_only_stop_words_finds_nothing(query):
 
 def test_a_tool_is_found_by_meaning_alone_only_if_it_is_near_enough():
     near = dict.fromkeys((each.name for each in TOOLS), 0.2) | {"mcp__s__kurs": 0.3}
-    assert found("money", similarities=Similarities(near, 0.25)) == ["kurs"]
+    assert found("money", similarities=measured(near)) == ["kurs"]
 
 
 def test_a_tool_that_has_no_vector_yet_is_not_buried():
     near = {each.name: 0.4 for each in TOOLS if each.short_name != "run_query"}
-    assert found("sql", similarities=Similarities(near, 0.25))[0] == "run_query"
+    assert found("sql", similarities=measured(near))[0] == "run_query"
 
 
 def test_a_tool_for_apps_only_follows_the_others():
@@ -106,5 +110,5 @@ def test_hidden_tools_have_no_effect_on_a_search(described, query):
     among = bytes(is_visible for _, _, is_visible in described)
     visible = [each for each, is_visible in zip(tools, among, strict=True) if is_visible]
     own = {each.name: near[each.name] for each in visible if each.name in near}
-    alone = search_index(visible).search(query, 3, None, Similarities(own, 0.25) if own else None)
-    assert search_index(tools).search(query, 3, among, Similarities(near, 0.25)) == alone
+    alone = search_index(visible).search(query, 3, None, measured(own) if own else None)
+    assert search_index(tools).search(query, 3, among, measured(near)) == alone

@@ -9,7 +9,7 @@ import itertools
 import logging
 import secrets
 import time
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from operator import attrgetter
 from typing import NoReturn
@@ -26,9 +26,6 @@ from toolq_core.tools import Tool
 
 log = logging.getLogger("toolq.search")
 
-STEPS = 255  # a similarity travels as one byte
-
-_FRACTIONS = [step / STEPS for step in range(STEPS + 1)]
 _WAIT_SECONDS = 1.0
 _REST_SECONDS = 5.0  # after a wait in vain, so that a stuck registry doesn't slow down every search
 _QUIET_SECONDS = 60.0
@@ -47,17 +44,18 @@ class Measurement(msgspec.Struct, frozen=True):
     lists: dict[str, bytes] = {}
     least: float = 1
 
-    def of_tools(self, lists: Mapping[str, Iterable[Tool]]) -> Similarities | None:
-        return self._of({digest: map(attrgetter("name"), tools) for digest, tools in lists.items()})
+    def of_tools(self, lists: Mapping[str, Sequence[Tool]]) -> Similarities | None:
+        return self._of(lists, attrgetter("name"))
 
-    def of_skills(self, lists: Mapping[str, Iterable[SkillInfo]]) -> Similarities | None:
-        return self._of({digest: map(attrgetter("digest"), infos) for digest, infos in lists.items()})
+    def of_skills(self, lists: Mapping[str, Sequence[SkillInfo]]) -> Similarities | None:
+        return self._of(lists, attrgetter("digest"))
 
-    def _of(self, keys: Mapping[str, Iterable[str]]) -> Similarities | None:
-        by_key: dict[str, float] = {}
-        for digest in keys.keys() & self.lists.keys():
-            by_key.update(zip(keys[digest], map(_FRACTIONS.__getitem__, self.lists[digest]), strict=False))
-        return Similarities(by_key, self.least) if by_key else None
+    def _of(self, lists: Mapping[str, Sequence[object]], key: Callable[[object], str]) -> Similarities | None:
+        if not self.lists:
+            return None
+        keys = list(map(key, itertools.chain.from_iterable(lists.values())))
+        steps = b"".join(self.lists.get(digest) or bytes(len(items)) for digest, items in lists.items())
+        return Similarities(keys, steps, self.least) if len(steps) == len(keys) else None
 
 
 class SimilarityMeter:

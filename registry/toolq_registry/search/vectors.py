@@ -4,7 +4,7 @@ from collections.abc import Iterable, Mapping, Sequence
 
 import numpy as np
 
-from toolq_broker.catalog.similarities import STEPS
+from toolq_core.ranking import STEPS
 from toolq_core.skill_catalog import SkillInfo
 from toolq_core.text import words
 from toolq_core.tools import Tool
@@ -59,12 +59,16 @@ class Vectors:
         vector = self._model.embed(query)
         # Unlike `@`, einsum doesn't wake a BLAS thread on every core.
         cosines = {digest: np.einsum("ij,j->i", matrix, vector) for digest, matrix in self._matrices.items()}
-        return {digest: np.rint(each.clip(0, 1) * STEPS).astype(np.uint8).tobytes() for digest, each in cosines.items()}
+        return {digest: _as_steps(each) for digest, each in cosines.items()}
 
     def _embed(self, texts: Iterable[str]) -> None:
         for text in texts:
             if text not in self._by_text:
                 self._by_text[text] = self._model.embed(text)
+
+
+def _as_steps(cosines: Vector) -> bytes:
+    return np.rint(cosines * STEPS).clip(1, STEPS).astype(np.uint8).tobytes()
 
 
 def _text_of(item: Tool | SkillInfo) -> str:
