@@ -121,6 +121,10 @@ export type ApiError = {
   isUrlForModels?: boolean | undefined;
 };
 
+export type FoundTools = {
+  tools: Array<ListedTool>;
+};
+
 export type HeldCalls = {
   calls: Array<CallInfo>;
   next?: string | null | undefined;

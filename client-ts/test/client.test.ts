@@ -42,7 +42,7 @@ test("an unchanged catalog isn't sent again", async () => {
 
 test("a search finds tools, the best first", async () => {
   const names = async (query: string) => (await fleet.search(query, { limit: 1 })).map(({ name }) => name);
-  assert.deepEqual([await names("echo & more"), await names("qwzx")], [["mcp__p__echo"], []]);
+  assert.deepEqual([await names("p & echo"), await names("qwzx")], [["mcp__p__echo"], []]);
 });
 
 test("another client gets a submitted call by its id", async () => {
