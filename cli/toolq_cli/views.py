@@ -98,6 +98,8 @@ def _notes_on_fleet(fleet: FleetStatus) -> list[str]:
     notes = describe_refusals(fleet.refused_configs)
     if fleet.held:
         notes.append(f"Calls that wait for approval: {fleet.held}. See `toolq calls --state held`.")
+    if fleet.waiting:
+        notes.append(f"Scripts that wait for their steps: {fleet.waiting}. See `toolq calls --state waiting`.")
     if fleet.paused_agents:
         notes.append(f"Paused agents: {', '.join(fleet.paused_agents)}")
     if fleet.malformed:

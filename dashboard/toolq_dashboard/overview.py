@@ -91,6 +91,7 @@ class FleetReader:
             "up": sum(map(_is_up, status.servers)),
             "queued": sum(server.queued for server in status.servers),
             "running": sum(worker.running for worker in status.workers),
+            "waiting": status.waiting,
             "calls": sum(each.calls for each in totals),
             "errors": sum(each.errors for each in totals),
             "toolErrors": sum(each.tool_errors for each in totals),

@@ -74,3 +74,5 @@ def _settle(state: FlowerState, task: OpenTask, info: CallInfo | None) -> None:
         state.amend_task(task, "failed", ended, exception=info.code)
     elif info.state is State.QUEUED and task.state != "RETRY":
         state.amend_task(task, "retried", ended, exception="returned to its queue")
+    elif info.state is State.WAITING and task.state != "RETRY":
+        state.amend_task(task, "retried", ended, exception="waits for its steps")

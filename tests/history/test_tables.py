@@ -11,6 +11,8 @@ from tests.support.histories import sql
 from toolq_broker.calls.submit import key_mark
 from toolq_broker.history.reader import HistoryReader
 from toolq_broker.history.settings import HistoryUrl
+from toolq_broker.history.sql import schema
+from toolq_broker.history.sql.database import Database
 from toolq_broker.history.sql.writing import Writer
 from toolq_broker.history.story import info_of
 from toolq_broker.operate.audit import TrailEntry, TrailPlace
@@ -113,3 +115,20 @@ async def test_a_second_reading_tells_apart_the_entries_of_one_millisecond(url):
         await writer.append([logout(7, "ann")], f"{START_MS}-7", 0)
         await writer.append([logout(1, "ann"), logout(2, "bob")], f"{START_MS}-2", START_MS)
     assert sql(url, "SELECT user_name FROM toolq_entries ORDER BY id") == [("ann",), ("bob",)]
+
+
+async def test_a_database_of_the_first_schema_keeps_its_calls_and_gains_steps(url, monkeypatch):
+    place, chance = HistoryUrl.parse(url), random.Random(7)
+    with monkeypatch.context() as earlier, closing(Database(place, writes=True)) as database:
+        earlier.setattr(schema, "REVISION", "1")
+        await database.run(schema.migrate, None)
+    detail = '{"waitMs":0,"runMs":0,"attempt":1}'
+    sql(url, "INSERT INTO toolq_fleets VALUES (1, 'ours:', 1, '0', 0, 0, 0, 0)")
+    sql(url, "INSERT INTO toolq_series VALUES (1, 1, 'call', 'a', 'mcp__a__x', '', 'completed', '', false)")
+    sql(url, f"INSERT INTO toolq_entries VALUES (1000, 1, -1, 5, 1, 1, 5, 0, 'old', NULL, NULL, '{detail}')")
+    step, other = made_up(chance, 2, 1)
+    with closing(await Writer.open(place, "ours:")) as writer:
+        await writer.append([step._replace(fields=step.fields | {"parent": "old"}), other], "0", 0)
+    with closing(HistoryReader(None, place, "ours:")) as reader:
+        assert (await reader.show("old")).info.tool == "mcp__a__x"
+        assert [info.id for info in (await reader.find(CallFilter(parent="old"))).calls] == [step.fields["id"]]

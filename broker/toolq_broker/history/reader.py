@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, NamedTuple
 
 from toolq_broker.calls import finding
 from toolq_broker.calls.record import Record, read_record
-from toolq_broker.history import listing, payloads, trail
+from toolq_broker.history import listing, payloads, steps, trail
 from toolq_broker.history.settings import URL_VARIABLE, HistoryUrl
 from toolq_broker.history.sources import Sources
 from toolq_broker.history.story import CallStory, tell
@@ -32,8 +32,6 @@ if TYPE_CHECKING:
 _UUID = re.compile(r"[0-9a-f]{8}(-[0-9a-f]{4}){3}-[0-9a-f]{12}")
 _SAFE_PREFIX = re.compile(r"[0-9a-f]{8}[0-9a-f-]*")
 _IDS_NAMED = 5
-_STEPS_SHOWN = 1000
-_CLOCK_SECONDS = 10
 
 
 class AmbiguousId(UsageError):
@@ -75,7 +73,7 @@ class HistoryReader:
         if record:
             await sources.ask_redis(lambda link: payloads.add(link, story, record))
         if story.info.tool == RUN_SCRIPT:
-            await _add_steps(sources, story)
+            await steps.add(sources, story, record)
         story.warnings += sources.warnings
         return story
 
@@ -170,18 +168,6 @@ async def _whole_id(sources: Sources, prefix: str) -> str:
     if len(ids) > 1 and prefix not in ids:
         raise AmbiguousId(prefix, sorted(ids)[:_IDS_NAMED])
     return min(ids, default=prefix)
-
-
-async def _add_steps(sources: Sources, story: CallStory) -> None:
-    script = story.info
-    # On a Cluster a step may be on another node, whose clock may be behind.
-    wanted = CallFilter(
-        agent=script.agent, since=script.created / 1000 - _CLOCK_SECONDS, parent=script.same_as or script.id
-    )
-    steps = await listing.find(sources, wanted, _STEPS_SHOWN + 1, None)
-    story.steps = steps[:_STEPS_SHOWN][::-1]
-    if len(steps) > _STEPS_SHOWN:
-        story.warnings.append(f"These are its last {_STEPS_SHOWN:,} steps. `toolq calls --parent` finds the others.")
 
 
 def _why_not_found(sources: Sources, call_id: str) -> str:

@@ -69,6 +69,7 @@ def _fleet_gauges(status: FleetStatus) -> Iterator[Metric]:
     running = sum(worker.running for worker in status.workers)
     yield GaugeMetricFamily("toolq_running_calls", "Calls that workers have taken", running)
     yield GaugeMetricFamily("toolq_held_calls", "Calls that wait for approval", status.held)
+    yield GaugeMetricFamily("toolq_waiting_scripts", "Scripts that wait for their steps", status.waiting)
     yield GaugeMetricFamily("toolq_paused_agents", "Agents that are paused", len(status.paused_agents))
     meaning = "Processes that have refused a change to their config, and run on an earlier one"
     refused = GaugeMetricFamily("toolq_refused_configs", meaning, labels=["service"])

@@ -63,6 +63,7 @@ class FleetStatus(msgspec.Struct, rename="camel"):
     servers: list[ServerStatus]
     workers: list[WorkerStatus]
     held: int
+    waiting: int  # scripts, for their steps
     paused_agents: list[str]
     malformed: int
     last_malformed: list[dict[str, str]]
@@ -104,6 +105,7 @@ async def read_status(link: Link) -> FleetStatus:
         servers=await asyncio.gather(*(_server_status(link, name, by_server[name], manifest) for name in names)),
         workers=workers,
         held=sum([await each.command("ZCARD", keys.held) for each in links]),
+        waiting=sum([int(await each.command("HGET", keys.open_counts, "waiting") or 0) for each in links]),
         paused_agents=await read_paused_agents(link),
         malformed=sum([await each.command("XLEN", keys.malformed) for each in links]),
         last_malformed=[

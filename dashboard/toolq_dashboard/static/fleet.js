@@ -57,7 +57,10 @@ function cards({ summary, held, interrupted, pins }) {
       `Workers: ${summary.workers} · `,
       below("tools", `generation ${summary.generation}`),
     ]),
-    card("active", "Backlog", count(summary.queued), `${count(summary.running)} running`),
+    card("active", "Backlog", count(summary.queued), [
+      `${count(summary.running)} running`,
+      summary.waiting > 0 && [" · ", link("calls", { state: "waiting" }, `${count(summary.waiting)} waiting for steps`)],
+    ]),
     card("active", "Calls ended", count(summary.calls), [
       `${count(summary.errors)} failed or interrupted · `,
       link("calls", { "tool-errors": "on" }, `${count(summary.toolErrors)} with a tool error`),

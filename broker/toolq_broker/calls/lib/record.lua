@@ -129,6 +129,9 @@ local function update_counts(call, old, new)
   if growth ~= 0 then
     counts.bytes = counts.bytes + growth
   end
+  if (old.state == 'waiting') ~= (new.state == 'waiting') then
+    counts.waiting = counts.waiting + (new.state == 'waiting' and 1 or -1)
+  end
   if (old == NOTHING) ~= (new == NOTHING) then
     local change = old == NOTHING and 1 or -1
     counts.calls = counts.calls + change
