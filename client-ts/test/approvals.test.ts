@@ -48,3 +48,18 @@ test("an approval whose answer is lost is still reported as one", async (context
 test("an agent that is no approver is refused", async () => {
   assert.equal((await errorOf((await hold()).approve())).code, "denied");
 });
+
+test("an approver sees the script of a held step, and its caller gets the script's result", async () => {
+  const code = `(await call("mcp__p__act", {"size": 2}))["text"]`;
+  const result = careful.run(code);
+  for (const tool of ["mcp__scripts__run", "mcp__p__act"]) {
+    let id = "";
+    await until(async () => {
+      for await (const info of staff.heldCalls()) id = info.tool === tool ? info.id : id;
+      return id;
+    });
+    assert.equal((await staff.get(id).approval()).script, tool === "mcp__p__act" ? code : undefined);
+    await staff.get(id).approve();
+  }
+  assert.equal((await result).text, '"xx"');
+});

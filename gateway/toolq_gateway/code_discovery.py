@@ -16,7 +16,7 @@ _LONGEST_AMONG_OTHERS, _LONGEST_ALONE = 3000, 30_000  # characters of a signatur
 _ARGUMENTS = {
     "type": "object",
     "properties": {
-        "query": {"type": "string", "description": "A few words, or one tool's whole name"},
+        "query": {"type": "string", "description": "A few words, a sentence, or one tool's whole name"},
         "limit": {"type": "integer", "minimum": 1, "maximum": _MOST_FOUND, "default": _USUALLY_FOUND},
     },
     "required": ["query"],

@@ -17,6 +17,7 @@ from tests.support.connecting import add_personal_server
 from tests.support.harness import ROOT, SCRIPTS, Fleet, Process, is_listening, puppet
 from tests.support.ports import free_port
 from tests.support.programs import PATH_WITH_NODE, debian_program
+from tests.support.scripts import start_with_scripts
 from tests.support.skill_files import write
 from tests.support.typescript_types import TYPES_FILE, typescript_types
 from tests.support.waiting import PATIENCE, until
@@ -77,7 +78,7 @@ def run(fleet, *command, cwd=PACKAGE):
 def running(tmp_path_factory, redis_server):
     with Fleet(tmp_path_factory.mktemp("fleet"), redis_server) as fleet:
         write(fleet.folder / "skills", "notes", "Write notes.")
-        fleet.gateway = fleet.start(SERVERS, agents=AGENTS, skills=[{"path": "skills"}]).start_gateway()
+        fleet.gateway = start_with_scripts(fleet, SERVERS, agents=AGENTS, skills=[{"path": "skills"}]).start_gateway()
         run(fleet, "npm", "run", "build")
         yield fleet
         fleet.check_logs()

@@ -205,7 +205,7 @@ def test_a_scripts_steps_are_in_its_order_while_redis_has_them_and_after(running
         story = ask(running, None, HistoryReader.show, script_id)
         assert [(step.tool, step.code) for step in story.steps] == expected, forgotten
         for each in [story.info] if forgotten else story.steps:
-            delete_keys(running.redis, record_key(running, each.id))
+            delete_keys(running.redis, f"*record:{each.id}")
     assert not story.is_in_redis
 
 

@@ -40,7 +40,8 @@ async def prepare(catalog: LiveCatalog, request: CallRequest, *, is_retry: bool 
     try:
         return as_submission(catalog, request, tool or require_tool(catalog, agent, name), is_retry=is_retry)
     except ToolqError as refusal:
-        await audit_refusal(catalog, agent, name, request.arguments, refusal, user, request.options.key, request.parent)
+        step = request if request.parent else None
+        await audit_refusal(catalog, agent, name, request.arguments, refusal, user, request.options.key, step)
         await mention_key_holder(catalog, agent, request.options.key, refusal, user)
         raise
 
@@ -85,14 +86,14 @@ async def audit_refusal(
     refusal: ToolqError,
     user: str | None = None,
     key: object = None,
-    parent: str | None = None,
+    step: CallRequest | None = None,
 ) -> None:
     arguments = None
     with suppress(ToolqError):
         arguments = encode_arguments(given, catalog.manifest.limits)
     tool = catalog.current.tools.get(name)
     with suppress(BrokerUnavailable):
-        await submit.audit_refusal(catalog.link, refusal, name, tool, agent, user, arguments, key, parent)
+        await submit.audit_refusal(catalog.link, refusal, name, tool, agent, user, arguments, key, step)
 
 
 def _submission(catalog: LiveCatalog, request: CallRequest, tool: Tool) -> Submission:

@@ -142,10 +142,10 @@ async def audit_refusal(
     user: str | None,
     arguments: Arguments | None,
     key: object,
-    parent: str | None = None,
+    step: CallRequest | None = None,
 ) -> None:
     """Audits a call that was refused before it was submitted, and gives the error the id that it is audited under."""
-    error.call_id = new_id()
+    error.call_id = step.id if step else new_id()  # its script knows it by that id
     record = Record(
         server=tool.server if tool else "",
         tool=one_line(name, LONGEST_NAME),
@@ -154,7 +154,7 @@ async def audit_refusal(
         summary=encode_summary(tool.summary) if tool else None,
         digest=arguments.digest if arguments else None,
         key_mark=key_mark(key) if isinstance(key, str) else None,
-        parent=parent,
+        parent=step.parent if step else None,
     )
     start = arguments.json[:_LONGEST_AUDITED] if arguments else None
     await link.run("calls/submit", id=error.call_id, call=record.as_given(), arguments=start, code=error.code)

@@ -146,9 +146,7 @@ class Steps:
         submission = await prepare(fleet.catalog, request)
         if submission.tool.server == SCRIPTS_SERVER:
             refusal = Denied("A script can't start a script. Put the code in a function.")
-            await audit_refusal(
-                fleet.catalog, script.agent, tool, step.arguments, refusal, script.user, None, request.parent
-            )
+            await audit_refusal(fleet.catalog, script.agent, tool, step.arguments, refusal, script.user, None, request)
             raise refusal
         is_only_one = all(other.arguments is not None or each in self._ended for each, other in state.open.items())
         # While it has steps open, it may be only those that keep this one out.
