@@ -22,7 +22,7 @@ from tests.support.histories import ask, caught_up
 from tests.support.mcp_over_http import TASKS, Wire
 from tests.support.producers import USES_CELERY, producer
 from tests.support.scripts import start_with_scripts, step_of, submit, value_of, waiting_at
-from tests.support.stored import delete_keys, record_key
+from tests.support.stored import delete_keys
 from tests.support.waiting import PATIENCE, until
 from toolq_broker.history.reader import HistoryReader
 from toolq_broker.operate.metrics import exposition
