@@ -59,7 +59,10 @@ function cards({ summary, held, interrupted, pins }) {
     ]),
     card("active", "Backlog", count(summary.queued), [
       `${count(summary.running)} running`,
-      summary.waiting > 0 && [" · ", link("calls", { state: "waiting" }, `${count(summary.waiting)} waiting for steps`)],
+      summary.waiting > 0 && [
+        " · ",
+        link("calls", { state: "waiting" }, `${count(summary.waiting)} waiting for steps`),
+      ],
     ]),
     card("active", "Calls ended", count(summary.calls), [
       `${count(summary.errors)} failed or interrupted · `,
