@@ -103,6 +103,7 @@ def test_a_mistake_is_found_before_any_step(running, line, told):
         ordering('{"ki" + "nd": "gift"}'),
         ordering('{"kind": gift, "spare": {"sku": gift, "count": "2"}, "lines": [*[]]}'),
         'pending = call("mcp__p__echo"); await pending',
+        'pending = call("mcp__p__echo"); {"is_error": f"{(await pending)["is_error"]}" == "True"}',
         'pending = [call("mcp__p__echo")]; (await asyncio.gather(*pending))[0]',
         'reply = call("mcp__p__echo"); reply = await reply; reply["text"]; reply',
         'def twice(call): return call("nothing")\n{"is_error": twice(len) != 7}',
@@ -110,6 +111,10 @@ def test_a_mistake_is_found_before_any_step(running, line, told):
 )
 def test_a_script_that_would_work_isnt_refused(running, line):
     assert value_of(run(running.client, FIRST + line))["is_error"] is False
+
+
+def test_a_long_script_is_checked_too(running):
+    assert "`price`" in refusal_of(running, ordering('{**more, "price": "é"}') + "\nx = 1" * 5000)
 
 
 def test_several_mistakes_are_told_at_once(running):

@@ -4,7 +4,10 @@ It raises no false alarm: what it can't be sure of is left to the step, which is
 """
 
 import inspect
+import logging
+import sys
 from collections.abc import Iterator
+from subprocess import CalledProcessError
 from typing import Any
 
 import anyio
@@ -23,11 +26,13 @@ from toolq_core.validation.argument_check import ArgumentCheck
 from toolq_worker.scripts import source
 from toolq_worker.scripts.functions import FUNCTIONS
 from toolq_worker.scripts.reports import ScriptFailure
-from toolq_worker.scripts.source import UNKNOWN, Source, WrittenCall
+from toolq_worker.scripts.source import UNKNOWN, Reading, WrittenCall
 
-# Parsing holds the interpreter's lock, and this much takes up to a tenth of a second.
+log = logging.getLogger(__name__)
+
 MOST_CODE_BYTES = 100_000
 
+_LONGEST_READ_HERE = 4000  # characters, which take a few milliseconds
 _MOST_MISTAKES = 5
 _MOST_SECONDS = 5.0
 _ONE_AT_A_TIME = anyio.CapacityLimiter(1)
@@ -65,7 +70,11 @@ class _Checker:
         self._modes: dict[str, ValidationMode] = {}
 
     async def run(self, code: str) -> None:
-        for call in await anyio.to_thread.run_sync(self._read, code, limiter=_ONE_AT_A_TIME):
+        reading = await _read(code)
+        self._may_catch_errors = reading.may_catch_errors
+        for line, name in reading.unawaited:
+            self.mistakes.add((line, f"`{name}(...)` lacks its `await`. Write `(await {name}(...))`."))
+        for call in reading.calls:
             if len(self.mistakes) >= _MOST_MISTAKES:
                 return
             try:
@@ -73,15 +82,6 @@ class _Checker:
                     self.mistakes.add((call.line, mistake))
             except BrokerUnavailable:  # the script waits that out at its step
                 return
-
-    def _read(self, code: str) -> list[WrittenCall]:
-        if not (tree := source.parse(code)):
-            return []
-        script = Source(tree, FUNCTIONS)
-        self._may_catch_errors = script.may_catch_errors
-        for line, name in script.unawaited():
-            self.mistakes.add((line, f"`{name}(...)` lacks its `await`. Write `(await {name}(...))`."))
-        return script.calls()
 
     async def _mistake_in(self, call: WrittenCall) -> str | None:
         try:
@@ -130,6 +130,18 @@ class _Checker:
             is_unsure = not modes or "off" in modes or server in self._catalog.manifest.user_needs
             self._modes[server] = "off" if is_unsure else "lenient" if "lenient" in modes else "strict"
         return self._modes[server]
+
+
+async def _read(code: str) -> Reading:
+    """Python's parser holds the interpreter's lock, so on a thread it would stall all of the worker's calls too."""
+    if len(code) <= _LONGEST_READ_HERE:
+        return source.read(code, FUNCTIONS)
+    try:
+        done = await anyio.run_process([sys.executable, "-I", "-S", source.__file__, *FUNCTIONS], input=code.encode())
+    except (OSError, CalledProcessError) as error:
+        log.warning("A script couldn't be checked ahead of its steps: %s", error)
+        return Reading([], [], False)
+    return msgspec.json.decode(done.stdout, type=Reading)
 
 
 def _certain_faults(check: ArgumentCheck, arguments: dict[str, Any]) -> list[jsonschema_rs.ValidationError]:

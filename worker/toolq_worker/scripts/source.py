@@ -1,7 +1,12 @@
-"""What a script's text says about its calls, without running it. Where the text leaves a doubt, this says nothing."""
+"""What a script's text says about its calls, without running it. Where the text leaves a doubt, this says nothing.
+
+It uses only the standard library, because it is also run as a program: the code on stdin, and its reading on stdout.
+"""
 
 import ast
+import json
 import re
+import sys
 import warnings
 from collections import Counter
 from collections.abc import Collection, Iterator
@@ -26,9 +31,23 @@ class WrittenCall(NamedTuple):
     named: dict[str, Any]
 
 
-class Source:
-    def __init__(self, tree: ast.Module, functions: Collection[str]) -> None:
-        """`functions` are the names that make a step."""
+class Reading(NamedTuple):
+    calls: list[WrittenCall]
+    unawaited: list[tuple[int, str]]
+    may_catch_errors: bool
+
+
+def read(code: str, functions: Collection[str]) -> Reading:
+    """`functions` are the names that make a step."""
+    if not (tree := _parse(code)):
+        return Reading([], [], False)
+    script = _Script(code, tree, functions)
+    return Reading(script.calls(), list(script.unawaited()), script.may_catch_errors)
+
+
+class _Script:
+    def __init__(self, code: str, tree: ast.Module, functions: Collection[str]) -> None:
+        self._words = Counter(re.findall(r"\w+", code))  # also those in f-strings, which the tree may lack
         self._nodes = list(ast.walk(tree))
         self._bindings = Counter(name for node in self._nodes for name in _bound_by(node))
         self._functions = {name for name in functions if not self._bindings[name]}
@@ -52,21 +71,20 @@ class Source:
         own = (node.name for node in self._nodes if isinstance(node, ast.AsyncFunctionDef) and not node.decorator_list)
         awaitable = {*self._functions, "asyncio.gather", *(name for name in own if self._bindings[name] == 1)}
         indexed = {_name_of(inner) for node in self._nodes if (inner := _indexed_by(node))}
-        read = {node.id for node in self._nodes if isinstance(node, ast.Name) and isinstance(node.ctx, ast.Load)}
         for node in self._nodes:
             match node:
                 case ast.Expr(value):
                     misused: ast.expr | None = value
                 case ast.Assign([ast.Name(variable)], value):
                     is_taken_for_the_result = variable in indexed and self._bindings[variable] == 1
-                    misused = value if is_taken_for_the_result or variable not in read else None
+                    misused = value if is_taken_for_the_result or self._words[variable] == 1 else None
                 case _:
                     misused = _indexed_by(node)
             if isinstance(misused, ast.Call) and (name := _name_of(misused.func)) in awaitable:
                 yield misused.lineno, name
 
 
-def parse(code: str) -> ast.Module | None:
+def _parse(code: str) -> ast.Module | None:
     """None if this Python can't read it. The sandbox has a parser of its own, which knows newer syntax."""
     code = re.sub(r"\r\n?", "\n", code.removeprefix("\ufeff"))
     with suppress(SyntaxError, ValueError, RecursionError, MemoryError):
@@ -158,3 +176,7 @@ def _dict_of(keys: list[Any], values: list[ast.expr]) -> dict[str, Any]:
         else:
             found = {UNKNOWN: UNKNOWN}  # it may add any key, and replace any value so far
     return found
+
+
+if __name__ == "__main__":
+    json.dump(read(sys.stdin.buffer.read().decode(), sys.argv[1:]), sys.stdout)
