@@ -1,6 +1,7 @@
 """The command line. Commands import their heavy dependencies when they run, so that the others start quickly."""
 
 import inspect
+import io
 import sys
 from typing import Annotated, Any
 
@@ -83,6 +84,8 @@ def _toolq(
 
 
 def run() -> None:
+    if isinstance(sys.stdout, io.TextIOWrapper):  # the locale may lack a character of a result, whose call has run
+        sys.stdout.reconfigure(errors="backslashreplace")
     try:
         app(prog_name="toolq")
     except Exception as error:

@@ -178,10 +178,16 @@ def test_the_command_fails_with_a_script_from_stdin(running):
     assert (done.returncode, done.stdout.startswith("Line 2: ZeroDivisionError")) == (1, True)
 
 
-def test_the_command_refuses_a_file_in_another_encoding(running, tmp_path):
-    (file := tmp_path / "script.py").write_text(ECHO, "utf-16")
+@pytest.mark.parametrize(("content", "told"), [(ECHO.encode("utf-16"), "isn't text in UTF-8"), (b"", "is empty")])
+def test_the_command_refuses_a_file_that_is_no_script(running, tmp_path, content, told):
+    (file := tmp_path / "script.py").write_bytes(content)
     done = running.run("run", file)
-    assert (done.returncode, "isn't text in UTF-8" in done.stderr) == (2, True)
+    assert (done.returncode, told in done.stderr) == (2, True)
+
+
+@pytest.mark.exhaustive
+def test_the_command_escapes_what_its_locale_cant_print(running):
+    assert running.run("run", "-", input=ECHO, env={"PYTHONIOENCODING": "ascii"}, cwd=".").stdout == '"caf\\xe9"\n'
 
 
 @pytest.mark.cluster_too

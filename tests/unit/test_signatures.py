@@ -6,6 +6,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from tests.support.odd_definitions import OddDefinitions
 from toolq_core.schemas.signatures import signature
 from toolq_core.tools import Tool
 
@@ -131,3 +132,10 @@ def test_whatever_a_server_says_stays_text(description, name, schema):
     text = written({"properties": {name: {"allOf": [schema]}}, "required": [name]}, description=description)
     assert [key.value for key in arguments_in(text).keys] == [name]
     assert text.replace("\n", "").isprintable()
+
+
+def test_any_odd_definition_has_a_signature_that_is_python():
+    for seed in range(500):
+        tool = Tool(NAME, "shop", "stdio", "write", "config", False, OddDefinitions(seed).definition("refund"))
+        text = signature(NAME, tool.mended_definition, 3000)
+        assert (len(text) <= 3000, ast.parse(text).body[0].value.value.args[0].value) == (True, NAME), seed

@@ -105,11 +105,12 @@ async def run(
     --timeout is the seconds that it may run, without those in which it waits for its steps.
     """
     given = CallOptions.among(locals())._asdict()
-    arguments = {"code": _read_script(file)}
+    if not (code := _read_script(file)).strip():
+        raise UsageError("The script is empty.")
 
     async def submit() -> AsyncCall:
         tool = next((each for each in await target.client(agent).tools() if each.name == RUN_SCRIPT), RUN_SCRIPT)
-        return await _submit(target, agent, tool, arguments, given, waits=not no_wait)
+        return await _submit(target, agent, tool, {"code": code}, given, waits=not no_wait)
 
     tracing.configure("cli")
     await _follow(submit, wait=not no_wait, as_json=as_json, is_own=key is None)
