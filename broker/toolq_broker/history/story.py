@@ -150,7 +150,7 @@ def _actions(info: CallInfo, record: Record) -> Iterator[str]:
         yield from ("approve", "deny")
     if not info.state.final:
         yield "cancel"
-    if info.error and not info.retried_as and record.has_payload("arguments"):
+    if info.error and not info.retried_as and record.has_payload("arguments") and not record.steps:
         yield "retry"
     if info.state is State.INTERRUPTED and not (info.retried_as or info.dismissed_by):
         yield "dismiss"

@@ -62,8 +62,7 @@ function cancel(call) {
 
 function retry(call) {
   if (!call.hasLateResult) {
-    const again = isScript(call) && call.mayHaveRun ? "runs it from the top, and repeats its steps" : "makes it again";
-    const content = details(call, `${call.mayHaveRun ? "may have run" : "didn't run"}. This ${again}.`);
+    const content = details(call, `${call.mayHaveRun ? "may have run" : "didn't run"}. This makes it again.`);
     return { content, request: {} };
   }
   return {
