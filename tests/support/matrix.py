@@ -17,6 +17,7 @@ ON_A_CLUSTER = (
     *(f"tests/{name}/" for name in ("broker", "cli", "client", "dashboard", "gateway", "history", "registry")),
     *("tests/scripts/", "tests/system/"),
     *(f"tests/worker/test_{name}.py" for name in ("recovery", "reload", "results", "scaling", "sessions", "warden")),
+    "tests/worker/sandbox/test_lifecycle.py",
     "tests/worker/test_login",
     "tests/worker/test_user",
 )

@@ -51,7 +51,6 @@ def listener(running):
     return listen
 
 
-@pytest.mark.cluster_too
 def test_it_reads_a_listed_path(running):
     assert read_inside(running, "catalog/items.txt") == "TEXT=catalog/items.txt"
 

@@ -119,6 +119,7 @@ def test_a_draining_worker_finishes_its_call_and_leaves_no_process(fleet):
     assert not [process for process in processes if is_alive(process.pid)]
 
 
+@pytest.mark.cluster_too
 def test_a_killed_workers_sandbox_is_gone_before_its_call_is_settled(fleet):
     inside(fleet.start({"s": confined({"write": ["out"]})}, leaseMs=3_600_000), STUBBORN)
     call, processes = hold(fleet), processes_of(fleet)
