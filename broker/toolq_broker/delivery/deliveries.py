@@ -99,7 +99,7 @@ class Delivery:
         )
         return bool(claimed)
 
-    async def hold(self, tool: Tool, arguments: Arguments, life_ms: int, reason: str | None) -> State | None:
+    async def hold(self, tool: Tool, arguments: Arguments, life_ms: int, reason: str | None = None) -> State | None:
         """Leaves the call to wait for approval of these arguments."""
         changed: dict[str, Parts] = {} if arguments.json == self.arguments else {"arguments": (arguments.json,)}
         fields = {"summary": encode_summary(tool.summary), "digest": arguments.digest, "reason": reason}
