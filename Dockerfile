@@ -7,7 +7,8 @@ RUN apt-get update \
     && rm -rf /var/lib/apt/lists/*
 
 COPY . /src
-RUN pip install --no-cache-dir --constraint /src/requirements.lock "/src[scripts,otel]" mcp-server-git mcp-server-time \
+RUN pip install --no-cache-dir --constraint /src/requirements.lock "/src[otel,scripts,search]" \
+        mcp-server-git mcp-server-time \
     && mkdir /app \
     && cp -r /src/examples /app \
     && rm -rf /src
