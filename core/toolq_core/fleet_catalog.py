@@ -5,6 +5,7 @@ from functools import cached_property, partial
 from itertools import compress, groupby
 
 from toolq_core.apps import is_visible_to
+from toolq_core.computing import compute
 from toolq_core.errors import ToolqError
 from toolq_core.fleet import Manifest
 from toolq_core.names import MAX_LENGTH, could_belong_to
@@ -54,7 +55,7 @@ class FleetCatalog:
         """The tools that the agent may use. `for_models` leaves out those that are only for an MCP App."""
         return compress(self.whole, self._selection_of(agent, for_models))
 
-    def search(
+    async def search(
         self,
         agent: str | None,
         query: str,
@@ -64,7 +65,8 @@ class FleetCatalog:
         for_models: bool = True,
     ) -> list[Tool]:
         """Searches the agent's tools, as `tools_of` has them, in an index that all agents share."""
-        return self._index.search(query, limit, self._selection_of(agent, for_models), similarities)
+        among = self._selection_of(agent, for_models)
+        return await compute(lambda: self._index.search(query, limit, among, similarities))
 
     def for_agent(self, agent: str | None) -> Catalog:
         """The agent's tools as a `Catalog`, which is large. The few that were asked for last are kept."""

@@ -1,6 +1,7 @@
 """Gathers what the Fleet tab shows. It reads Redis directly, so it is exact even when Flower misses events."""
 
 import asyncio
+from functools import partial
 from typing import NamedTuple
 
 from toolq_broker.backend.redis_backend import RedisBackend
@@ -12,6 +13,7 @@ from toolq_broker.operate.status import FleetStatus, ServerStatus, read_status
 from toolq_broker.redis.server import read_time
 from toolq_core.backend import Json
 from toolq_core.calls import State
+from toolq_core.computing import compute
 from toolq_core.fleet import Replica
 from toolq_core.text import one_line
 from toolq_dashboard.excerpts import Search
@@ -69,7 +71,7 @@ class FleetReader:
                 "pausedAgents": {"items": status.paused_agents[:_MOST_LISTED], "total": len(status.paused_agents)},
                 "refusedConfigs": describe_refusals(status.refused_configs)[:_MOST_LISTED],
                 "warnings": _warnings(status),
-                "tools": list_tools(self._catalog.current, skill_tool, query.tools, near),
+                "tools": await compute(partial(list_tools, self._catalog.current, skill_tool, query.tools, near)),
                 "skills": await self.skills.list(query.skills, await self._meter.measure(manifest, query.skills.text)),
             }
 

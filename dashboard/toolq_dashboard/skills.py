@@ -2,6 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Iterable
+from functools import cached_property
 
 import msgspec
 
@@ -10,8 +11,10 @@ from toolq_broker.catalog.content import read_content
 from toolq_broker.catalog.similarities import Measurement
 from toolq_broker.redis.link import Link
 from toolq_core.backend import Json
+from toolq_core.computing import compute
 from toolq_core.errors import UnknownSkill
 from toolq_core.names import first_few
+from toolq_core.ranking import Index, Similarities
 from toolq_core.recent import Recent
 from toolq_core.skill_catalog import SkillInfo, SkillManifest, SkillSnapshot, skill_index
 from toolq_core.skills import MANIFEST
@@ -28,11 +31,17 @@ class _Library:
 
     def __init__(self, manifest: SkillManifest, published: Iterable[SkillInfo]) -> None:
         self.all = sorted(published, key=lambda info: (info.name, info.scope or "", info.rank, info.source))
-        self.index = skill_index(self.all)
         self.versions: dict[str, list[SkillInfo]] = defaultdict(list)
         for info in self.all:
             self.versions[info.name].append(info)
         self._manifest = manifest
+
+    def search(self, query: str, near: Similarities | None) -> list[SkillInfo]:
+        return self._index.search(query, None, similarities=near)
+
+    @cached_property
+    def _index(self) -> Index[SkillInfo]:
+        return skill_index(self.all)
 
     def describe(self, info: SkillInfo) -> Json:
         versions = self.versions[info.name]
@@ -66,7 +75,7 @@ class SkillPages:
     async def list(self, search: Search, measured: Measurement) -> Json:
         library = await self._library()
         near = measured.of_skills(self._skills.cache.lists)
-        found = library.index.search(search.text, None, similarities=near) if search.text.strip() else library.all
+        found = await compute(lambda: library.search(search.text, near)) if search.text.strip() else library.all
         page = search.page_of(found)
         problems = [one_line(f"{source}: {why}") for source, why in self._skills.cache.manifest.problems.items()]
         return page | {

@@ -45,13 +45,15 @@ def why_unusable(catalog: FleetCatalog, agent: str | None) -> str:
     return f"No tool can be used yet. This agent has `discovery: code`, which needs {RUN_SCRIPT}. {cause}"
 
 
-def search(catalog: FleetCatalog, agent: str | None, query: str, limit: object, near: Similarities | None) -> Json:
+async def search(
+    catalog: FleetCatalog, agent: str | None, query: str, limit: object, near: Similarities | None
+) -> Json:
     if not catalog.find(agent, RUN_SCRIPT):
         return {"content": [text_block(why_unusable(catalog, agent))], "isError": True}
     if (named := catalog.find(agent, query.strip())) and _is_for_scripts(named):
         return {"content": [text_block(signature(named.name, named.mended_definition, _LONGEST_ALONE))]}
     most = min(limit, _MOST_FOUND) if isinstance(limit, int) and limit > 0 else _USUALLY_FOUND
-    found = [tool for tool in catalog.search(agent, query, most + 1, near) if _is_for_scripts(tool)][:most]
+    found = [tool for tool in await catalog.search(agent, query, most + 1, near) if _is_for_scripts(tool)][:most]
     advice = "Search for the tool's whole name to see more."
     text = "\n\n".join(signature(tool.name, tool.mended_definition, _LONGEST_AMONG_OTHERS, advice) for tool in found)
     return {"content": [text_block(text or "# No tool matches. Try other words.")]}

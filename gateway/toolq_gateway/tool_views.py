@@ -2,6 +2,7 @@
 
 import msgspec
 
+from toolq_core.computing import compute
 from toolq_core.fleet_catalog import FleetCatalog
 from toolq_core.names import RUN_SCRIPT, public_name
 from toolq_core.results import text_block
@@ -86,13 +87,14 @@ class View:
         measured = await fleet.meter.measure(self._catalog.manifest, query)
         near = measured.of_tools(fleet.catalog.lists)
         if self._discovery == "code":
-            return code_discovery.search(self._catalog, self._agent, query, limit, near)
+            return await code_discovery.search(self._catalog, self._agent, query, limit, near)
         most = min(limit, _MOST_FOUND) if isinstance(limit, int) and limit > 0 else 10
-        found = self._catalog.search(self._agent, query, most, near)
+        found = await self._catalog.search(self._agent, query, most, near)
         offered = filter(self._offers, found)
         listed = [{"name": self._name_of(tool), "description": tool.description[:300]} for tool in offered]
         snapshot = await fleet.skills.snapshot(self._agent)
-        skills = snapshot.search(query, most, for_model=True, similarities=measured.of_skills(fleet.skills.cache.lists))
+        near = measured.of_skills(fleet.skills.cache.lists)
+        skills = await compute(lambda: snapshot.search(query, most, for_model=True, similarities=near))
         to_load = [{"name": info.name, "description": info.description[:300]} for info in skills]
         return _as_result({"tools": listed} | ({"skills": to_load} if to_load else {}))
 

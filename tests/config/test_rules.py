@@ -1,5 +1,6 @@
 """Which conditions a config may have, and what they say about arguments."""
 
+import asyncio
 import json
 
 import pytest
@@ -36,8 +37,12 @@ def rules_of(load_agents):
     return lambda **conditions: load_agents({"a": {"rules": [rule(**conditions)]}}).policy.of("a").rules
 
 
+def ruling_on(rules, arguments):
+    return asyncio.run(judge(rules, arguments))
+
+
 def passes(rules, arguments):
-    return not judge(rules, arguments).denials
+    return not ruling_on(rules, arguments).denials
 
 
 UNSAFE = {
@@ -206,13 +211,21 @@ def test_what_passes(rules_of, conditions, passing, failing):
     ids=["text", "list"],
 )
 def test_a_rule_applies_to_values_that_would_take_it_too_long(rules_of, condition, value):
-    [denial] = judge(rules_of(when=having(a=condition)), {"a": value}).denials
+    [denial] = ruling_on(rules_of(when=having(a=condition)), {"a": value}).denials
     assert denial.endswith("the values that it looks at are too large.")
+
+
+@pytest.mark.parametrize(("count", "lets_others_run"), [(10, False), (20_000, True)])
+async def test_only_large_values_are_judged_off_the_event_loop(rules_of, count, lets_others_run):
+    rules, others = rules_of(unless=having(a={"type": "array", "items": TEXT})), []
+    asyncio.get_running_loop().call_soon(others.append, "ran")
+    rulings = [await judge(rules, {"a": ["x"] * count + [last]}) for last in ("x", 1)]
+    assert ([len(each.denials) for each in rulings], bool(others)) == ([0, 1], lets_others_run)
 
 
 def test_a_published_rule_that_doesnt_compile_applies():
     broken = Rule("agents.a.rules.0", ("*",), "deny", when={"maximum": "many"})
-    assert judge([broken], {}).denials == ["The rule agents.a.rules.0 applies because it can't be evaluated."]
+    assert ruling_on([broken], {}).denials == ["The rule agents.a.rules.0 applies because it can't be evaluated."]
 
 
 @pytest.mark.parametrize(
@@ -229,7 +242,7 @@ def test_a_published_rule_that_doesnt_compile_applies():
     ],
 )
 def test_a_denial_says_what_would_be_allowed(rules_of, conditions, words):
-    [denial] = judge(rules_of(**conditions), {"count": 99, "force": True}).denials
+    [denial] = ruling_on(rules_of(**conditions), {"count": 99, "force": True}).denials
     assert denial.endswith(words)
 
 

@@ -34,6 +34,7 @@ AGENTS = {
     "default": {"allow": ["*"]},
     "all": {"allow": ["*"], "discovery": "search", "token": "token-of-all"},
     "some": {"extends": "all", "deny": ["mcp__secret__*"], "token": "token-of-some"},
+    "coder": {"extends": "some", "discovery": "code", "token": "token-of-coder"},
 }
 RAIN, FORECAST = "will it rain tomorrow", "mcp__p__forecast"
 
@@ -58,7 +59,7 @@ def running(tmp_path_factory, redis_server):
     skills = [{"path": "skills"}, {"path": "own", "scope": "barista"}]
     servers = {"p": SERVER, "secret": serving(SECRET)}
     with Fleet(folder, redis_server) as fleet:
-        fleet.start(servers, agents=AGENTS | {"barista": {}}, skills=skills, search={"model": MODEL})
+        fleet.start(servers, agents=AGENTS | {"barista": {}}, skills=skills, search={"model": MODEL}, scripts={})
         fleet.gateway = fleet.start_gateway()
         until(lambda: len(fleet.client_of("barista").skills.list()) == 4)
         wait_for_vectors(fleet)
@@ -130,6 +131,13 @@ def test_an_agent_finds_no_tool_that_it_may_not_use(running, query):
     with over_http(running, "some") as client:
         found = [client.search(query), running.client_of("some").search(query), search_tools(running, "some", query)]
     assert "hurricanes" not in str(found)
+
+
+def test_code_discovery_finds_a_signature_by_meaning(running):
+    with Wire(f"{running.gateway.url}/mcp", headers={"Authorization": "Bearer token-of-coder"}) as wire:
+        [found] = wire.call("search_tools", {"query": RAIN})["content"]
+    assert FORECAST in found["text"]
+    assert "hurricanes" not in found["text"]
 
 
 def test_the_skill_tool_is_found_as_in_the_catalog(running):

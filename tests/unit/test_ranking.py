@@ -1,11 +1,15 @@
 """Search by words, on a catalog that is made by hand."""
 
+import asyncio
+
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 from msgspec.structs import replace
 
 from toolq import Catalog, Tool
+from toolq_core.fleet import Manifest
+from toolq_core.fleet_catalog import FleetCatalog
 from toolq_core.ranking import STEPS, Similarities
 from toolq_core.reshaping import Reshaping
 from toolq_core.tools import search_index
@@ -112,3 +116,11 @@ def test_hidden_tools_have_no_effect_on_a_search(described, query):
     own = {each.name: near[each.name] for each in visible if each.name in near}
     alone = search_index(visible).search(query, 3, None, measured(own) if own else None)
     assert search_index(tools).search(query, 3, among, measured(near)) == alone
+
+
+async def test_the_event_loop_runs_while_a_fleets_index_is_built():
+    tools = (Tool(f"mcp__s__t{n}", "s", "stdio", "read", "guess", False, {"name": f"t{n}"}) for n in range(1000))
+    catalog, others = FleetCatalog(Manifest(), tools), []
+    asyncio.get_running_loop().call_soon(others.append, "ran")
+    [found] = await catalog.search(None, "t7", 1)
+    assert (found.short_name, others) == ("t7", ["ran"])

@@ -35,7 +35,7 @@ async def dry_run(catalog: LiveCatalog, request: CallRequest, *, shows_fixed: bo
         caveats += _caveats_about(tool.server, catalog.manifest, modes)
         arguments = await _as_sent(tool, given, request, min(modes, default="lenient"))
         caveats += [_HOOKS, _LIMITS]
-        forecast = _judged(tool, arguments, request.agent, catalog.manifest)
+        forecast = await _judged(tool, arguments, request.agent, catalog.manifest)
     except BrokerUnavailable:
         raise
     except ToolqError as refusal:
@@ -66,10 +66,10 @@ async def _as_sent(tool: Tool, given: dict[str, Any], request: CallRequest, mode
     return tool.arguments_to_send(await check.fit(tool.reshaping.without_fixed(arguments)), agent, user)
 
 
-def _judged(tool: Tool, arguments: dict[str, Any], agent: str | None, manifest: Manifest) -> Forecast:
+async def _judged(tool: Tool, arguments: dict[str, Any], agent: str | None, manifest: Manifest) -> Forecast:
     rules, hidden = manifest.policy.of(agent).rules_for(tool), tool.reshaping.hidden if tool.reshaping else ()
     blind = [rule for rule in rules if _looks_at(rule, hidden)]
-    ruling = judge((rule for rule in rules if rule not in blind), arguments)
+    ruling = await judge((rule for rule in rules if rule not in blind), arguments)
     ruling.raise_if_denied(tool.name)
     verdict = manifest.policy.decide(agent, tool)
     held = ruling.held_reason or (verdict.needs_approval and f"The tool needs approval: {verdict.reason}.")

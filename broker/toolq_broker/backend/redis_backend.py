@@ -65,7 +65,7 @@ class RedisBackend:
         """Ranks as the agent's own `Catalog` would, without building one."""
         current, skills = await asyncio.gather(self.catalog.fresh(recheck=True), self.skills.snapshot(agent))
         similarities = (await self.meter.measure(current.manifest, query)).of_tools(self.catalog.lists)
-        found = current.search(agent, query, limit, similarities, for_models=False)
+        found = await current.search(agent, query, limit, similarities, for_models=False)
         if skills.tool and current.manifest.policy.admits(agent) and search_index([skills.tool]).search(query, 1):
             found.insert(0 if query.strip() == SKILL_TOOL else len(found), skills.tool)
         return found[: limit or None]

@@ -19,6 +19,7 @@ from toolq_broker.catalog.similarities import SimilarityMeter
 from toolq_broker.catalog.skills import Package, SkillCache
 from toolq_core.arguments import encode_arguments
 from toolq_core.backend import Json
+from toolq_core.computing import compute
 from toolq_core.errors import InvalidArguments, UnknownSkill
 from toolq_core.names import checked_name
 from toolq_core.results import text_block
@@ -55,7 +56,8 @@ class RedisSkills:
     async def search(self, agent: str | None, query: str, limit: int | None) -> list[SkillInfo]:
         current, snapshot = await asyncio.gather(self._catalog.fresh(), self.snapshot(agent))
         measurement = await self._meter.measure(current.manifest, query)
-        return snapshot.search(query, limit, similarities=measurement.of_skills(self.cache.lists))
+        near = measurement.of_skills(self.cache.lists)
+        return await compute(lambda: snapshot.search(query, limit, similarities=near))
 
     async def get(self, agent: str | None, name: str, *, files: bool = False) -> Skill:
         _, contents = await self._load(agent, name, lambda path: files or path == MANIFEST, for_model=False)

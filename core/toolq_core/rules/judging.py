@@ -35,11 +35,11 @@ class Ruling(NamedTuple):
             raise Denied(f"{tool} can't be called with these arguments. {why}")
 
 
-def judge(rules: Iterable[Rule], arguments: dict[str, Any]) -> Ruling:
+async def judge(rules: Iterable[Rule], arguments: dict[str, Any]) -> Ruling:
     """A rule that can't be evaluated applies. All that apply are told, so that a model can meet them in one try."""
     ruling = Ruling([], [])
     for rule in rules:
-        if told := _why_it_applies(rule, arguments):
+        if told := await _why_it_applies(rule, arguments):
             (ruling.denials if rule.then == "deny" else ruling.holds).append(told)
     return ruling
 
@@ -53,9 +53,9 @@ def _compiled(conditions_json: bytes) -> Conditions:
     return Conditions(*msgspec.json.decode(conditions_json))
 
 
-def _why_it_applies(rule: Rule, arguments: dict[str, Any]) -> str | None:
+async def _why_it_applies(rule: Rule, arguments: dict[str, Any]) -> str | None:
     try:
-        return _in_words(rule) if conditions_of(rule).apply_to(arguments) else None
+        return _in_words(rule) if await conditions_of(rule).apply_to(arguments) else None
     except Unevaluable as doubt:
         return f"{_in_words(rule)} This rule applies because it can't be evaluated: {doubt}."
     except Exception as error:

@@ -3,18 +3,20 @@
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
-from functools import lru_cache
+from functools import lru_cache, partial
+from itertools import accumulate
 from typing import Any
 
 import jsonschema_rs
 
+from toolq_core.computing import compute
 from toolq_core.schemas.reading import IN_PLACE, Schema, children, expand, names_in, rewrite
 from toolq_core.text import one_line
 
 _PATTERN_SIZES = [1 << power for power in range(8, 21)]
 # A pattern takes time in proportion to its compiled bytes times the text's length, and that is the unit of work here.
-# The most work takes a few tenths of a second at worst. A worker's other calls wait meanwhile.
-_MOST_WORK = 2**30
+# The most work takes a few tenths of a second at worst, and the most that is done on the event loop a millisecond.
+_MOST_WORK, _MOST_WORK_ON_LOOP = 2**30, 2**22
 _WORK_OF_A_CHECK = 4096
 _WORK_OF_A_CHOICE = 64
 _FORMAT_BYTES = 1024
@@ -144,12 +146,21 @@ class Conditions:
         self._unless = None if unless is None else _compile(guarded(unless))
         self._when = None if when is None else (_compile(shape_of(when)), _compile(when))
 
-    def apply_to(self, arguments: dict[str, Any]) -> bool:
+    async def apply_to(self, arguments: dict[str, Any]) -> bool:
         """Whether the arguments match `when`, and don't match `unless`. Raises `Unevaluable` if that is unknown."""
-        work = 0
-        for step in self.reach.work_on(arguments):
-            if (work := work + step) > _MOST_WORK:
-                raise Unevaluable("the values that it looks at are too large")
+        if self._takes_at_most(_MOST_WORK_ON_LOOP, arguments):
+            return self._match(arguments)
+        return await compute(partial(self._match_large, arguments))
+
+    def _takes_at_most(self, most_work: int, arguments: dict[str, Any]) -> bool:
+        return all(work <= most_work for work in accumulate(self.reach.work_on(arguments)))
+
+    def _match_large(self, arguments: dict[str, Any]) -> bool:
+        if not self._takes_at_most(_MOST_WORK, arguments):
+            raise Unevaluable("the values that it looks at are too large")
+        return self._match(arguments)
+
+    def _match(self, arguments: dict[str, Any]) -> bool:
         if self._unless and self._unless.is_valid(arguments):
             return False
         if not self._when:

@@ -27,6 +27,7 @@ from toolq_broker.delivery.deliveries import Delivery
 from toolq_broker.delivery.lease import Lease, inbox_of
 from toolq_core.arguments import encode_arguments, read_object
 from toolq_core.calls import TOOLS_CALL, State
+from toolq_core.computing import compute
 from toolq_core.errors import (
     BrokerUnavailable,
     Denied,
@@ -61,9 +62,7 @@ _MOST_REFUSALS = 4
 _LONGEST_PAUSE = 300.0
 _LONGEST_ERROR_DATA = 4096
 _LONGEST_SHOWN = 1024
-# Checking a larger result would hold up other calls. Several threads at once would too, as they share the GIL.
-_LONGEST_CHECKED_ON_LOOP = 4_000_000
-_ONE_LARGE_CHECK = anyio.CapacityLimiter(1)
+_LONGEST_CHECKED_ON_LOOP = 4_000_000  # checking a larger result would hold up other calls
 _CONTENT_METHODS = {"resources/read", "prompts/get"}
 _READ_METHODS = {*_CONTENT_METHODS, "resources/list", "resources/templates/list", "prompts/list", "completion/complete"}
 
@@ -191,7 +190,7 @@ class Pipeline:
                 arguments = await self._convert(entry, call)
         held_reason = None
         if rules := self.snapshot.policy.of(call.agent).rules_for(tool):
-            ruling = judge(rules, call.arguments | (self._hidden or {}))
+            ruling = await judge(rules, call.arguments | (self._hidden or {}))
             ruling.raise_if_denied(tool.name)
             # Send what was judged. The stored text may repeat a key, which a server could read otherwise.
             held_reason, arguments = ruling.held_reason, msgspec.json.encode(call.arguments)
@@ -302,7 +301,7 @@ class Pipeline:
             raise
         if len(result) > _LONGEST_CHECKED_ON_LOOP:
             with anyio.CancelScope(shield=True):  # the result came in time, however long it waits behind others
-                return await anyio.to_thread.run_sync(self._checked, result, limiter=_ONE_LARGE_CHECK)
+                return await compute(partial(self._checked, result))
         return self._checked(result)
 
     def _checked(self, result: bytes) -> bytes:
