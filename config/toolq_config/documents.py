@@ -60,7 +60,9 @@ def read_document(path: Path, max_bytes: int) -> Any:
     except yaml.MarkedYAMLError as error:
         mark = error.problem_mark or error.context_mark
         place = f", line {mark.line + 1}, column {mark.column + 1}" if mark else ""
-        raise ConfigError(f"{path}{place}: {error.problem}.") from None
+        is_at_placeholder = mark and text[: mark.index + 1].endswith("${")
+        advice = " Inside `{…}` or `[…]`, put a text that has `${` in quotes." if is_at_placeholder else ""
+        raise ConfigError(f"{path}{place}: {error.problem}.{advice}") from None
     except RecursionError:
         raise ConfigError(f"{path} nests more than {_MOST_LEVELS} levels deep.") from None
     except (ValueError, yaml.YAMLError) as error:

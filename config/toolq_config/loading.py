@@ -1,27 +1,28 @@
 """Several files merged into one config. A server with a problem is reported, and the rest load."""
 
 import difflib
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
 from pathlib import Path
-from typing import Any, Literal, NamedTuple
+from typing import Any, Literal, NamedTuple, get_args
 
 from pydantic import BaseModel, ValidationError
 
 from toolq_config import agents, claude_code, dialects, private_files, search_settings
 from toolq_config.documents import ConfigError, read_document
 from toolq_config.fleet_settings import FleetSettings
+from toolq_config.misplaced import misplaced_guard
 from toolq_config.sandbox_settings import SandboxSettings
 from toolq_config.server_settings import ServerSettings
 from toolq_config.urls import check_url, transport_of_url
-from toolq_config.values import Block
 from toolq_config.variables import has_placeholder, misspelt_user_secrets_in, refuse_user_secrets
 from toolq_core.limits import Limits, Retention
 from toolq_core.names import SCRIPTS_SERVER
 from toolq_core.policy import Policy
 
 _LONGEST_NAME = 128
+_MOST_KEYS_LISTED = 8
 _TAGS = ("count", "bounds", "block", "switch", "[key]")  # pydantic puts these in an error's path
 _IDENTITY = ("command", "url", "python")
 _OTHER_CLIENTS_KEYS = {"inputs", "mcp", "globalShortcut", "preferences"}
@@ -118,7 +119,8 @@ def load(paths: Sequence[Path]) -> Config:
             refuse_user_secrets(own)
             settings = FleetSettings.model_validate(fleet)
         except ValidationError as error:
-            raise ConfigError(f"{path}: {_describe(error, '')}.") from None
+            faults = _describe(error, FleetSettings, "")
+            raise ConfigError(f"{path}: {faults}{'' if faults.endswith('?') else '.'}") from None
         except ValueError as error:
             raise ConfigError(f"{path}: {error}.") from None
     try:
@@ -236,6 +238,8 @@ def _fleet_keys(document: dict[str, Any], path: Path, servers: set[str], problem
             own |= {key: value} if key in ours and value is not None else {}
         elif key == "sandbox" and not is_foreign and _is_our_sandbox(value):
             raise ConfigError(f"{path}: `sandbox` is a setting of one server. Put it under each that should have it.")
+        elif mistake := misplaced_guard(key, value):
+            raise ConfigError(f"{path}: {mistake}.")
         elif meant := _nearest(key, [*ours, "mcpServers"], cutoff=0.8):
             raise ConfigError(f"{path}: `{key}` is not a setting. Did you mean `{meant}`?")
         elif not is_foreign:
@@ -269,6 +273,8 @@ def _validate(name: str, draft: _Draft, problems: list[Problem]) -> ServerEntry:
         elif value is not False and (_nearest(key, ["sandbox"], cutoff=0.7) or _is_our_sandbox(value)):
             # If it were ignored, the server would run with no sandbox.
             error, is_sandboxed = error or f"`{key}` is not a setting; did you mean `sandbox`?", True
+        elif mistake := misplaced_guard(key, value):
+            error = error or mistake
         else:
             problems.append(Problem(name, "warning", _unknown_key(key, [*known, "timeout"]) + "; it is ignored"))
     for found in misspelt_user_secrets_in([entry.get("env"), entry.get("headers")]):
@@ -281,7 +287,7 @@ def _validate(name: str, draft: _Draft, problems: list[Problem]) -> ServerEntry:
             if settings.url and not has_placeholder(settings.url):
                 check_url(settings.url, settings.transport)
     except ValidationError as invalid:
-        error = _describe(invalid, f"mcpServers.{name}")
+        error = _describe(invalid, ServerSettings, f"mcpServers.{name}")
     except ValueError as invalid:
         error, settings = str(invalid), None
     problems += [Problem(name, "warning", doubt) for doubt in (settings.doubts() if settings else ())]
@@ -324,17 +330,33 @@ def _unknown_key(key: str, known: Iterable[str]) -> str:
     return f"`{key}` is not a setting" + (f" (did you mean `{meant}`?)" if meant else "")
 
 
-def _describe(error: ValidationError, root: str) -> str:
+def _blocks_in(annotation: object) -> Iterator[type[BaseModel]]:
+    if isinstance(annotation, type) and issubclass(annotation, BaseModel):
+        yield annotation
+    for inner in get_args(annotation):
+        yield from _blocks_in(inner)
+
+
+def _keys_at(model: type[BaseModel], path: Sequence[str | int]) -> list[str]:
+    """The keys of the block at this path. A step that is no setting is an index, or a name that the config chose."""
+    for step in path:
+        annotations = (info.annotation for name, info in model.model_fields.items() if (info.alias or name) == step)
+        model = next(_blocks_in(next(annotations, None)), model)
+    return _keys_of(model)
+
+
+def _describe(error: ValidationError, model: type[BaseModel], root: str) -> str:
     """Lists the validation errors, each with its key's path. Values are left out, since they may be secrets."""
-    every_key = [key for block in Block.__subclasses__() for key in _keys_of(block)]
     faults = []
     for fault in error.errors()[:5]:
         steps = (str(step) for step in fault["loc"] if step not in _TAGS)
         path = ".".join(filter(None, [root, *steps]))
         message = fault["msg"].removeprefix("Value error, ").replace("Input should", "should").removesuffix(".")
         if fault["type"] == "extra_forbidden":
-            key = str(fault["loc"][-1])
-            message = _unknown_key(key, (known for known in every_key if known != key))
+            key, known = str(fault["loc"][-1]), _keys_at(model, fault["loc"][:-1])
+            message = _unknown_key(key, known)
+            if len(known) <= _MOST_KEYS_LISTED and not _nearest(key, known, cutoff=0.8):
+                message = f"`{key}` is not a setting (this block has {', '.join(f'`{each}`' for each in known)})"
         elif fault["type"] == "model_type":
             message = "should be a mapping"
         faults.append(f"{path}: {message}")

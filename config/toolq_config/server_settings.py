@@ -9,7 +9,7 @@ from pydantic import AfterValidator, BeforeValidator, Discriminator, Field, Tag,
 from toolq_config.sandbox_settings import OptionalSandbox
 from toolq_config.tool_settings import ToolSettings, renamed_tools
 from toolq_config.values import Block, Count, Milliseconds, RateText, Text, not_boolean, parse_rate
-from toolq_config.variables import has_placeholder, refuse_user_secrets, user_secrets_in
+from toolq_config.variables import has_placeholder, is_nearly_a_placeholder, refuse_user_secrets, user_secrets_in
 from toolq_core import limits
 from toolq_core.fleet import UserNeeds, ValidationMode
 
@@ -268,6 +268,13 @@ class ServerSettings(Block):
                 yield f"`tools.{name}` does nothing: `includeTools` or `excludeTools` leaves out the server's {name!r}"
             if re.search(r"(?<!\$)\$\{USER\}", str(own.fixed)):
                 yield f"`tools.{name}.fixed`: `${{USER}}` is the worker's own account; the call's user is `${{user}}`"
+            for argument in (key for key, value in own.fixed.items() if is_nearly_a_placeholder(value)):
+                yield (  # without the value, which may be a secret after all
+                    f"`tools.{name}.fixed.{argument}` is sent as it is written; "
+                    "a placeholder looks like `${NAME}`, `${agent}` or `${user}`"
+                )
+            if own.new_name and own.new_name.startswith("mcp__"):
+                yield f"`tools.{name}.as` should be the short name; toolq puts `mcp__SERVER__` before it"
 
     def offers(self, tool: str) -> bool:
         """Whether `includeTools` and `excludeTools` let a tool through, by the server's own name for it."""

@@ -21,11 +21,17 @@ _PLACEHOLDER = re.compile(
     re.VERBOSE,
 )
 _NEARLY_USER_SECRET = re.compile(r"(?<!\$)\$\{(?!user:) *(?i:users?) *[:.] *[A-Za-z_][\w.-]* *\}")
+_NEARLY_PLACEHOLDER = re.compile(r"\$(?:[A-Z_][A-Z0-9_]*|agent|user)|\{+ *(?:agent|user) *\}+")
 _NEVER_SECRET = {"HOME", "PWD", "PATH", "USER", "TMPDIR", "LANG"}
 
 
 def has_placeholder(text: str) -> bool:
     return bool(_PLACEHOLDER.search(text))
+
+
+def is_nearly_a_placeholder(value: object) -> bool:
+    """Whether a whole value is the likes of `$TOKEN` or `{{user}}`."""
+    return isinstance(value, str) and bool(_NEARLY_PLACEHOLDER.fullmatch(value))
 
 
 def user_secrets_in(value: object) -> Iterator[str]:

@@ -398,3 +398,10 @@ def test_no_document_crashes_the_reader(document):
 def test_unsafe_settings_for_connect_links_are_refused(write, connect):
     with pytest.raises(ConfigError, match=f"connect.{next(iter(connect))}"):
         load([write({"connect": connect})])
+
+
+def test_check_warns_of_a_search_model_whose_folder_is_missing(write):
+    path = write({"mcpServers": {"s": {"command": "sh"}}, "search": {"model": "./mini"}})
+    assert "mini is no folder" in messages(check(path), "warning")
+    (path.parent / "mini").mkdir()
+    assert not check(path)["problems"]

@@ -2,6 +2,7 @@
 
 import asyncio
 import json
+from pathlib import Path
 from typing import Annotated
 
 import typer
@@ -71,6 +72,9 @@ def check(
             IssuerKeys(config.fleet.jwt)
         except UsageError as error:  # like a program, the file may exist where the gateway runs
             problems.append(Problem(None, "warning", str(error)))
+    if isinstance(folder := config.fleet.search.source, Path) and not folder.is_dir():
+        # It may exist where the registry runs.
+        problems.append(Problem(None, "warning", f"search.model: {folder} is no folder, so search would go by words"))
     servers = [
         {
             "name": name,
