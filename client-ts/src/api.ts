@@ -121,6 +121,14 @@ export type ApiError = {
   isUrlForModels?: boolean | undefined;
 };
 
+export type Forecast = {
+  outcome: "held" | "refused" | "run" | "unknown";
+  reason?: string | null | undefined;
+  code?: string | null | undefined;
+  arguments?: Json | null | undefined;
+  caveats?: Array<string> | undefined;
+};
+
 export type FoundTools = {
   tools: Array<ListedTool>;
 };

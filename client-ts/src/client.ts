@@ -2,6 +2,7 @@ import type {
   AccountInfo,
   Applied,
   CallInfo,
+  Forecast,
   FoundTools,
   HeldCalls,
   ListedAccounts,
@@ -14,7 +15,7 @@ import { Batches } from "./batches.js";
 import { type Abortable, Call, resultIn } from "./call.js";
 import { refusal, ToolqError } from "./errors.js";
 import { Gateway, naming, type Token } from "./gateway.js";
-import { checkedName, checkedUser } from "./input.js";
+import { asJson, checkedName, checkedUser } from "./input.js";
 import type { Result } from "./result.js";
 
 export interface ClientOptions {
@@ -137,6 +138,12 @@ export class Client {
     const line = await this.#batches.run("accepted", { ...options, user, tool, arguments: args }, signal);
     if (line.error) throw new ToolqError(line.error);
     return new Call(line.id as string, this.#gateway, this.#batches, user, true);
+  }
+
+  /** Says whether this call would run, be held or be refused. It makes no call, and runs no hook. */
+  async dryRun(tool: string, args: Arguments = {}, { signal, ...options }: CallOptions = {}): Promise<Forecast> {
+    const body = asJson({ ...options, user: this.#userOf(options), tool, arguments: args });
+    return (await this.#gateway.ask<Forecast>({ method: "POST", path: "/v1/dry-runs", body, signal })).body;
   }
 
   /** Runs a script, and waits for its result. The code is Python that calls tools with `await call(name, arguments)`. */

@@ -3,6 +3,7 @@ export type {
   Approval,
   CallInfo,
   ErrorCode,
+  Forecast,
   Json,
   ListedTool,
   ListedTools,

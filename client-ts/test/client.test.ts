@@ -45,6 +45,14 @@ test("a search finds tools, the best first", async () => {
   assert.deepEqual([await names("p & echo"), await names("qwzx")], [["mcp__p__echo"], []]);
 });
 
+test("a dry run says what would happen to a call", async () => {
+  const careful = new Client(undefined, { token: "token-of-careful" });
+  const forecast = await fleet.dryRun("mcp__p__echo", { word: "hi" });
+  assert.deepEqual([forecast.outcome, forecast.arguments], ["run", { word: "hi" }]);
+  assert.equal((await careful.dryRun("mcp__p__echo")).outcome, "held");
+  assert.equal((await fleet.dryRun("mcp__p__missing")).code, "unknown_tool");
+});
+
 test("another client gets a submitted call by its id", async () => {
   const tag = newTag();
   const call = new Client().get((await fleet.submit("mcp__p__wait", { tag })).id);

@@ -10,7 +10,7 @@ from toolq_gateway.api.openapi import describe_routes
 TYPES_FILE = ROOT / "client-ts/src/api.ts"
 # The types that the package uses. Those that they refer to come with them.
 ROOTS = ["Answers", "Applied", "Batch", "BatchLine", "CallStatus", "RefusedRequest", "ListedTools"]
-ROOTS += ["ListedAccounts", "NewLink", "HeldCalls", "Decided", "NewDecision", "FoundTools"]
+ROOTS += ["ListedAccounts", "NewLink", "HeldCalls", "Decided", "NewDecision", "FoundTools", "Forecast"]
 RENAMED = {"Error": "ApiError"}
 PLAIN = {"string": "string", "integer": "number", "number": "number", "boolean": "boolean", "null": "null"}
 
