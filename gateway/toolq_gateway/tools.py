@@ -113,8 +113,11 @@ def _shrink(arguments: Json) -> None:
 
 
 def _called_by_an_app(view: tool_views.View, name: str) -> Tool | None:
-    """Finds a tool by its server's own name for it, which is all that an app knows. The name must fit just one."""
+    """Finds a tool by its server's own name for it, which is all that an app knows. The name must fit just one.
+
+    Any client can say that it shows apps, so a renamed tool isn't found by its old name here either.
+    """
     tools = view.by_name().values()
     with_apps = {tool.server for tool in tools if app_uri(tool.definition)}
-    named = [tool for tool in tools if tool.server in with_apps and tool.remote_name == name]
+    named = [tool for tool in tools if tool.server in with_apps and tool.remote_name == tool.short_name == name]
     return named[0] if len(named) == 1 and is_visible_to(named[0].definition, "app") else None

@@ -184,10 +184,15 @@ def test_a_servers_own_endpoint_takes_only_the_new_name(shop, tag):
     assert sent(shop, tag) == [refund_of(tag)]
 
 
-def test_an_app_still_reaches_its_renamed_tool(shop):
-    with shop.wire("root", capabilities={"extensions": {APPS: {}}}) as wire:
-        assert wire.call("tick")["content"][0]["text"] == "ticked"
-    assert shop.audit(mcpServer="clock", type="call")[-1]["tool"] == "mcp__clock__advance"
+@pytest.mark.parametrize("path", ["/mcp", "/mcp/clock"])
+def test_a_client_that_shows_apps_cant_call_the_old_name_either(shop, path):
+    with shop.wire("root", path, capabilities={"extensions": {APPS: {}}}) as wire:
+        assert "No tool is named" in json.dumps(wire.call("tick"))
+        assert not wire.call("show").get("isError")
+
+
+def test_renaming_a_tool_that_an_app_may_call_is_warned_of(shop):
+    assert shop.server("clock")["warnings"] == ["the tool 'tick' is renamed, so the server's MCP Apps can't call it"]
 
 
 def test_a_caller_may_override_a_default(shop, tag):

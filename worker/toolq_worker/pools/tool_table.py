@@ -2,7 +2,7 @@
 
 import asyncio
 import hashlib
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, NamedTuple
@@ -17,6 +17,7 @@ from toolq_config.launch import Launch
 from toolq_config.server_settings import Validation
 from toolq_config.tool_settings import ToolSettings, mismatches, renamed_tools
 from toolq_core import risk
+from toolq_core.apps import app_uri, is_visible_to
 from toolq_core.errors import ServerError, TooLarge
 from toolq_core.limits import Limits
 from toolq_core.names import public_name
@@ -134,7 +135,16 @@ def _build_table(launch: Launch, source: ToolSource) -> ToolTable:
             unchecked.append(f"the tool {name[:200]!r} runs unchecked, since its schema doesn't compile: {fault}")
         tools[entry.tool.name] = entry
     problems[:0] = mismatches(settings.tools, seen)  # first, so that a long list doesn't cut them off
-    return ToolTable(tools, ToolList.of([entry.tool for entry in tools.values()]), _first_few(problems + unchecked))
+    offered = [entry.tool for entry in tools.values()]
+    return ToolTable(tools, ToolList.of(offered), _first_few([*problems, *_lost_to_apps(offered), *unchecked]))
+
+
+def _lost_to_apps(tools: list[Tool]) -> Iterator[str]:
+    """An MCP App has its server's names built into its page."""
+    if any(app_uri(tool.definition) for tool in tools):
+        for tool in tools:
+            if tool.short_name != tool.remote_name and is_visible_to(tool.definition, "app"):
+                yield f"the tool {tool.remote_name!r} is renamed, so the server's MCP Apps can't call it"
 
 
 def _clash(name: str, renamed: Mapping[str, str]) -> str | None:
