@@ -1,7 +1,8 @@
 """Rules on arguments, on every way in."""
 
+import asyncio
 import json
-from contextlib import ExitStack
+from contextlib import ExitStack, aclosing
 from functools import partial
 
 import pytest
@@ -14,7 +15,9 @@ from tests.support.producers import USES_CELERY
 from tests.support.rules import at_most, having, rule
 from tests.support.stored import redis_of
 from tests.support.waiting import PATIENCE, until
+from toolq_broker.backend.redis_backend import RedisBackend
 from toolq_broker.catalog.manifests import read_policy
+from toolq_core.calls import CallRequest
 
 pytestmark = USES_CELERY
 
@@ -228,6 +231,18 @@ def test_a_dry_run_leaves_no_trace(guarded, client_of):
     for tool, count in ((ECHO, 1), (ECHO, 51), (ECHO, 501), ("mcp__p__missing", 1)):
         client_of("junior").dry_run(tool, {"count": count})
     assert (guarded.audit(), guarded.journal("tools/call")) == before
+
+
+def test_one_agents_dry_runs_dont_keep_anothers_waiting(guarded):
+    async def ended_before_the_other(link):
+        async with aclosing(RedisBackend(link)) as backend:
+            many = [asyncio.create_task(backend.dry_run(CallRequest("clerk", ECHO, {}))) for _ in range(20)]
+            await asyncio.create_task(backend.dry_run(CallRequest("junior", ECHO, {})))
+            ended = sum(each.done() for each in many)
+            await asyncio.gather(*many)
+        return ended
+
+    assert guarded.on_link(ended_before_the_other) <= 2
 
 
 def test_a_dry_run_doesnt_guess_at_a_fixed_variable(client_of):

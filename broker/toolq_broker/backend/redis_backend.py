@@ -4,6 +4,7 @@ import asyncio
 from collections.abc import AsyncGenerator, Collection, Mapping
 from functools import cached_property
 from typing import TYPE_CHECKING
+from weakref import WeakValueDictionary
 
 from toolq_broker import tracing
 from toolq_broker.backend import events
@@ -41,6 +42,7 @@ class RedisBackend:
         self.skills = RedisSkills(self.catalog, self.listener, self.meter)
         self.resources = ResourceRouter(self.catalog, self._run)
         self._dry_running = asyncio.Lock()  # no agent's limits apply, and converting arguments takes a thread
+        self._dry_runs_of = WeakValueDictionary[str | None, asyncio.Lock]()  # so that agents take turns at that lock
 
     @cached_property
     def accounts(self) -> "RedisAccounts":
@@ -101,7 +103,7 @@ class RedisBackend:
     async def dry_run(self, request: CallRequest, *, shows_fixed: bool = True) -> Forecast:
         from toolq_broker.backend.dry_runs import dry_run  # late, as no other call needs a validator here
 
-        async with self._dry_running:
+        async with self._dry_runs_of.setdefault(request.agent, asyncio.Lock()), self._dry_running:
             return await dry_run(self.catalog, request, shows_fixed=shows_fixed)
 
     async def wait(self, call_id: str, on_update: OnUpdate | None = None, tool: ToolSummary | None = None) -> Result:
