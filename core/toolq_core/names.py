@@ -86,3 +86,8 @@ def process_name() -> str:
 def _replace_unsafe(name: str) -> str:
     # One underscore per UTF-16 code unit, so that a JavaScript program arrives at the same name.
     return _UNSAFE.sub(lambda found: "__" if ord(found[0]) > 0xFFFF else "_", name)
+
+
+def folded(argument: str) -> str:
+    """What the spellings of a name share. Some servers would read `ApiKey` or `apiKey` as their argument `api_key`."""
+    return argument.casefold().replace("_", "").replace("-", "")

@@ -9,6 +9,7 @@ from typing import Any
 import msgspec
 
 from toolq_core.errors import Denied, InvalidArguments
+from toolq_core.names import folded
 from toolq_core.schemas.reading import argument_names
 
 AGENT, USER = "${agent}", "${user}"
@@ -61,12 +62,11 @@ class Reshaping(msgspec.Struct, frozen=True, dict=True, rename="camel", omit_def
         return map_text(self.fixed[name], lambda text: _PLACEHOLDER.sub(fill, text))
 
     def _sets_fixed(self, name: str) -> bool:
-        """Some servers, such as those in Go, would read `Currency` as `currency`."""
-        return name in self.fixed or (_folded(name) in self._folded_fixed and name not in self._declared)
+        return name in self.fixed or (folded(name) in self._folded_fixed and name not in self._declared)
 
     @cached_property
     def _folded_fixed(self) -> set[str]:
-        return set(map(_folded, self.fixed))
+        return set(map(folded, self.fixed))
 
     @cached_property
     def _declared(self) -> set[str]:
@@ -85,7 +85,3 @@ def map_text(value: Any, change: Callable[[str], str]) -> Any:
 def canonical(value: object) -> bytes:
     """JSON by which to compare values. To Python's `==`, 1 and true are the same."""
     return msgspec.json.encode(value, order="sorted")
-
-
-def _folded(name: str) -> str:
-    return name.casefold().replace("_", "").replace("-", "")

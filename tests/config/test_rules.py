@@ -162,6 +162,7 @@ JUDGED = {
     "when": ({"when": FORCED}, [{"force": False}], [{"force": True}, {"force": "true"}, {"force": 1}, {}]),
     "not": ({"unless": {"not": FORCED}}, [{"force": False}], [{"force": True}, {"force": "true"}, {}]),
     "when given": ({"when": {"required": ["force"]}}, [{}], [{"force": False}, {"FORCE": True}]),
+    "another spelling": ({"when": {"required": ["force_push"]}}, [{"force": 1}], [{"forcePush": 1}, {"force-push": 1}]),
     "both": (
         {"when": FORCED, "unless": at_most(5)},
         [{"force": False}, {"force": True, "count": 5}, {"count": 5}],

@@ -10,6 +10,7 @@ from typing import Any
 import jsonschema_rs
 
 from toolq_core.computing import compute
+from toolq_core.names import folded
 from toolq_core.schemas.reading import IN_PLACE, Schema, children, expand, names_in, rewrite
 from toolq_core.text import one_line
 
@@ -103,7 +104,7 @@ class Reach:
         self.items = _reach_under(parts, "items", "prefixItems", "contains")
         self.unnamed = _reach_under(parts, "additionalProperties")
         self._keys = _reach_under(parts, "propertyNames")
-        self._folded = {name.casefold(): name for name in self.named}
+        self._folded = {folded(name): name for name in self.named}
         self._work = _WORK_OF_A_CHECK * len(parts)
         self._work += _WORK_OF_A_CHOICE * sum(len(part.get("enum", ())) for part in parts)
         self._work_per_item = _WORK_OF_A_CHECK * sum("uniqueItems" in part for part in parts)
@@ -123,8 +124,8 @@ class Reach:
             for key, inner in value.items():
                 if key in self.named:
                     yield from self.named[key].work_on(inner)
-                elif name := self._folded.get(key.casefold()):  # a server in Go would read `Amount` as `amount`
-                    raise Unevaluable(f"another argument differs from `{name}` only in case")
+                elif name := self._folded.get(folded(key)):
+                    raise Unevaluable(f"an argument is another spelling of `{name}`")
             yield from _work_on_each(self.unnamed, value.values())
             yield from _work_on_each(self._keys, value)
 
