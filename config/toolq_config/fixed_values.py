@@ -14,9 +14,9 @@ class FixedValue:
     secrets: set[str] = field(default_factory=set, repr=False)  # what is masked even in a result
 
     @classmethod
-    def read(cls, argument: str, written: Any, variables: Variables) -> "FixedValue":
+    def read(cls, argument: str, written: Any, variables: Variables, *, is_secret: bool) -> "FixedValue":
         value = cls()
-        value.shown = value._split(written, variables, is_secret=is_secret_argument(argument))
+        value.shown = value._split(written, variables, is_secret=is_secret or is_secret_argument(argument))
         return value
 
     def _split(self, written: Any, variables: Variables, *, is_secret: bool) -> Any:

@@ -155,7 +155,10 @@ def resolve(entry: ServerEntry) -> Launch:
     given[table] = {name: text for name, text in given[table].items() if name not in templates}
     expanded = _expand(given, variables)
     fixed = {
-        tool: {name: FixedValue.read(name, value, variables) for name, value in own.fixed.items()}
+        tool: {
+            name: FixedValue.read(name, value, variables, is_secret=name in own.secrets)
+            for name, value in own.fixed.items()
+        }
         for tool, own in written.tools.items()
     }
     if variables.missing:

@@ -21,6 +21,8 @@ _PLAIN_HEADERS = {"accept", "content-type", "user-agent"}
 _FIELD_IN_ARGUMENT = re.compile(r"""(?<![\w-])([\w-]+)["']?:(?!//)\s*["']?(?i:bearer |basic |token )?([^\s"',]+)""")
 # Hosted servers often put a token into the path. It is a long run of letters and digits.
 _TOKEN_IN_PATH = re.compile(r"(?=[^/]*\d)(?=[^/]*[A-Za-z])[^/]{20,}")
+# Keys are made of long runs in which letters and digits mix. Regions, hosts and projects' names seldom have one.
+_RANDOM_RUN = re.compile(r"(?<![A-Za-z\d])(?=[A-Za-z]*\d)(?=\d*[A-Za-z])[A-Za-z\d]{12}")
 _LOGIN_IN_URL = re.compile(r"://([^/\s:@]*)(?::([^/\s]*))?@")
 
 
@@ -42,7 +44,8 @@ def is_secret_argument(name: str) -> bool:
 def secrets_in_argument(variable: str, value: str, *, is_secret: bool) -> Iterator[str]:
     """Yields what to mask of a fixed argument even in results, where a path or a region must stay readable."""
     found = [spelling for _, password in _LOGIN_IN_URL.findall(value) for spelling in (password, unquote(password))]
-    if is_secret or _SECRET_NAME.search(variable):
+    looks_random = variable and _RANDOM_RUN.search(value) and not value.startswith("/")
+    if is_secret or looks_random or _SECRET_NAME.search(variable):
         found += [value, re.sub(r"(?i)^(bearer|basic|token) ", "", value)]
     yield from (secret for secret in found if len(secret) >= SHORTEST_SECRET)
 

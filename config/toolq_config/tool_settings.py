@@ -36,6 +36,8 @@ class ToolSettings(Block):
     """What agents read in place of the server's description."""
     fixed: Annotated[Arguments, AfterValidator(lambda values: map_text(values, check_fixed_text))] = {}
     """Arguments that no caller can set. A text may have `${VARIABLE}`, `${agent}`, `${user}` and `${user:NAME}`."""
+    secrets: list[str] = []
+    """The fixed arguments whose values must be masked in results, whatever their names and values look like."""
     defaults: Annotated[Arguments, AfterValidator(lambda values: map_text(values, plain_text))] = {}
     """Values for the arguments that a call leaves out."""
 
@@ -43,6 +45,9 @@ class ToolSettings(Block):
     def _is_coherent(self) -> Self:
         if both := sorted(self.fixed.keys() & self.defaults.keys()):
             raise ValueError(f"{both[0]!r} is under both `fixed` and `defaults`; remove one of the two")
+        for name in self.secrets:
+            if not isinstance(self.fixed.get(name), str):
+                raise ValueError(f"`secrets` names {name!r}, which needs a text under `fixed`; put a number in quotes")
         return self
 
     @property

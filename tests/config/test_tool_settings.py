@@ -33,6 +33,8 @@ def with_tools(read):
         ({"a": {"fixed": {"x": ["${user.name}"]}}}, "must start"),
         ({"a": {"fixed": {"x": "${user:-nobody}"}}}, "take no default"),
         ({"a": {"defaults": {"x": "${TOKEN}"}}}, "only a `fixed` value can have a placeholder"),
+        ({"a": {"fixed": {"pin": "1234"}, "secrets": ["pim"]}}, "`secrets` names 'pim'"),
+        ({"a": {"fixed": {"pin": 1234}, "secrets": ["pin"]}}, "put a number in quotes"),
         ({"a": {"description": "${user:token}"}}, "`tools` can't have"),
     ],
 )
@@ -104,6 +106,28 @@ def test_variables_are_placeholders_and_secrets_are_masked_too(with_tools, monke
     launch = resolve(with_tools({"a": {"fixed": fixed}}).servers["s"])
     assert [value.shown for value in launch.fixed["a"].values()] == [shown]
     assert (launch.result_mask("the-value") == "***") == is_masked
+
+
+@pytest.mark.parametrize(
+    ("value", "is_masked"),
+    [
+        ("shop_4f9Qx27LmZ81pRt0", True),
+        ("https://hooks.example.com/T01/a8Xk29fLq0Zr7Ub3", True),
+        ("acme-production-2026-eu", False),
+        ("/srv/builds/4f9a27c81b03d5e6", False),
+    ],
+)
+def test_a_variable_that_looks_like_a_key_is_masked_under_any_name(with_tools, monkeypatch, value, is_masked):
+    monkeypatch.setenv("SHOP", value)
+    launch = resolve(with_tools({"a": {"fixed": {"x": "${SHOP}"}}}).servers["s"])
+    assert (launch.result_mask(value) == "***") == is_masked
+
+
+@pytest.mark.parametrize(("written", "shown"), [("${PLACE}", "${PLACE}"), ("open sesame", "${secret:1}")])
+def test_an_argument_can_be_declared_a_secret(with_tools, monkeypatch, written, shown):
+    monkeypatch.setenv("PLACE", "open sesame")
+    launch = resolve(with_tools({"a": {"fixed": {"x": written}, "secrets": ["x"]}}).servers["s"])
+    assert (launch.fixed["a"]["x"].shown, launch.result_mask("open sesame")) == (shown, "***")
 
 
 def test_a_reload_notices_a_new_value_of_a_variable(with_tools, monkeypatch):
