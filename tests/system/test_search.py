@@ -168,10 +168,18 @@ def test_doctor_says_that_the_model_is_in_use(running):
     assert f"by meaning with {MODEL}" in running.run("doctor").stdout
 
 
+def test_a_burst_of_searches_goes_by_meaning(running):
+    async def burst():
+        async with running.async_client() as client:
+            return await asyncio.gather(*(client.search("airline") for _ in range(48)))
+
+    until(lambda: all(asyncio.run(burst())))  # no tool has that word
+
+
 async def test_searches_that_come_faster_than_the_model_answers_go_by_words(running):
     query = "weather " * 100
     async with running.async_client() as client:
-        found = await asyncio.gather(*(client.search(query) for _ in range(100)))
+        found = await asyncio.gather(*(client.search(query) for _ in range(400)))
     assert all(FORECAST in names(each) for each in found)
     until(lambda: "Searches come faster" in running.registry.log)
     wait_for_vectors(running)

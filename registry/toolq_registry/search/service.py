@@ -4,6 +4,7 @@ import asyncio
 import logging
 import os
 from collections.abc import Sequence
+from contextlib import suppress
 from pathlib import Path
 from typing import TYPE_CHECKING, NoReturn
 
@@ -34,7 +35,8 @@ log = logging.getLogger("toolq.search")
 _RECHECK_SECONDS = 0.25
 _FIRST_RETRY_SECONDS, _LONGEST_RETRY_SECONDS = 2.0, 300.0
 _QUIET_SECONDS = 60.0
-_MOST_WAITING_QUERIES = 32
+_MOST_WAITING_QUERIES = 256
+_LONGEST_WAIT_SECONDS = 0.5  # half of what an asker waits
 # Gibberish is nearer to some tool than one would think, so a query with no word that the model knows needs more.
 _UNKNOWN_WORDS_FACTOR = 2
 # By default, ONNX Runtime and the hub's client report on their use, and progress bars would break the log's lines.
@@ -89,16 +91,27 @@ class SearchService:
             pause = min(2 * pause, _LONGEST_RETRY_SECONDS)
 
     async def _serve(self, model: "EmbeddingModel", vectors: "Vectors") -> None:
-        waiting: asyncio.Queue[MeaningQuery] = asyncio.Queue(_MOST_WAITING_QUERIES)
-        refused: asyncio.Queue[MeaningQuery] = asyncio.Queue(100 * _MOST_WAITING_QUERIES)
+        waiting: asyncio.Queue[tuple[float, MeaningQuery]] = asyncio.Queue(_MOST_WAITING_QUERIES)
+        refused: asyncio.Queue[MeaningQuery] = asyncio.Queue(12 * _MOST_WAITING_QUERIES)
+
+        def turn_away(query: MeaningQuery) -> None:
+            with suppress(asyncio.QueueFull):
+                refused.put_nowait(query)
 
         def on_query(query: MeaningQuery) -> None:
-            if self._publisher.is_leading and not (queue := refused if waiting.full() else waiting).full():
-                queue.put_nowait(query)
+            if not self._publisher.is_leading:
+                return
+            if waiting.full():
+                turn_away(query)
+            else:
+                waiting.put_nowait((anyio.current_time() + _LONGEST_WAIT_SECONDS, query))
 
         async def answer() -> NoReturn:
             while True:
-                query = await waiting.get()
+                deadline, query = await waiting.get()
+                if anyio.current_time() > deadline:
+                    turn_away(query)
+                    continue
                 lists = await to_thread.run_sync(vectors.compare, query.text)
                 factor = 1 if model.knows_a_word_of(query.text) else _UNKNOWN_WORDS_FACTOR
                 await similarities.answer(self._link, query, lists, factor * self._settings.min_similarity)
