@@ -81,6 +81,11 @@ def ordering(arguments):
         ('reply = call("mcp__p__echo"); reply.get("text")', "lacks its `await`"),
         ('asyncio.gather(call("mcp__p__echo"))', "`asyncio.gather(...)` lacks its `await`"),
         ("main()\nasync def main(): pass", "`main(...)` lacks its `await`"),
+        ("onr + 1\nonr", "NameError: name 'onr' is not defined."),
+        ("json.dumps(one)", "Did you forget to import 'json'?"),
+        ('{"done": true}', "Write `True`."),
+        ("await mcp__p__echo(tag=one)", 'Write `await call("mcp__p__echo", {...})`.'),
+        ('await asyncio.gather(call("mcp__p__echo"), return_exceptions=True)', "Gather `try_call`s"),
     ],
 )
 def test_a_mistake_is_found_before_any_step(running, line, told):
@@ -106,6 +111,10 @@ def test_a_mistake_is_found_before_any_step(running, line, told):
         'pending = call("mcp__p__echo"); {"is_error": f"{(await pending)["is_error"]}" == "True"}',
         'pending = [call("mcp__p__echo")]; (await asyncio.gather(*pending))[0]',
         'reply = call("mcp__p__echo"); reply = await reply; reply["text"]; reply',
+        'def f(x: List[int]) -> Reply: return {"is_error": __name__ != "__main__"}\nf(1)',
+        'import os.path\nos\nmatch [more, 2]:\n    case [{**rest}, *others]: rest, others\n{"is_error": False}',
+        'f"{(found := more["kind"])}"\n{"is_error": found != gift}',
+        'try: missing\nexcept NameError: pass\n{"is_error": False}',
         'def twice(call): return call("nothing")\n{"is_error": twice(len) != 7}',
     ],
 )
@@ -142,6 +151,11 @@ def test_a_script_may_be_written_to_handle_a_denial(running):
 def test_hostile_source_is_refused_and_the_next_script_runs(running, code, told):
     assert told in failure_of(run(running.client, code))["error"]
     assert value_of(run(running.client, "1 + 1")) == 2
+
+
+def test_a_failure_has_only_the_ends_of_long_output(running):
+    printed = failure_of(run(running.client, "print('first' + '.' * 29_990 + 'last')\n1 / 0"))["printed"]
+    assert printed.replace(".", "") == "first\n[10,000 characters left out]\nlast\n"
 
 
 def test_the_descriptions_example_runs(running, description):

@@ -87,6 +87,33 @@ def test_what_it_prints_follows_its_result(running):
     assert run(running.client, "print('so far', 1)\n2").text == "2\nPrinted:\nso far 1"
 
 
+@pytest.mark.parametrize("code", ["```python\nx = 1\n1 / 0\n```\n", "\n    x = 1\n    1 / 0\n  "])
+def test_a_fenced_or_indented_script_runs_and_keeps_its_line_numbers(running, code):
+    assert running.client.run(code).text.startswith("Line 3: ZeroDivisionError")
+
+
+@pytest.mark.parametrize(
+    ("code", "steps"),
+    [
+        ("async def main(): await call('mcp__p__echo')", "No step had run."),
+        ("result = await call('mcp__p__echo')", "1 mcp__p__echo, line 1: completed"),
+    ],
+)
+def test_a_script_that_says_nothing_is_told_what_ran(running, code, steps):
+    result = run(running.client, code)
+    value, advice, *_, last = result.text.splitlines()
+    assert (value_of(result), value, "end it with an expression" in advice, last) == (None, "null", True, steps)
+
+
+def test_exceptions_and_odd_keys_in_a_result_become_text(running):
+    result = run(running.client, "{None: [ValueError('bad')], ('a', 1): 2, 3: 4}")
+    assert value_of(result) == {"null": ["ValueError: bad"], '["a",1]': 2, "3": 4}
+
+
+def test_keys_that_are_the_same_as_text_are_an_error(running):
+    assert "two keys" in failure_of(run(running.client, "{None: 1, 'null': 2}"))["error"]
+
+
 def test_a_script_reads_a_text_that_is_cut_for_models(running):
     code = "len((await call('mcp__brief__echo', {'word': 'x' * 500}))['text'])"
     assert value_of(run(running.client, code)) > 500

@@ -72,8 +72,7 @@ class _Checker:
     async def run(self, code: str) -> None:
         reading = await _read(code)
         self._may_catch_errors = reading.may_catch_errors
-        for line, name in reading.unawaited:
-            self.mistakes.add((line, f"`{name}(...)` lacks its `await`. Write `(await {name}(...))`."))
+        self.mistakes.update(reading.mistakes)
         for call in reading.calls:
             if len(self.mistakes) >= _MOST_MISTAKES:
                 return

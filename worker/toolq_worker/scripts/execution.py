@@ -19,7 +19,7 @@ from toolq_core.backend import Json
 from toolq_core.calls import State
 from toolq_core.errors import Interrupted, Overloaded, Timeout
 from toolq_worker.mcp.interface import Lost, Suspended
-from toolq_worker.scripts import checking, functions, values
+from toolq_worker.scripts import checking, functions, source, values
 from toolq_worker.scripts.reports import Report, ScriptFailure
 from toolq_worker.scripts.state import ScriptState
 from toolq_worker.scripts.steps import Steps
@@ -99,6 +99,7 @@ class Execution:
     async def _drive(self) -> object:
         if is_new := not self._state.snapshot:
             checking.check_size(self._state.code)
+            self._state.code = source.unwrapped(self._state.code)
         with self._clock():
             stop = await self._start()
         if is_new:  # the sandbox has compiled it, and has stopped before its first step
@@ -218,7 +219,7 @@ class Execution:
                 f"The call of {unawaited[0].tool} was never awaited, so it wasn't made.", unawaited[0].line
             )
         try:
-            return values.encode(value, self._output_left)
+            return values.encode_result(value, self._output_left)
         except values.TooBig:
             raise self._too_much_output() from None
         except TypeError as error:

@@ -14,6 +14,8 @@ from toolq_worker.scripts.state import COMPLETED, OPEN, ScriptState, StepNote
 
 _LONGEST_ERROR = 2000
 _PRINTED_IN_A_LINE = 200
+_PRINTED_IN_A_FAILURE = 20_000  # characters. A loop that ran wild mustn't fill a model's context.
+_NO_VALUE = "The script gave no value, and printed nothing. To get one, end it with an expression, such as a variable."
 
 
 class ScriptFailure(Exception):
@@ -31,7 +33,9 @@ class Report(NamedTuple):
 
     def success(self, value: bytes) -> Json:
         cancelled = list(self._steps_in_words(only=OPEN))
-        notes = [*self._printed(), *(["Steps that it didn't wait for:", *cancelled] if cancelled else [])]
+        notes = [*_labelled(self.state.printed), *(["Steps that it didn't wait for:", *cancelled] if cancelled else [])]
+        if value == b"null" and not notes:  # a model must not take a `main` that was never called for work done
+            notes = [_NO_VALUE, *self._steps()]
         return {
             "content": [text_block("\n".join([value.decode(), *notes]))],
             "structuredContent": {"result": msgspec.Raw(value)},
@@ -40,14 +44,14 @@ class Report(NamedTuple):
 
     def failure(self, failure: ScriptFailure) -> Json:
         error = f"Line {failure.line}: {failure.message}" if failure.line else failure.message
-        steps = ["Steps:", *self._steps_in_words()] if self.state.steps else ["No step had run."]
+        printed = _ends_of(self.state.printed)
         listed = [
             {"id": step_id(self.call_id, number), "tool": step.tool, "line": step.line, "status": step.status}
             | {"mayHaveRun": step.may_have_run}
             for number, step in enumerate(self.state.steps, 1)
         ]
-        facts = {"error": failure.message, "line": failure.line, "printed": self.state.printed, "steps": listed}
-        text = "\n".join([error, *steps, *self._printed()])
+        facts = {"error": failure.message, "line": failure.line, "printed": printed, "steps": listed}
+        text = "\n".join([error, *self._steps(), *_labelled(printed)])
         return {"content": [text_block(text)], "structuredContent": facts, "isError": True}
 
     def in_a_line(self, cause: str) -> str:
@@ -56,8 +60,8 @@ class Report(NamedTuple):
         printed = self.state.printed[-_PRINTED_IN_A_LINE:]
         return f"{cause} {steps}" + (f" It last printed: {one_line(printed)}" if printed else "")
 
-    def _printed(self) -> list[str]:
-        return ["Printed:", self.state.printed.removesuffix("\n")] if self.state.printed else []
+    def _steps(self) -> list[str]:
+        return ["Steps:", *self._steps_in_words()] if self.state.steps else ["No step had run."]
 
     def _steps_in_words(self, only: str | None = None) -> Iterator[str]:
         """Like steps that follow each other share a line."""
@@ -66,6 +70,17 @@ class Report(NamedTuple):
             numbers = f"{first}-{others[-1]}" if others else first
             if only in (None, step.status):
                 yield f"{numbers} {step.tool}, line {step.line}: {_status_in_words(step)}"
+
+
+def _labelled(printed: str) -> list[str]:
+    return ["Printed:", printed.removesuffix("\n")] if printed else []
+
+
+def _ends_of(printed: str) -> str:
+    if (left_out := len(printed) - _PRINTED_IN_A_FAILURE) <= 0:
+        return printed
+    half = _PRINTED_IN_A_FAILURE // 2
+    return f"{printed[:half]}\n[{left_out:,} characters left out]\n{printed[-half:]}"
 
 
 def _status_in_words(step: StepNote) -> str:

@@ -4,9 +4,11 @@ It uses only the standard library, because it is also run as a program: the code
 """
 
 import ast
+import builtins
 import json
 import re
 import sys
+import textwrap
 import warnings
 from collections import Counter
 from collections.abc import Collection, Iterator
@@ -20,6 +22,8 @@ _OPENING = r"""(?:\b(?P<prefix>[rRbBuUfF]{1,2}))?(?P<quote>'{3}|"{3}|'|")"""
 _STRING_OR_COMMENT = re.compile(rf"#[^\n]*|{_OPENING}")
 _IN_A_FIELD = re.compile(rf"[{{}}]|{_OPENING}")
 _FILE = "toolq-script"
+_FENCED = re.compile(r"(\s*)```\w*[ \r]*(\n.*)```\s*", re.DOTALL)
+_FROM_JSON = {"true": "True", "false": "False", "null": "None"}
 
 warnings.filterwarnings("ignore", module=_FILE)  # such as that about "\d", which would reach the worker's log
 
@@ -33,8 +37,15 @@ class WrittenCall(NamedTuple):
 
 class Reading(NamedTuple):
     calls: list[WrittenCall]
-    unawaited: list[tuple[int, str]]
+    mistakes: list[tuple[int, str]]  # those that the text alone shows, by their lines
     may_catch_errors: bool
+
+
+def unwrapped(code: str) -> str:
+    """Takes off a Markdown fence, and an indent that all lines share. Each line keeps its number."""
+    if fenced := _FENCED.fullmatch(code):
+        code = fenced[1] + fenced[2]
+    return code if re.search(r"^\S", code, re.MULTILINE) else textwrap.dedent(code)
 
 
 def read(code: str, functions: Collection[str]) -> Reading:
@@ -42,13 +53,14 @@ def read(code: str, functions: Collection[str]) -> Reading:
     if not (tree := _parse(code)):
         return Reading([], [], False)
     script = _Script(code, tree, functions)
-    return Reading(script.calls(), list(script.unawaited()), script.may_catch_errors)
+    return Reading(script.calls(), list(script.mistakes()), script.may_catch_errors)
 
 
 class _Script:
     def __init__(self, code: str, tree: ast.Module, functions: Collection[str]) -> None:
         self._words = Counter(re.findall(r"\w+", code))  # also those in f-strings, which the tree may lack
         self._nodes = list(ast.walk(tree))
+        self._may_hide_bindings = code.count(":=") > sum(isinstance(node, ast.NamedExpr) for node in self._nodes)
         self._bindings = Counter(name for node in self._nodes for name in _bound_by(node))
         self._functions = {name for name in functions if not self._bindings[name]}
 
@@ -66,7 +78,32 @@ class _Script:
                     found.append(WrittenCall(node.lineno, function, list(map(_value_of, node.args)), named))
         return sorted(found, key=lambda call: call.line)
 
-    def unawaited(self) -> Iterator[tuple[int, str]]:
+    def mistakes(self) -> Iterator[tuple[int, str]]:
+        for line, name in self._unawaited():
+            yield line, f"`{name}(...)` lacks its `await`. Write `(await {name}(...))`."
+        for name, line in self._undefined().items():
+            yield line, f"NameError: name {name[:200]!r} is not defined.{_advice_on(name[:200])}"
+        for node in self._nodes:
+            match node:
+                case ast.Call(function, _, [ast.keyword("return_exceptions")]) if (
+                    _name_of(function) == "asyncio.gather"
+                ):
+                    yield node.lineno, "gather() has no `return_exceptions`. Gather `try_call`s, which don't raise."
+
+    def _undefined(self) -> dict[str, int]:
+        """The first line that reads each name which nothing in the script defines."""
+        if self._bindings["*"] or self._words["NameError"] or self._may_hide_bindings:
+            return {}
+        # The sandbox doesn't evaluate annotations.
+        hints = (getattr(node, field, None) for node in self._nodes for field in ("annotation", "returns"))
+        in_hints = {inner for hint in hints if hint for inner in ast.walk(hint)}
+        known = {*self._bindings, *self._functions, *dir(builtins)}
+        names = (node for node in self._nodes if isinstance(node, ast.Name) and node not in in_hints)
+        # A leading underscore covers the sandbox's own names, and the one that stands for an f-string.
+        lines = sorted((name.lineno, name.id) for name in names if name.id not in known and name.id[0] != "_")
+        return {name: line for line, name in reversed(lines)}
+
+    def _unawaited(self) -> Iterator[tuple[int, str]]:
         """The line and the name of each call of an async function whose value is dropped, or used as its result."""
         own = (node.name for node in self._nodes if isinstance(node, ast.AsyncFunctionDef) and not node.decorator_list)
         awaitable = {*self._functions, "asyncio.gather", *(name for name in own if self._bindings[name] == 1)}
@@ -129,9 +166,19 @@ def _bound_by(node: ast.AST) -> list[str]:
             return [name]
         case ast.ClassDef(name) | ast.ExceptHandler(name=str(name)) | ast.MatchAs(name=str(name)):
             return [name]
+        case ast.MatchStar(name=str(name)) | ast.MatchMapping(rest=str(name)):
+            return [name]
         case ast.alias(name, asname):
-            return [asname or name]
-    return []
+            return [asname or name.partition(".")[0]]
+    return [parameter.name for parameter in getattr(node, "type_params", ())]
+
+
+def _advice_on(undefined: str) -> str:
+    if undefined in _FROM_JSON:
+        return f" Write `{_FROM_JSON[undefined]}`."
+    if undefined.startswith("mcp__"):
+        return f' Write `await call("{undefined}", {{...}})`.'
+    return f" Did you forget to import {undefined!r}?" if undefined in sys.stdlib_module_names else ""
 
 
 def _indexed_by(node: ast.AST) -> ast.expr | None:
