@@ -8,6 +8,7 @@ import time
 import uuid
 
 import msgspec
+import psutil
 import pytest
 from celery import chain, chord, group
 from celery.exceptions import TaskRevokedError
@@ -340,6 +341,18 @@ def test_messages_behind_a_busy_worker_meet_the_queues_limits(fleet, redis_serve
     redis_server.celery.client.lpush(f"{fleet.namespace}toolq.p", *(envelope(id=f"m{n}") for n in range(3000)))
     until(lambda: fleet.server("p")["queued"] == 1500)
     assert (fleet.client.get("m1499").state(), fleet.client.get("m1500").info().code) == ("queued", "overloaded")
+
+
+def test_inspecting_the_config_leaves_no_descriptors_open(running, app):
+    """Flower does so whenever a server restarts."""
+    inspect = app.control.inspect(timeout=PATIENCE, limit=1)
+    [stats] = inspect.stats().values()
+    worker = psutil.Process(stats["pid"])
+    before = worker.num_fds()
+    for _ in range(10):
+        [settings] = inspect.conf().values()
+        assert "broker_url" in settings
+    assert worker.num_fds() < before + 10
 
 
 def test_inspect_and_control(running, app):

@@ -10,6 +10,7 @@ from collections.abc import Collection
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
+from celery.utils.serialization import strtobool
 from celery.worker import consumer, control, state
 from kombu.utils.functional import maybe_list
 
@@ -29,6 +30,7 @@ from toolq_worker.runtime import Runtime
 log = logging.getLogger("toolq.worker")
 
 _celerys_add_consumer = control.Panel.data["add_consumer"]
+_celerys_conf = control.Panel.data["conf"]
 
 if TYPE_CHECKING:
     _Consumer = Any
@@ -133,3 +135,13 @@ def add_consumer(panel: Any, queue: str, **options: Any) -> dict[str, str]:
     if queue not in (QUEUE_PREFIX + server for server in panel.consumer.pool.thread.runtime.queues):
         return {"error": f"A toolq worker consumes only its servers' queues, {QUEUE_PREFIX}SERVER."}
     return dict(_celerys_add_consumer(panel, queue, **options))
+
+
+@control.inspect_command(alias="dump_conf", signature="[include_defaults=False]", args=[("with_defaults", strtobool)])
+def conf(panel: Any, **options: Any) -> dict[str, Any]:
+    """List configuration."""
+    settings = dict(_celerys_conf(panel, **options))
+    # To hide each URL's password, Celery makes a connection, whose epoll descriptor stays open until it is collected.
+    # A worker collects rarely, and Flower asks whenever a server restarts.
+    gc.collect(1)
+    return settings
