@@ -13,6 +13,7 @@ from hypothesis import strategies as st
 from typer.testing import CliRunner
 
 from tests.support.harness import ROOT, toolq_command
+from tests.support.programs import debian_program
 from toolq_cli.main import app
 from toolq_config.documents import ConfigError
 from toolq_config.launch import resolve
@@ -405,3 +406,13 @@ def test_check_warns_of_a_search_model_whose_folder_is_missing(write):
     assert "mini is no folder" in messages(check(path), "warning")
     (path.parent / "mini").mkdir()
     assert not check(path)["problems"]
+
+
+@pytest.mark.parametrize(("read", "is_warned"), [([], True), (["work/server.sh"], False)])
+def test_check_warns_of_a_sandbox_that_can_change_another_servers_program(write, read, is_warned):
+    debian_program("bwrap")
+    write("", "work/server.sh")
+    confined = {"command": "sh", "sandbox": {"write": ["work"], "read": read}}
+    report = check(write({"mcpServers": {"s": confined, "bare": {"command": "sh", "args": ["work/server.sh"]}}}))
+    assert ("server.sh, which bare runs" in messages(report, "warning")) == is_warned
+    assert len(report["problems"]) == is_warned

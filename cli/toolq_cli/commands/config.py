@@ -58,6 +58,10 @@ def check(
         except LaunchError as error:
             # A missing program or sandbox is only a warning, since it may exist where the worker runs.
             problems.append(Problem(name, "warning" if launch else "error", str(error)))
+    if any(launch.settings.sandbox for launch in launches.values()):
+        from toolq_cli.diagnosis.of_sandboxes import writable_programs
+
+        problems += writable_programs(launches)
     mismatched, uncompared = asyncio.run(compare_tools(config, launches, target, connect=connect))
     problems += mismatched
     for read in (lambda: history_of(config), lambda: resolve_webhooks(config.fleet.webhooks, config.plugin_folder)):
