@@ -3,7 +3,8 @@
 --   until one of its steps ends, or at most for this long).
 -- Changes: stores the checkpoint, and counts the attempts anew. With wait_ms, running -> waiting; or -> queued, if a
 --   step has ended since the claim.
--- Replies: the time if the call is still this worker's; 'overloaded'; or else its state, or nil if it is unknown.
+-- Replies: if it is stored, the time, or with wait_ms the new state. Otherwise 'overloaded'; or the call's final
+--   state; or nil if the delivery is stale.
 -- needs: calls/lib/payloads calls/lib/rate calls/lib/waking storage/lib/budget
 
 -- Work that is half done is worth a longer wait for a worker than its caller allowed for the start.
@@ -12,7 +13,7 @@ local QUEUE_TIMEOUT_MS = 86400000
 local function run(request)
   local call = load(request.id)
   if not is_holder(call, request) or call.state ~= 'running' then
-    return call and call.state
+    return call and FINAL[call.state] and call.state or nil
   end
   local growth = length_of(request.checkpoint) - (has_apart(call, 'checkpoint') or 0)
   if growth > 0 and not has_room_for(call, growth) then

@@ -43,7 +43,10 @@ class Checkpoints(NamedTuple):
         return reply if isinstance(reply, int) else None
 
     async def suspend(self, checkpoint: Checkpoint, seconds: float) -> State | None:
-        """Saves the call, and gives it back until a step ends or the time has passed. Returns the call's state."""
+        """Saves the call, and gives it back until a step ends or the time has passed. Returns the call's state.
+
+        If that is final, or is None because the call is no longer this worker's, then nothing was saved.
+        """
         reply = await self._write(checkpoint, math.ceil(max(0, min(seconds, _LONGEST_WAIT_SECONDS)) * 1000))
         return State(reply.decode()) if isinstance(reply, bytes) else None
 
