@@ -4,6 +4,7 @@ Tracing is on if the process has set a tracer provider. If it hasn't, this modul
 OpenTelemetry, and a caller's trace context passes through unchanged.
 """
 
+import asyncio
 import logging
 import os
 import sys
@@ -148,7 +149,7 @@ def _span(
             else:
                 note_error(span, error.code)
             raise
-        except BaseException as error:
+        except (Exception, asyncio.CancelledError) as error:
             if kind == "CLIENT":  # the connection broke, or the call was cancelled or timed out
                 note_error(span, type(error).__name__)
             raise

@@ -15,6 +15,8 @@ class ScriptSettings(Block):
 
     cpu_ms: Milliseconds = 10_000
     """How long a script may compute, in all."""
+    sleep_ms: Milliseconds = 3_600_000
+    """How long it may sleep, in all."""
     memory_bytes: Annotated[Count, Field(ge=MIB, le=16_384 * MIB)] = 128 * MIB
     max_steps: Annotated[Count, Field(le=10_000)] = 1000
     """The most calls that a script may make."""
@@ -27,7 +29,7 @@ class ScriptSettings(Block):
     concurrency: Annotated[Count, Field(le=256)] = 8
     """How many scripts each worker runs at once, each in a process. One that waits for its steps doesn't count."""
     tool_call_timeout_ms: Milliseconds = 60_000
-    """How long a script may run. The time in which it waits for its steps doesn't count."""
+    """How long a script may run. The time in which it sleeps or waits for its steps doesn't count."""
     queue_timeout_ms: Milliseconds = QueueLimits().queue_timeout_ms
     """How long a new script may wait for a worker."""
     max_queued: Count = QueueLimits().max_queued

@@ -29,9 +29,12 @@ def new_id() -> str:
     return as_uuid(os.urandom(16).hex())
 
 
-def step_id(parent: str, number: int) -> str:
-    """The id of a call's step. They are numbered from 1, and any worker that sends one gives it the same id."""
-    return as_uuid(hashlib.sha256(f"step {number} of {parent}".encode()).hexdigest())
+def step_id(parent: str, created: int, number: int) -> str:
+    """The id of a call's step. They are numbered from 1, and any worker that sends one gives it the same id.
+
+    A caller may use an id again once it is forgotten. `created` keeps that call's steps apart from the earlier one's.
+    """
+    return as_uuid(hashlib.sha256(f"step {number} of {parent} at {created}".encode()).hexdigest())
 
 
 def as_uuid(digits: str) -> str:

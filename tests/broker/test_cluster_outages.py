@@ -9,12 +9,15 @@ import pytest
 import toolq
 from tests.support.cluster import Cluster
 from tests.support.harness import DURABLE, Fleet, puppet
+from tests.support.producers import producer
 from tests.support.relay import relay
+from tests.support.scripts import start_with_scripts
 from tests.support.stored import keys_like, tag_of
 from tests.support.waiting import PATIENCE, until
 from toolq_broker.operate.actions import set_paused
 from toolq_broker.redis.link import Link
 from toolq_broker.redis.nodes import HOME_TAG
+from toolq_core.names import RUN_SCRIPT
 
 pytestmark = [pytest.mark.on_cluster, pytest.mark.cluster_too]
 
@@ -73,6 +76,19 @@ def test_a_shard_that_is_down_is_asked_for_its_counts_once_and_not_for_each_call
         client.calls(server="p")  # this is sent after every request that has waited for that shard
     commands = [entry["command"] for entry in shard.client.slowlog_get(1000)]
     assert sum(command.startswith(b"HGET") and command.endswith(b"open-counts calls\t") for command in commands) == 1
+
+
+@pytest.mark.exhaustive
+def test_celery_learns_of_a_scripts_end_while_the_shard_of_its_step_is_down(fleet):
+    start_with_scripts(fleet, {"p": puppet()})
+    with producer(fleet) as celery:
+        code = "await call('mcp__p__wait', {'tag': 'cut off'})"
+        task = celery.send_task("toolq.call", [RUN_SCRIPT, {"code": code}], queue="toolq.scripts")
+        until(lambda: fleet.runs("cut off") and fleet.client.get(task.id).state() == "waiting")
+        assert shard_of(fleet, "p") is not shard_of(fleet, "scripts")
+        shard_of(fleet, "p").kill()
+        fleet.client.get(task.id).cancel()
+        until(lambda: task.state == "REVOKED")
 
 
 @pytest.mark.exhaustive

@@ -10,7 +10,7 @@ import psutil
 import pytest
 
 import toolq
-from tests.support.harness import SECRET_KEY, Fleet, puppet
+from tests.support.harness import ROOT, SECRET_KEY, Fleet, puppet
 from tests.support.scripts import run, step_of, submit, value_of, waiting_at
 from tests.support.stored import keys_like, redis_of
 from tests.support.waiting import until
@@ -21,6 +21,7 @@ from toolq_broker.credentials import checkpoints, rotation
 from toolq_broker.credentials.keyring import Keyring
 from toolq_core.calls import CallRequest
 
+FORMATS = ROOT / "tests/formats"
 NEW_KEY = "the key that replaces the first"
 CHAINS = """
     import asyncio
@@ -132,10 +133,22 @@ def test_the_checkpoint_of_another_script_is_not_executed(running):
     stolen = checkpoint_of(running, other)
     replace_checkpoint(running, script, lambda record, sealed: stolen)
     running.release("own")
-    with pytest.raises(toolq.Interrupted, match=r"has been altered.* begun 2 of its steps"):
+    with pytest.raises(
+        toolq.Interrupted, match=r"has been altered.* 1 mcp__p__echo: completed; 2 mcp__p__wait: completed"
+    ):
         script.result()
     assert script.state() == "interrupted"
     running.release("other")
+
+
+def test_a_script_that_a_release_saved_goes_on(running):
+    """The file is the content of a checkpoint of `two_steps`, with a variable and another last expression."""
+    script, saved = two_steps(running, "saved"), (FORMATS / "2.script").read_bytes()
+    replace_checkpoint(
+        running, script, lambda record, _: checkpoints.seal(Keyring([SECRET_KEY]), script.id, record, saved)
+    )
+    running.release("saved")
+    assert value_of(script.result()) == ["from before", "released saved"]
 
 
 def test_a_snapshot_that_the_sandbox_refuses_ends_interrupted_with_its_steps(running):
@@ -143,7 +156,7 @@ def test_a_snapshot_that_the_sandbox_refuses_ends_interrupted_with_its_steps(run
 
     def of_another_version(record, sealed):
         state = msgspec.msgpack.decode(checkpoints.unseal(keyring, script.id, record, sealed))
-        state["snapshot"] = b"in a format of the past"
+        state["snapshot"] = (FORMATS / "pydantic-monty-1.6.snapshot").read_bytes()
         return checkpoints.seal(keyring, script.id, record, msgspec.msgpack.encode(state))
 
     replace_checkpoint(running, script, of_another_version)

@@ -6,7 +6,9 @@ import toolq
 from tests.support.harness import Fleet, puppet
 from tests.support.producers import USES_CELERY, producer
 from tests.support.scripts import failure_of, run, start_with_scripts, step_of, submit, value_of, waiting_at
+from tests.support.stored import delete_keys
 from tests.support.waiting import PATIENCE, until
+from toolq_broker.calls.record import read_record
 from toolq_config.documents import ConfigError
 from toolq_config.loading import load
 from toolq_core.names import RUN_SCRIPT
@@ -29,6 +31,8 @@ AGENTS = {
     "per-user": {"allow": ["*"], "perUser": {"maxPending": 1}},
     "paced": {"allow": ["*"], "rate": "3/s"},
 }
+# With a timeout under cpuMs, it always meets the timeout first.
+NEVER_WAITS = "import asyncio\nawait call('mcp__p__echo')\nwhile True: await asyncio.sleep(0)"
 HOOKS = """
 from pathlib import Path
 
@@ -38,7 +42,11 @@ def note(when, call):
             print(f"{when}-{call.tool.remote_name}", file=file)
 
 async def around(call, proceed):
-    return await proceed()
+    try:
+        return await proceed()
+    except Exception:
+        note("failed", call)
+        raise
 
 def setup(scope, config):
     scope.before(lambda call: note("before", call))
@@ -210,14 +218,18 @@ def test_a_sleeping_script_is_woken(running):
     assert value_of(run(running.client, code)) >= 0.3
 
 
+def test_sleeping_does_not_count_towards_the_timeout(running):
+    assert value_of(run(running.client, "import asyncio\nawait asyncio.sleep(1.2)\n1", timeout=1)) == 1
+
+
 def test_a_timeout_names_the_steps(running):
     with pytest.raises(toolq.Timeout, match="1 mcp__p__echo, line 2: completed") as raised:
-        run(running.client, "import asyncio\nawait call('mcp__p__echo')\nawait asyncio.sleep(60)", timeout=30)
+        run(running.client, NEVER_WAITS, timeout=0.35)
     assert raised.value.may_have_run
 
 
 def test_a_retry_does_not_repeat_steps(running):
-    script = submit(running.client, "import asyncio\nawait call('mcp__p__echo')\nawait asyncio.sleep(60)", timeout=30)
+    script = submit(running.client, NEVER_WAITS, timeout=0.35)
     until(lambda: script.state() == "failed")
     with pytest.raises(toolq.InvalidArguments, match="would repeat the steps"):
         script.retry()
@@ -320,7 +332,9 @@ def test_a_script_has_no_files_environment_or_network(running, code, error):
     [
         ("while True: pass", "cpuMs"),
         ("while True:\n  sum([i for i in range(400_000)])\n  await call('mcp__p__act', {'sleep': 0.06})", "cpuMs"),
+        ("import asyncio\nawait asyncio.sleep(0.01)\nawait asyncio.sleep(3600)", "sleepMs"),
         ("'x' * 10**9", "memoryBytes"),
+        ("[0] * 1_500_000", "memoryBytes"),  # it fits until it is copied out
         ("while True: await call('mcp__p__echo')", "maxSteps"),
         (gathering(list(range(11))), "maxStepsAtOnce"),
         ("held = 'x' * 2_000_000\nawait call('mcp__p__echo')", "stateBytes"),
@@ -339,6 +353,26 @@ def test_a_celery_producer_runs_a_script_that_waits(running):
         arguments = {"code": "await call('mcp__p__act', {'sleep': 0.2})\n'done'"}
         task = celery.send_task("toolq.call", [RUN_SCRIPT, arguments], queue="toolq.scripts")
         assert task.get(timeout=PATIENCE)["structuredContent"] == {"result": "done"}
+
+
+def test_a_script_with_the_id_of_a_forgotten_one_makes_its_own_steps(running):
+    with producer(running) as celery:
+        for tag in ("monday", "tuesday"):
+            delete_keys(running.redis, f"{running.namespace}*daily")
+            arguments = {"code": f"await call('mcp__p__echo', {{'tag': '{tag}'}})"}
+            celery.send_task("toolq.call", [RUN_SCRIPT, arguments], queue="toolq.scripts", task_id="daily")
+            until(
+                lambda: (record := running.on_link(read_record, "daily")) and record.finished and not record.kept_steps
+            )
+            assert running.runs(tag) == 1
+
+
+def test_check_compares_a_rule_with_the_tool_that_runs_scripts(fleet):
+    rule = {"tools": [RUN_SCRIPT], "when": {"properties": {"source": {"pattern": "refund"}}}, "then": "deny"}
+    config = fleet.configure({}, scripts={}, agents={"default": {"allow": ["*"], "rules": [rule]}})
+    checked = fleet.run("check", "--connect", config)
+    assert "source" in (said := checked.stdout + checked.stderr)
+    assert "couldn't be listed" not in said
 
 
 def test_no_other_server_may_have_the_name(tmp_path):

@@ -32,6 +32,7 @@ def run_example(redis_server):
 @settings(max_examples=60)
 @given(st.lists(st.sampled_from(MOVES), min_size=5, max_size=20))
 @example(["begin a step", "end a step", "wait"])
+@example(["begin a step", "end a step", "lapse", "wait"])
 @example(["begin a step", "wait", "end a step", "claim", "lapse"])
 def test_a_parent_never_waits_for_a_step_that_has_ended(run_example, moves):
     run_example(moves)
@@ -40,12 +41,16 @@ def test_a_parent_never_waits_for_a_step_that_has_ended(run_example, moves):
 class Family:
     def __init__(self, link):
         self.link, self.leases, self.holder = link, 0, None
+        self.is_held = False
         self.steps, self.ended, self.seen = 0, 0, 0  # steps end in their order
 
     async def submit(self, call_id, parent=None, as_step=None):
         request = CallRequest(None, TOOL.name, {}, id=call_id, parent=parent)
         submission = Submission(request, TOOL, encode_arguments({}, Limits()), QueueLimits(), as_step=as_step)
         await submit(self.link, submission, None)
+
+    def id_of(self, number):
+        return step_id("parent", self.holder.record.created, number)
 
     @property
     def checkpoint(self):
@@ -58,18 +63,19 @@ class Family:
                 taken = await deliveries.take(self.link, f"a.{self.leases}", "w", "s", deliveries.Capacity(99), "now")
                 for holder in (each for each in taken.deliveries if each.id == "parent"):
                     assert await holder.claim(TOOL, "now", is_resumable=True)
-                    self.holder, self.seen = holder, self.ended
+                    self.holder, self.seen, self.is_held = holder, self.ended, True
             case "begin a step":
                 self.steps += 1
                 if saved_at := await Checkpoints(self.holder, KEYRING).save(self.checkpoint):
-                    await self.submit(step_id("parent", self.steps), "parent", AsStep(saved_at, False, 0))
+                    await self.submit(self.id_of(self.steps), "parent", AsStep(saved_at, False, 0))
                 else:
                     self.steps -= 1
             case "end a step" if self.ended < self.steps:
                 self.ended += 1
-                await control.cancel(self.link, step_id("parent", self.ended))
+                await control.cancel(self.link, self.id_of(self.ended))
             case "wait":
-                await Checkpoints(self.holder, KEYRING).suspend(self.checkpoint, 60)
+                # Given a state, a worker lets go of the steps whose outcomes it believes to be saved.
+                assert bool(await Checkpoints(self.holder, KEYRING).suspend(self.checkpoint, 60)) == self.is_held
             case "release":
                 await self.holder.release()
             case "lapse":
@@ -78,6 +84,7 @@ class Family:
                 await self.link.run("delivery/heartbeat", lease=f"a.{self.leases}", life_ms=60_000, is_new=1)
                 while (await self.link.run("maintenance/sweep"))[0]:
                     pass
+        self.is_held &= name not in ("wait", "release", "lapse")
 
 
 async def play(link, moves):

@@ -31,7 +31,7 @@ def failure_of(result):
 
 
 def step_of(fleet, script, number):
-    return fleet.operator.get(step_id(script.id, number))
+    return fleet.operator.get(step_id(script.id, script.info().created, number))
 
 
 def waiting_at(fleet, tag, code, client=None, **options):

@@ -4,7 +4,8 @@
 --   done with).
 -- Changes: settles the call as cancelled, and tells its worker. An unknown id is marked as revoked. A step that
 --   is let go of starts its retention.
--- Replies: the call's state afterwards, and the numbers of the steps that it keeps, with spaces; nil if it is unknown.
+-- Replies: the call's state afterwards; and after spaces, if it keeps steps, its creation time and their numbers. Nil
+--   if it is unknown.
 -- needs: calls/lib/settle calls/lib/revoking
 
 local function let_go(call)
@@ -35,5 +36,8 @@ local function run(request)
       tell_worker(call.lease, 'cancel', call.id)
     end
   end
-  return FINAL[call.state] and call.kept_steps and call.state .. ' ' .. call.kept_steps or call.state
+  if FINAL[call.state] and call.kept_steps then
+    return call.state .. ' ' .. digits[call.created] .. ' ' .. call.kept_steps
+  end
+  return call.state
 end

@@ -17,6 +17,8 @@ from toolq_core.errors import BrokerUnavailable, Overloaded
 from toolq_core.loops import silence
 from toolq_core.text import one_line
 
+_STEPS_SECONDS = 2.0
+
 
 async def cancel(
     link: Link, call_id: str, *, spare_running: bool = False, by: str | None = None, revoked_ms: int | None = None
@@ -25,21 +27,22 @@ async def cancel(
     reply = await _cancel(link, call_id, spare_running=1 if spare_running else None, by=by, revoked_ms=revoked_ms)
     if not reply:
         return None
-    state, *steps = reply.split()
-    if steps:
-        with suppress(BrokerUnavailable):  # the outbox does it too, a moment later
-            await let_go_of_steps(link, call_id, map(int, steps))
+    state, *about_steps = reply.split()
+    if about_steps:
+        created, *numbers = map(int, about_steps)
+        with suppress(BrokerUnavailable, TimeoutError):  # the outbox does it too, even if a shard is down now
+            await asyncio.wait_for(let_go_of_steps(link, call_id, created, numbers), _STEPS_SECONDS)
     return State(state.decode())
 
 
-async def let_go_of_steps(link: Link, parent: str, numbers: Iterable[int]) -> None:
+async def let_go_of_steps(link: Link, parent: str, created: int, numbers: Iterable[int]) -> None:
     """Cancels those that are open or on their way, and starts the retention of those that have ended."""
 
     async def let_go(call_id: str) -> None:
         await placement.of_call(link.home, call_id)  # so that only its own partition is asked
         await _cancel(link.home, call_id, lets_go=1)
 
-    await asyncio.gather(*(let_go(step_id(parent, number)) for number in numbers))
+    await asyncio.gather(*(let_go(step_id(parent, created, number)) for number in numbers))
 
 
 async def _cancel(link: Link, call_id: str, **fields: object) -> bytes | None:

@@ -15,12 +15,13 @@ _CLOCK_MS = 10_000  # on a Cluster, a step may be on a node whose clock is behin
 async def add(sources: Sources, story: CallStory, record: Record | None) -> None:
     script = story.info
     if record and record.steps:
-        ids = [step_id(script.id, number) for number in range(1, record.steps + 1)[-_MOST_SHOWN - 1 :]]
+        numbers = range(1, record.steps + 1)[-_MOST_SHOWN - 1 :]
+        ids = [step_id(script.id, script.created, number) for number in numbers]
         found = await _by_id(sources, ids, script.created - _CLOCK_MS)
         steps = [found[each] for each in ids if each in found]
     elif not record:
         wanted = CallFilter(agent=script.agent, since=(script.created - _CLOCK_MS) / 1000, parent=script.id)
-        steps = _in_order(script.id, await listing.find(sources, wanted, _MOST_SHOWN + 1, None))
+        steps = _in_order(script, await listing.find(sources, wanted, _MOST_SHOWN + 1, None))
     else:
         return
     story.steps = steps[-_MOST_SHOWN:]
@@ -39,12 +40,12 @@ async def _by_id(sources: Sources, ids: list[str], since_ms: int) -> dict[str, C
     return found
 
 
-def _in_order(script: str, steps: list[CallInfo]) -> list[CallInfo]:
+def _in_order(script: CallInfo, steps: list[CallInfo]) -> list[CallInfo]:
     """Several steps are made in one millisecond, so only their ids tell their order."""
     left, ordered = {step.id: step for step in steps}, []
     for number in range(1, _MOST_STEPS + 1):
         if not left:
             break
-        if step := left.pop(step_id(script, number), None):
+        if step := left.pop(step_id(script.id, script.created, number), None):
             ordered.append(step)
     return [*ordered, *left.values()]

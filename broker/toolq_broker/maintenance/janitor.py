@@ -25,6 +25,7 @@ log = logging.getLogger("toolq")
 
 _SENT_AT_ONCE = 64
 _OTHER_PARTITION_SECONDS = 5.0
+_IN_TURN_SECONDS = 0.1
 
 
 class Janitor:
@@ -56,17 +57,24 @@ class Janitor:
                 await asyncio.sleep(self._interval)
 
     async def _empty_outbox(self) -> NoReturn:
-        while True:
-            await self.outbox_waiting.wait()
-            while ids := await self._link.run("maintenance/take_outbox", count=_SENT_AT_ONCE):
-                await asyncio.gather(*(self._send_or_leave(call_id.decode()) for call_id in ids))
+        async with asyncio.TaskGroup() as telling:
+            while True:
+                await self.outbox_waiting.wait()
+                while ids := await self._link.run("maintenance/take_outbox", count=_SENT_AT_ONCE):
+                    await asyncio.gather(*(self._send_or_leave(call_id.decode(), telling) for call_id in ids))
 
-    async def _send_or_leave(self, call_id: str) -> None:
+    async def _send_or_leave(self, call_id: str, telling: asyncio.TaskGroup) -> None:
         try:
             record = await self._read(call_id)
-            is_kept = record is not None and await self._tell_relatives(call_id, record)
-            if not record or await self._send(call_id, record):
-                await self._link.run("maintenance/outbox_sent", id=call_id, is_kept=is_kept or None)
+            if record and not await self._send(call_id, record):
+                return
+            if not record or not (record.kept_steps or record.is_kept):
+                await self._link.run("maintenance/outbox_sent", id=call_id)
+                return
+            if record.is_unpublished or record.has_payload("continuation"):
+                await self._link.run("maintenance/outbox_sent", id=call_id, stays=1)
+            # Its relatives may be on a shard that is down, which mustn't hold up the rest of the outbox.
+            await asyncio.wait([telling.create_task(self._tell_relatives(call_id, record))], timeout=_IN_TURN_SECONDS)
         except BrokerUnavailable as error:
             log.warning("What follows call %s was not sent, and will be tried again: %s", call_id, error)
 
@@ -78,17 +86,20 @@ class Janitor:
         except ToolqError:  # its record is damaged
             return None
 
-    async def _tell_relatives(self, call_id: str, record: Record) -> bool:
-        """Lets go of an ended call's steps, or wakes its parent. Returns whether an open parent keeps it."""
+    async def _tell_relatives(self, call_id: str, record: Record) -> None:
+        """Lets go of an ended call's steps, or wakes its parent. The call stays in the outbox if its parent is open."""
+        link = self._link
         try:
             async with asyncio.timeout(_OTHER_PARTITION_SECONDS):
-                await control.let_go_of_steps(self._link, call_id, map(int, record.kept_steps.split()))
-                return record.is_kept and await control.wake(self._link, record.parent or "")
-        except TimeoutError:
-            raise BrokerUnavailable("The partition of its parent, or of one of its steps, doesn't answer.") from None
+                await control.let_go_of_steps(link, call_id, record.created, map(int, record.kept_steps.split()))
+                is_kept = record.is_kept and await control.wake(link, record.parent or "")
+            await link.run("maintenance/outbox_sent", id=call_id, is_kept=is_kept or None)
+        except (TimeoutError, ToolqError) as error:
+            cause = str(error) or "their partition doesn't answer"
+            log.warning("The parent or the steps of call %s will be told of its end later: %s", call_id, cause)
 
     async def _send(self, call_id: str, record: Record) -> bool:
-        """Sends what a script couldn't: an outcome to Celery's waiters, and the next step of a workflow."""
+        """Sends what Lua couldn't: an outcome to Celery's waiters, and the next step of a workflow."""
         link = self._link
         if not (record.is_bridged or record.is_unpublished or record.has_payload("continuation")):
             return True

@@ -372,7 +372,7 @@ class Pipeline:
         try:
             value = hook(*arguments)
             return await value if inspect.isawaitable(value) else value
-        except (ToolqError, Unsent, Lost, Suspended):
+        except (ToolqError, Unsent, Lost):
             raise
         except (Exception, SystemExit) as error:
             name = getattr(hook, "__qualname__", type(hook).__name__)

@@ -56,8 +56,11 @@ class Lost(Exception):
     """The request may have reached the server, and no answer will come."""
 
 
-class Suspended(Exception):
-    """The call has saved a checkpoint and gone back to Redis, where it waits for its steps."""
+class Suspended(BaseException):
+    """The call has saved a checkpoint and gone back to Redis, where it waits for its steps.
+
+    Like a cancellation, it is no `Exception`, so that a hook doesn't take it for a failure.
+    """
 
     def __init__(self, state: State | None) -> None:
         self.state = state

@@ -114,6 +114,7 @@ class OwnConnection(NamedTuple):
     """What `python:` names in place of functions, if the server makes its own `Connection`."""
 
     open: Callable[[Launch, Link], AbstractAsyncContextManager[Connection]]
+    definitions: Callable[[Launch], list[Any]]  # without connecting
 
 
 def _load_toolbox(launch: Launch) -> Toolbox | OwnConnection:
@@ -134,7 +135,7 @@ def _load_toolbox(launch: Launch) -> Toolbox | OwnConnection:
 def definitions_of(launch: Launch) -> list[Any]:
     """Imports a server's functions, and returns their definitions."""
     if isinstance(loaded := _load_toolbox(launch), OwnConnection):
-        raise LaunchError("it runs only in a worker")
+        return loaded.definitions(launch)
     return [tool.definition for tool in loaded.tools.values()]
 
 

@@ -5,6 +5,7 @@ import sys
 import time
 from collections.abc import AsyncIterator, Iterator
 from contextlib import asynccontextmanager, contextmanager
+from functools import partial
 from typing import NoReturn
 
 import anyio
@@ -22,7 +23,7 @@ from toolq_worker.mcp.interface import Lost, Suspended
 from toolq_worker.scripts import checking, functions, source, values
 from toolq_worker.scripts.reports import Report, ScriptFailure
 from toolq_worker.scripts.state import ScriptState
-from toolq_worker.scripts.steps import Steps
+from toolq_worker.scripts.steps import Steps, id_of, recall
 
 # A quick step ends sooner than the script could go back to Redis and be taken again, so it lingers this long.
 _LINGER_SECONDS = 0.05
@@ -53,11 +54,11 @@ class Execution:
 
     async def run(self, sandboxes: monty.AsyncMonty, code: str) -> Json:
         """Returns the script's result, or raises `Suspended`."""
-        self._state = await self._load() or ScriptState(code)
+        self._state = await self._load(code)
         self._saved_steps = len(self._state.steps)
         self._output_left -= len(self._state.printed.encode())
         self._steps = Steps(self._fleet, self._checkpoints.delivery, self._state)
-        report = Report(self._checkpoints.delivery.id, self._state)
+        report = self._report(self._state)
         try:
             try:
                 value = await self._in_a_sandbox(sandboxes)
@@ -69,13 +70,16 @@ class Execution:
         except (Interrupted, Overloaded, Timeout) as error:
             raise type(error)(report.in_a_line(error.message), may_have_run=True) from None
 
-    async def _load(self) -> ScriptState | None:
+    def _report(self, state: ScriptState) -> Report:
+        return Report(state, partial(id_of, self._checkpoints.delivery))
+
+    async def _load(self, code: str) -> ScriptState:
         try:
             saved = await self._checkpoints.load()
-            return None if saved is None else msgspec.msgpack.decode(saved, type=ScriptState)
+            return ScriptState(code) if saved is None else msgspec.msgpack.decode(saved, type=ScriptState)
         except (Undecryptable, msgspec.DecodeError) as error:
-            steps = self._checkpoints.delivery.record.steps
-            message = f"The script can't go on from its saved state: {error}. It had begun {steps} of its steps."
+            report = self._report(ScriptState(code, steps=await recall(self._checkpoints.delivery)))
+            message = report.in_a_line(f"The script can't go on from its saved state: {error}.")
             raise Interrupted(message, may_have_run=True) from None
 
     async def _in_a_sandbox(self, sandboxes: monty.AsyncMonty) -> bytes:
@@ -205,7 +209,7 @@ class Execution:
             raise self._too_much_output()
         if self._computing.cancelled_caught or state.seconds > self._timeout:
             place = f", after line {self._line}" if self._line else ""
-            raise Timeout(f"The script ran or slept past its timeout{place}. Allow it more time.")
+            raise Timeout(f"The script ran past its timeout{place}. Allow it more time.")
 
     def _print(self, stream: str, text: str) -> None:
         self._printed.append(text[: max(0, self._output_left)])
@@ -230,12 +234,12 @@ class Execution:
         message = error.display("type-msg")
         if message.startswith("TimeoutError: feed time limit"):
             return self._out_of_cpu(line)
-        if message.startswith("MemoryError: memory limit"):
+        if message.startswith("MemoryError") and "memory limit" in message:
             message = f"The script took over {self._limits.memory_bytes:,} bytes of memory (scripts.memoryBytes)."
         return ScriptFailure(message, line)
 
     def _out_of_cpu(self, line: int | None = None) -> ScriptFailure:
-        return ScriptFailure(f"The script computed for over {self._limits.cpu_ms:,g} ms (scripts.cpuMs).", line)
+        return ScriptFailure(f"The script computed for over {self._limits.cpu_ms:,.0f} ms (scripts.cpuMs).", line)
 
     def _too_much_output(self) -> ScriptFailure:
         most = self._limits.output_bytes

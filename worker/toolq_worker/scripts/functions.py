@@ -49,11 +49,13 @@ def begin_step(asked: AsyncFunctionSnapshot, state: ScriptState, limits: ScriptS
 
 
 def begin_sleep(asked: AsyncFunctionSnapshot, state: ScriptState, limits: ScriptSettings) -> None:
-    """It counts towards the timeout at once, but for the part that another sleep covers."""
-    _check_room(state, limits, state.line_at(asked.position.start))
+    """It counts towards `sleepMs` at once, but for the part that another sleep covers."""
+    _check_room(state, limits, line := state.line_at(asked.position.start))
     now = time.time()
     until = now + max(0, asked.args[0])
-    state.seconds += max(0, until - max([now, *state.sleeps.values()]))
+    state.slept += max(0, until - max([now, *state.sleeps.values()]))
+    if round(state.slept * 1000) > limits.sleep_ms:
+        raise ScriptFailure(f"A script may sleep for {limits.sleep_ms:,.0f} ms in all (scripts.sleepMs).", line)
     state.sleeps[asked.call_id] = until
 
 

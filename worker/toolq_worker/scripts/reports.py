@@ -1,14 +1,13 @@
 """What a script's caller is told: its value, or what went wrong and which steps had run by then."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from itertools import groupby
 from typing import NamedTuple
 
 import msgspec
 
 from toolq_core.backend import Json
-from toolq_core.calls import step_id
-from toolq_core.results import text_block
+from toolq_core.results import TOOL_ERROR, text_block
 from toolq_core.text import one_line
 from toolq_worker.scripts.state import COMPLETED, OPEN, ScriptState, StepNote
 
@@ -28,8 +27,8 @@ class ScriptFailure(Exception):
 
 
 class Report(NamedTuple):
-    call_id: str
     state: ScriptState
+    step_id: Callable[[int], str]
 
     def success(self, value: bytes) -> Json:
         cancelled = list(self._steps_in_words(only=OPEN))
@@ -46,7 +45,7 @@ class Report(NamedTuple):
         error = f"Line {failure.line}: {failure.message}" if failure.line else failure.message
         printed = _ends_of(self.state.printed)
         listed = [
-            {"id": step_id(self.call_id, number), "tool": step.tool, "line": step.line, "status": step.status}
+            {"id": self.step_id(number), "tool": step.tool, "line": step.line, "status": step.status}
             | {"mayHaveRun": step.may_have_run}
             for number, step in enumerate(self.state.steps, 1)
         ]
@@ -69,7 +68,8 @@ class Report(NamedTuple):
             first, *others = (number for number, _ in group)
             numbers = f"{first}-{others[-1]}" if others else first
             if only in (None, step.status):
-                yield f"{numbers} {step.tool}, line {step.line}: {_status_in_words(step)}"
+                place = f", line {step.line}" if step.line else ""
+                yield f"{numbers} {step.tool}{place}: {_status_in_words(step)}"
 
 
 def _labelled(printed: str) -> list[str]:
@@ -88,6 +88,6 @@ def _status_in_words(step: StepNote) -> str:
         return COMPLETED
     if step.status == OPEN:
         return "cancelled if still open, and may have run" if step.may_have_run else "never sent"
-    if step.status == "tool_error":
+    if step.status == TOOL_ERROR:
         return "ran, and reported a failure"
     return f"{step.status}, and {'may have run' if step.may_have_run else 'did not run'}"

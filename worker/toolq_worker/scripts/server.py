@@ -8,15 +8,21 @@ from toolq_broker.credentials import SECRET_KEY_VARIABLE
 from toolq_broker.credentials.keyring import Keyring
 from toolq_broker.redis.link import Link
 from toolq_config.launch import Launch, LaunchError
-from toolq_config.script_settings import ScriptServerSettings
+from toolq_config.script_settings import ScriptServerSettings, ScriptSettings
 from toolq_worker.mcp.interface import Connection
 from toolq_worker.mcp.python_tools import OwnConnection
+from toolq_worker.scripts.definition import definition
+
+
+def _settings_of(launch: Launch) -> ScriptSettings:
+    if not isinstance(launch.settings, ScriptServerSettings):
+        raise LaunchError("to run scripts, write `scripts: {}` at the top of the config")
+    return launch.settings.scripts
 
 
 @asynccontextmanager
 async def _open(launch: Launch, link: Link) -> AsyncIterator[Connection]:
-    if not isinstance(launch.settings, ScriptServerSettings):
-        raise LaunchError("to run scripts, write `scripts: {}` at the top of the config")
+    settings = _settings_of(launch)
     if not find_spec("pydantic_monty"):
         raise LaunchError("scripts need their sandbox: run `pip install 'toolq[scripts]'`, and restart the worker")
     if not link.address.secret_keys:
@@ -26,8 +32,8 @@ async def _open(launch: Launch, link: Link) -> AsyncIterator[Connection]:
         )
     from toolq_worker.scripts.connection import open_connection
 
-    async with open_connection(launch.settings.scripts, link, Keyring.parse(link.address.secret_keys)) as connection:
+    async with open_connection(settings, link, Keyring.parse(link.address.secret_keys)) as connection:
         yield connection
 
 
-server = OwnConnection(_open)
+server = OwnConnection(_open, lambda launch: [definition(_settings_of(launch))])

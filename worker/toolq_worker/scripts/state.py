@@ -4,13 +4,14 @@ import msgspec
 
 OPEN = "open"
 COMPLETED = "completed"
+UNKNOWN = "unknown"
 
 
 class StepNote(msgspec.Struct, array_like=True):
     """What is remembered of each step, for the report of an error."""
 
     tool: str
-    line: int
+    line: int  # 0 if it is unknown
     status: str = OPEN  # COMPLETED, `tool_error`, or an error's code
     may_have_run: bool = True
 
@@ -31,6 +32,7 @@ class ScriptState(msgspec.Struct):
     snapshot: bytes = b""  # the sandbox's own, taken while the script awaits something
     printed: str = ""
     seconds: float = 0  # of its timeout that are used up
+    slept: float = 0  # seconds, with those of the sleeps that have begun
     steps: list[StepNote] = []
     open: dict[int, OpenStep] = {}
     spent: list[int] = []  # steps whose outcomes it has had, and that it may not have let go of yet

@@ -28,9 +28,11 @@ from toolq_core.names import SCRIPTS_SERVER
 from toolq_core.results import TOOL_ERROR, Result
 from toolq_core.skill_catalog import SKILL_TOOL
 from toolq_core.wakeup import Wakeup
-from toolq_worker.scripts.state import COMPLETED, ScriptState
+from toolq_worker.scripts.state import COMPLETED, OPEN, UNKNOWN, ScriptState, StepNote
 
-_RETRY_SECONDS = 1.0
+# Scripts whose steps are on a shard that is down must leave most of the slots' time to others.
+_LOOKUP_SECONDS = 1.0
+_RETRY_SECONDS = 10.0
 _LONGEST_BACKOFF_SECONDS = 60.0
 
 
@@ -103,7 +105,7 @@ class Steps:
 
         async def let_go() -> None:
             with suppress(BrokerUnavailable):
-                await control.let_go_of_steps(self._fleet.link, self._script.id, spent)
+                await control.let_go_of_steps(self._fleet.link, self._script.id, self._script.record.created, spent)
                 self._state.spent = [number for number in self._state.spent if number not in spent]
 
         return self._start(let_go())
@@ -115,9 +117,9 @@ class Steps:
             task.cancel()
 
     async def _look_at(self, number: int) -> None:
-        link, call_id, step = self._fleet.link, step_id(self._script.id, number), self._state.open[number]
+        link, call_id, step = self._fleet.link, id_of(self._script, number), self._state.open[number]
         try:
-            if record := await records.read_confirmed(link, call_id):
+            if record := await asyncio.wait_for(records.read_confirmed(link, call_id), _LOOKUP_SECONDS):
                 info, summary = record.info(call_id), decode_summary(record.summary)
                 if info.state.final:
                     outcome = info.error or await records.read_result(link, call_id, summary=summary)
@@ -126,7 +128,7 @@ class Steps:
                     self._note_acceptance(number, summary)
             elif step.arguments is None:
                 self._end(number, _lost(call_id))
-        except BrokerUnavailable:
+        except (BrokerUnavailable, TimeoutError):
             return
         except ToolqError as damage:
             self._end(number, damage)
@@ -138,7 +140,7 @@ class Steps:
         step, tool = state.open[number], state.steps[number - 1].tool
         options = CallOptions(None, step.timeout, None, script.priority, script.session_name, script.user)
         request = CallRequest(
-            script.agent, tool, step.arguments, options, id=step_id(self._script.id, number), parent=self._script.id
+            script.agent, tool, step.arguments, options, id=id_of(self._script, number), parent=self._script.id
         )
         if tool == SKILL_TOOL:  # it only reads, and makes no call
             self._end(number, await fleet.call(request))
@@ -170,7 +172,7 @@ class Steps:
     def _note_acceptance(self, number: int, summary: ToolSummary | None) -> None:
         async def watch() -> None:
             try:
-                self._end(number, await self._fleet.listener.wait(step_id(self._script.id, number), None, summary))
+                self._end(number, await self._fleet.listener.wait(id_of(self._script, number), None, summary))
             except BrokerUnavailable:
                 self._unseen.add(number)
             except ToolqError as error:
@@ -193,6 +195,20 @@ class Steps:
         task.add_done_callback(self._tasks.remove)
         task.add_done_callback(silence)
         return task
+
+
+def id_of(script: Delivery, number: int) -> str:
+    return step_id(script.id, script.record.created, number)
+
+
+async def recall(script: Delivery) -> list[StepNote]:
+    """What Redis has on the steps of a script whose own notes are lost."""
+    ids = [id_of(script, number) for number in range(1, script.record.steps + 1)]
+    notes = dict.fromkeys(ids, StepNote("a tool", 0, UNKNOWN))
+    for info in await records.read_infos(script.link.home, ids):
+        status = info.code or (OPEN if not info.state.final else TOOL_ERROR if info.is_error else COMPLETED)
+        notes[info.id] = StepNote(info.tool, 0, status, may_have_run=status == OPEN or info.attempt > 0)
+    return list(notes.values())
 
 
 def _lost(call_id: str) -> Interrupted:
