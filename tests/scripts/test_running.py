@@ -113,6 +113,24 @@ def test_a_script_that_says_nothing_is_told_what_ran(running, code, steps):
     assert (value_of(result), value, "end it with an expression" in advice, last) == (None, "null", True, steps)
 
 
+def test_a_script_that_ignores_a_failed_step_is_told_of_it(running):
+    result = run(running.client, "await call('mcp__p__echo')\nawait try_call('mcp__p__' + 'missing')\n'all done'")
+    assert result.text.splitlines() == [
+        '"all done"',
+        "Steps that failed: 1 of 2. The first was mcp__p__missing, line 2: unknown_tool, and did not run.",
+    ]
+
+
+def test_a_script_that_never_awaits_its_own_functions_is_told_that_it_made_no_call(running):
+    result = run(running.client, "async def one(): await call('mcp__p__echo')\nlen([one() for _ in range(3)])")
+    assert result.text == "3\nIt made no call."
+
+
+def test_a_call_inside_map_is_told_what_to_use(running):
+    result = run(running.client, "list(map(lambda _: call('mcp__p__echo'), [1]))")
+    assert "Use a comprehension" in failure_of(result)["error"]
+
+
 def test_exceptions_and_odd_keys_in_a_result_become_text(running):
     result = run(running.client, "{None: [ValueError('bad')], ('a', 1): 2, 3: 4}")
     assert value_of(result) == {"null": ["ValueError: bad"], '["a",1]': 2, "3": 4}

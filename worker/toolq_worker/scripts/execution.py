@@ -236,6 +236,8 @@ class Execution:
             return self._out_of_cpu(line)
         if message.startswith("MemoryError") and "memory limit" in message:
             message = f"The script took over {self._limits.memory_bytes:,} bytes of memory (scripts.memoryBytes)."
+        if message.endswith("cannot suspend in this synchronous context"):
+            message += ". Use a comprehension or a loop, in place of `map` or a `key` function."
         return ScriptFailure(message, line)
 
     def _out_of_cpu(self, line: int | None = None) -> ScriptFailure:

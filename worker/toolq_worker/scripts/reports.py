@@ -33,8 +33,8 @@ class Report(NamedTuple):
     def success(self, value: bytes) -> Json:
         cancelled = list(self._steps_in_words(only=OPEN))
         notes = [*_labelled(self.state.printed), *(["Steps that it didn't wait for:", *cancelled] if cancelled else [])]
-        if value == b"null" and not notes:  # a model must not take a `main` that was never called for work done
-            notes = [_NO_VALUE, *self._steps()]
+        is_silent = value == b"null" and not notes  # as when its `main` is never called
+        notes = [_NO_VALUE, *self._steps()] if is_silent else [*self._warnings(), *notes]
         return {
             "content": [text_block("\n".join([value.decode(), *notes]))],
             "structuredContent": {"result": msgspec.Raw(value)},
@@ -58,6 +58,15 @@ class Report(NamedTuple):
         steps = f"Steps: {'; '.join(self._steps_in_words())}." if self.state.steps else "No step had run."
         printed = self.state.printed[-_PRINTED_IN_A_LINE:]
         return f"{cause} {steps}" + (f" It last printed: {one_line(printed)}" if printed else "")
+
+    def _warnings(self) -> Iterator[str]:
+        """A script that ignores `is_error`, or never awaits its own functions, claims work that wasn't done."""
+        steps = self.state.steps
+        if failed := [step for step in steps if step.status not in (COMPLETED, OPEN)]:
+            first = f"{failed[0].tool}, line {failed[0].line}: {_status_in_words(failed[0])}"
+            yield f"Steps that failed: {len(failed)} of {len(steps)}. The first was {first}."
+        elif not steps and "call(" in self.state.code:
+            yield "It made no call."
 
     def _steps(self) -> list[str]:
         return ["Steps:", *self._steps_in_words()] if self.state.steps else ["No step had run."]
