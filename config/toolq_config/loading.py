@@ -155,7 +155,7 @@ def _private_files(
 ) -> frozenset[Path]:
     files = {path.absolute() for path in paths}
     files.update(private_files.dotenv_files(map(_folder_of, paths)))
-    files.update(private_files.files_of_history(history_url, history_folder))
+    files.update(private_files.files_of_history(history_url, history_folder), private_files.files_of_redis())
     for draft in drafts:
         files.update(private_files.files_of_server(draft.entry, _folder_of(draft.source)))
     return frozenset(files)

@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from toolq_broker.history.settings import URL_VARIABLE, HistoryUrl
+from toolq_broker.redis.address import Address
 from toolq_config.variables import Variables, path_from
 from toolq_core.errors import UsageError
 
@@ -29,6 +30,12 @@ def files_of_history(url: str | None, folder: Path) -> Iterator[Path]:
         with suppress(UsageError):
             if text and (file := HistoryUrl.parse(text, start).file):
                 yield file
+
+
+def files_of_redis() -> Iterator[Path]:
+    with suppress(UsageError):
+        tls = Address.parse(os.environ.get("TOOLQ_REDIS_URL", "")).tls or {}
+        yield from (Path(tls[key]).absolute() for key in ("ssl_keyfile", "ssl_certfile") if key in tls)
 
 
 def dotenv_files(config_folders: Iterable[Path]) -> Iterator[Path]:

@@ -87,6 +87,12 @@ def test_the_private_files_include_other_servers_keys_and_the_history(tmp_path):
     assert config.servers["s"].private_files >= {tmp_path / name for name in names}
 
 
+def test_the_private_files_include_the_key_to_redis(tmp_path, monkeypatch):
+    monkeypatch.setenv("TOOLQ_REDIS_URL", f"rediss://localhost?ssl_certfile=a.crt&ssl_keyfile={tmp_path}/redis.key")
+    config = config_of(tmp_path, {"mcpServers": {"s": {"command": "sh", "sandbox": True}}})
+    assert tmp_path / "redis.key" in config.servers["s"].private_files
+
+
 @pytest.mark.parametrize(
     ("rule", "name", "port", "matches"),
     [
