@@ -3,7 +3,7 @@
 import os
 import pwd
 import sys
-from collections.abc import Collection, Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field
 from enum import Enum, auto
@@ -51,8 +51,12 @@ class Layout:
     notes: list[str] = field(default_factory=list)  # what may surprise the config's author
 
     def mount_of(self, path: Path) -> Mount:
-        """The kind of the innermost mount that has this path."""
-        return next((self.mounts[each] for each in (path, *path.parents) if each in self.mounts), Mount.EMPTY)
+        return _mount_of(path, self.mounts)
+
+
+def _mount_of(path: Path, mounts: Mapping[Path, Mount]) -> Mount:
+    """The kind of the innermost mount that has this path."""
+    return next((mounts[each] for each in (path, *path.parents) if each in mounts), Mount.EMPTY)
 
 
 class _Private:
@@ -106,14 +110,16 @@ def _plan(launch: Launch, make_folders: bool) -> Layout:
     python, cwd = Path(sys.executable).resolve(), follow(launch.cwd)
     if python.is_relative_to(sys.prefix) and sys.prefix != sys.base_prefix:  # a copy, in a virtual environment
         python = Path(sys.base_prefix, f"bin/python3.{sys.version_info.minor}").resolve()
-    program = ProgramFiles(launch.environment, launch.cwd, private.homes | {file.parent for file in private.files})
+    listed = [(follow(launch.path(written)), Mount.READ) for written in settings.read]
+    listed += [(follow(launch.path(written)), Mount.WRITE) for written in settings.write]
+    granted = {each.real: kind for each, kind in listed}
+    mixed = private.homes | {file.parent for file in private.files}
+    program = ProgramFiles(launch.environment, launch.cwd, mixed, lambda path: _mount_of(path, granted) is Mount.WRITE)
     program.add_command(Path(launch.program()), launch.settings.args)
     program.add_python(python)
     layout = Layout(settings, cwd.real, python, program.variables, links=dict(cwd.links))
 
-    listed = [(follow(launch.path(written)), Mount.READ) for written in settings.read]
-    listed += [(follow(launch.path(written)), Mount.WRITE) for written in settings.write]
-    needed = [follow(path) for path in (*_SYSTEM, *program.paths, *_network_files(launch, settings))]
+    needed = [follow(path) for path in (*_SYSTEM, *program.trusted_paths(), *_network_files(launch, settings))]
     needed = [each for each in needed if os.path.exists(each.real) and not private.describe(each.real)]  # noqa: PTH110
     _show(layout, listed, needed)
     for (path, _), kind in listed:

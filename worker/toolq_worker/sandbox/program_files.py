@@ -2,13 +2,16 @@
 
 It takes code, and not whole projects. So of the folder that has `server.py`, the other modules are taken, and the
 notes and keys that may lie beside them are not.
+
+The server may have made any file in a path that it can write to. Such a file can lead to an interpreter, as a virtual
+environment does, but to nothing else outside those paths. Otherwise a server could choose what its next start shows.
 """
 
 import ast
 import os
 import re
 import shutil
-from collections.abc import Collection, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import suppress
 from itertools import pairwise
 from pathlib import Path
@@ -28,13 +31,20 @@ _MOST_TEXT_BYTES = 65_536
 class ProgramFiles:
     """Collects `paths`, some of which may not exist, and the `variables` that make up for a different home folder."""
 
-    def __init__(self, environment: Mapping[str, str], cwd: Path, mixed_folders: Collection[Path]) -> None:
+    def __init__(
+        self,
+        environment: Mapping[str, str],
+        cwd: Path,
+        mixed_folders: Collection[Path],
+        is_writable: Callable[[Path], bool],
+    ) -> None:
         """`mixed_folders` are known to hold more than a program, as the home folder and the config's do."""
         self.paths: set[Path] = set()
         self.variables: dict[str, str] = {}
         self._environment = environment
         self._cwd = cwd
         self._mixed_folders = mixed_folders
+        self._is_writable = is_writable
         self._executables: set[Path] = set()
         self._prefixes: set[Path] = set()
 
@@ -65,8 +75,21 @@ class ProgramFiles:
         """Only the interpreter and its library, without what it has installed for editing."""
         self.paths.update([executable, *(executable.parent.parent / name for name in ("lib", "lib64"))])
 
+    def trusted_paths(self) -> list[Path]:
+        """Leaves out those that a symlink of the server's making could have redirected."""
+        return [path for path in self.paths if self._may_lead(path, path)]
+
+    def _may_lead(self, source: Path, target: Path) -> bool:
+        """Whether to show `target` because a file at `source`, or a symlink on the way there, names it."""
+        real_source, links = follow(source)
+        if not any(map(self._is_writable, (real_source, *links))):
+            return True
+        real = follow(target).real
+        is_interpreter = _INTERPRETER.fullmatch(real.name) and _is_file(real) and os.access(real, os.X_OK)
+        return bool(is_interpreter) or self._is_writable(real)
+
     def _add_executable(self, path: Path) -> None:
-        if path in self._executables:
+        if path in self._executables or not self._may_lead(path, path):
             return
         self._executables.add(path)
         self.paths.add(path)
@@ -78,7 +101,7 @@ class ProgramFiles:
                 self.paths.update(each.parent.parent / name for name in _VERSION_MANAGER_PARTS)
                 self.paths.update(folder / ".python-version" for folder in (self._cwd, *self._cwd.parents))
         interpreter = self._interpreter_of(real)
-        if interpreter:
+        if interpreter and self._may_lead(real, interpreter):
             self._add_executable(interpreter)
         language = interpreter.name if interpreter else ""
         if real.suffix in _JAVASCRIPT or language.startswith("node") or "node_modules" in real.parts:
@@ -114,7 +137,8 @@ class ProgramFiles:
             self._add_executable(prefix / "bin/python")
             # An environment that was made with copies has no symlink to its base.
             for home in re.findall(r"^home *= *(/.*?) *$", _read(prefix / "pyvenv.cfg"), re.MULTILINE):
-                self._add_executable(Path(home) / "python3")
+                if self._may_lead(prefix / "pyvenv.cfg", base := Path(home) / "python3"):
+                    self._add_executable(base)
         for site in prefix.glob("lib/*/*-packages"):
             self._add_editable_installs(site)
             if prefix.name == ".local":  # from `pip install --user`
@@ -123,13 +147,15 @@ class ProgramFiles:
     def _add_editable_installs(self, site: Path) -> None:
         for listing in site.glob("*.pth"):
             for line in _read(listing).splitlines():
-                if line.strip() and not line.startswith(("#", "import ", "import\t")):
-                    self._add_import_folder(site / line.rstrip())
+                is_folder = line.strip() and not line.startswith(("#", "import ", "import\t"))
+                if is_folder and self._may_lead(listing, folder := site / line.rstrip()):
+                    self._add_import_folder(folder)
         for finder in site.glob("__editable__*finder.py"):
             for mapping in _SETUPTOOLS_MAPPING.findall(_read(finder)):
                 with suppress(ValueError, SyntaxError):
                     for place in ast.literal_eval(mapping).values():
-                        self.paths.update([Path(place), Path(f"{place}.py")])
+                        spellings = Path(place), Path(f"{place}.py")
+                        self.paths.update(each for each in spellings if self._may_lead(finder, each))
 
     def _add_import_folder(self, folder: Path) -> None:
         if self._is_mixed(folder) or any(os.path.lexists(folder / mark) for mark in _PROJECT_MARKS):
