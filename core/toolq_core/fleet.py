@@ -11,6 +11,8 @@ from toolq_core.policy import Policy
 ValidationMode = Literal["lenient", "strict", "off"]
 # How a replica's `last_error` starts if its server is down for this reason.
 NO_SANDBOX = "its sandbox can't be made"
+# What its `last_error` calls a server that ended inside a sandbox.
+SANDBOXED_PROCESS = "sandboxed process"
 
 
 class ServerState(StrEnum):

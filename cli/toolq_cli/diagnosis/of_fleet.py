@@ -10,7 +10,7 @@ from toolq_broker.operate.refused_configs import describe_refusals
 from toolq_broker.operate.status import UNREACHABLE, FleetStatus, ServerStatus
 from toolq_cli.diagnosis.finding import Finding
 from toolq_cli.output import clock
-from toolq_core.fleet import NO_SANDBOX, ServerState
+from toolq_core.fleet import NO_SANDBOX, SANDBOXED_PROCESS, ServerState
 from toolq_core.names import first_few
 
 _NAMES_SHOWN = 5
@@ -61,6 +61,8 @@ def _problem_with(server: ServerStatus) -> Finding | None:
     if failing := [replica for replica in down if replica.last_error and replica.state is not ServerState.DRAINING]:
         problem = f"{name} is down on {_first_names([each.worker for each in failing])}: {failing[0].last_error}"
         remedy = f"Read `toolq logs {name}`, mend the cause, and run `toolq restart {name}`."
+        if SANDBOXED_PROCESS in problem:
+            remedy += " If it misses a file or a host, list that under `sandbox.read`, `write` or `network`."
         if not failing[0].identity:  # it was never started, so it has no log, and nothing to restart
             remedy = "Mend its config, which the worker reloads. After a change of variables, start the worker again."
         if failing[0].state is ServerState.LOGIN_REQUIRED:

@@ -25,6 +25,7 @@ def running(tmp_path_factory, redis_server):
         "s": own,
         "reader": confined({"read": ["../.."]}),
         "writer": confined({"write": ["../.."]}),
+        "here": confined({"write": ["."]}),
         "sockets": confined({"read": ["./catalog"], "unixSockets": True}),
         "other": confined(envFile="keys/other.vars"),
     }
@@ -94,6 +95,11 @@ def test_the_config_stays_hidden_when_it_is_saved_by_a_rename(running, server):
 def test_the_config_cant_be_replaced_from_a_writable_path(running, code):
     assert inside(running, code, "writer").startswith("OSError")
     assert inside(running, "Path('catalog/added').write_text('x')", "writer") == 1
+
+
+@pytest.mark.parametrize("server", ["writer", "here"])
+def test_a_new_file_beside_the_config_is_refused_and_not_silently_lost(running, server):
+    assert "Read-only file system" in inside(running, "Path('report').write_text('x')", server)
 
 
 def test_a_plugin_beside_the_config_cant_be_changed_from_a_writable_path(running):

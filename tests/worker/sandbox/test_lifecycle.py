@@ -143,6 +143,14 @@ def test_a_reload_that_misspells_a_new_sandbox_stops_the_bare_server(fleet):
     until(lambda: not is_alive(bare.pid))
 
 
+def test_doctor_points_at_the_sandbox_when_a_server_misses_an_unlisted_file(fleet):
+    fleet.configure({"s": confined(command="/bin/cat", args=["notes.txt"])})
+    (fleet.folder / "notes.txt").touch()
+    fleet.start_worker()
+    assert "sandboxed process exited" in error_of(fleet)
+    assert "`sandbox.read`" in fleet.run("doctor", check=False).stdout
+
+
 def leaves_a_mark(fleet, sandbox=True):
     return {"command": "/bin/sh", "args": ["-c", f"echo > {fleet.folder}/ran"], "sandbox": sandbox}
 

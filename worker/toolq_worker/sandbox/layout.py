@@ -211,8 +211,15 @@ def _hide(layout: Layout, private: _Private) -> None:
 
 
 def _simplify(layout: Layout) -> None:
-    """Drops the mounts and the symlinks that an outer mount already shows."""
-    layout.mounts = {path: kind for path, kind in layout.mounts.items() if layout.mount_of(path.parent) is not kind}
+    """Drops the mounts and the symlinks that an outer mount already shows.
+
+    An empty one stays. Under /tmp, the folder would otherwise take new files, and lose them.
+    """
+    layout.mounts = {
+        path: kind
+        for path, kind in layout.mounts.items()
+        if kind is Mount.EMPTY or layout.mount_of(path.parent) is not kind
+    }
     layout.links = {link: target for link, target in layout.links.items() if layout.mount_of(link) is Mount.EMPTY}
 
 

@@ -13,6 +13,7 @@ import anyio
 
 from toolq_config.launch import Launch, LaunchError
 from toolq_core.errors import ServerError
+from toolq_core.fleet import SANDBOXED_PROCESS
 from toolq_worker.mcp.interface import Unsent
 from toolq_worker.mcp.jsonrpc import Peer
 from toolq_worker.mcp.transports.pipes import LineReader, Outbox
@@ -31,7 +32,8 @@ _EOF_SECONDS = 1.0
 class _ServerProcess(asyncio.SubprocessProtocol):
     pid: int | None
 
-    def __init__(self, peer: Peer) -> None:
+    def __init__(self, peer: Peer, *, is_sandboxed: bool) -> None:
+        self._kind = SANDBOXED_PROCESS if is_sandboxed else "process"
         self.exited = asyncio.Event()
         self._peer = peer
         self.last_stderr = ""
@@ -109,7 +111,7 @@ class _ServerProcess(asyncio.SubprocessProtocol):
             how = "closed its pipes"
         else:
             how = f"exited with status {status}" if status >= 0 else f"got the signal {signal.strsignal(-status)!r}"
-        reason = f"the server's process {how}" + (f" ({self.last_stderr})" if self.last_stderr else "")
+        reason = f"the server's {self._kind} {how}" + (f" ({self.last_stderr})" if self.last_stderr else "")
         if request_id := self.outbox.half_written:  # it may be what kills the server, so its tries are counted
             self.outbox.is_closed = True
             refusal = ServerError(f"Each time that it was being sent this call, {reason}.")
@@ -119,7 +121,7 @@ class _ServerProcess(asyncio.SubprocessProtocol):
 
 @asynccontextmanager
 async def open_stdio(launch: Launch, peer: Peer, warden: Warden, _: object) -> AsyncIterator[None]:
-    program, child = launch.program(), _ServerProcess(peer)
+    program, child = launch.program(), _ServerProcess(peer, is_sandboxed=bool(launch.settings.sandbox))
     tree = await warden.new_tree((launch.name, launch.user))
     if not launch.settings.sandbox:
         command, environment = [program, *launch.settings.args], launch.environment | tree.environment
