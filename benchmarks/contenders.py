@@ -12,7 +12,8 @@ import msgspec
 import redis.asyncio
 from mcp import Client, StdioServerParameters
 
-from tests.support.harness import ROOT, SCRIPTS, Fleet, Process, RedisServer
+from tests.support.harness import ROOT, Fleet, RedisServer
+from tests.support.processes import SCRIPTS, Process
 from toolq_broker.redis.address import Address
 from toolq_broker.redis.link import Link
 

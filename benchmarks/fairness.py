@@ -11,7 +11,8 @@ import uvloop
 import toolq
 from benchmarks.contenders import durable_fleet, echo_entry
 from benchmarks.measuring import checked, interleaved, p99_ms
-from tests.support.harness import ROOT, Process
+from tests.support.harness import ROOT
+from tests.support.processes import Process
 from tests.support.waiting import until
 
 SLOTS, FLOODERS, QUIET_CALLS = 16, 64, 200

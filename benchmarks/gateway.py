@@ -13,7 +13,8 @@ import msgspec
 from benchmarks import chart
 from benchmarks.contenders import ECHO_SERVER, durable_fleet, echo_entry, install
 from benchmarks.measuring import interleaved, load, throughput_and_latency
-from tests.support.harness import ROOT, Process, is_listening
+from tests.support.harness import ROOT, is_listening
+from tests.support.processes import Process
 from tests.support.programs import NODE, PATH_WITH_NODE
 from tests.support.waiting import until
 from toolq_cli.stack.ports import LOOPBACK, free_port

@@ -6,7 +6,8 @@ from statistics import median
 
 import toolq
 from benchmarks.contenders import durable_fleet
-from tests.support.harness import Process, puppet, warden_of
+from tests.support.harness import puppet
+from tests.support.processes import Process, warden_of
 
 ROUNDS = 5
 

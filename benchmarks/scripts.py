@@ -8,7 +8,7 @@ import msgspec
 
 from benchmarks.contenders import durable_fleet, echo_entry
 from benchmarks.measuring import interleaved
-from tests.support.harness import SCRIPTS
+from tests.support.processes import SCRIPTS
 from toolq_core.names import RUN_SCRIPT
 
 ROUNDS, STEPS = 9, 100

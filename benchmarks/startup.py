@@ -5,7 +5,7 @@ import time
 
 from benchmarks.contenders import durable_fleet, echo_entry, install
 from benchmarks.measuring import interleaved
-from tests.support.harness import SCRIPTS
+from tests.support.processes import SCRIPTS
 
 
 async def run(folder):

@@ -7,7 +7,8 @@ from contextlib import ExitStack
 
 from benchmarks.contenders import DURABLE, IN_FLIGHT, durable_fleet, echo_entry
 from benchmarks.measuring import interleaved
-from tests.support.harness import ROOT, SCRIPTS, Process, RedisServer, clean_environment
+from tests.support.harness import ROOT, RedisServer
+from tests.support.processes import SCRIPTS, Process, clean_environment
 from tests.support.programs import release_scripts
 from tests.support.stored import bytes_in_redis
 from tests.support.waiting import until

@@ -11,8 +11,9 @@ import psutil
 
 from benchmarks.contenders import durable_fleet
 from benchmarks.measuring import SECONDS, checked, cpu_seconds, interleaved, load, p99_ms, resident_mb
-from tests.support.harness import ROOT, Process, is_listening
+from tests.support.harness import ROOT, is_listening
 from tests.support.ports import free_port
+from tests.support.processes import Process
 from tests.support.waiting import until
 from toolq_broker.credentials.vault import SECRET, VaultEntry
 

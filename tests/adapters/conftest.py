@@ -7,7 +7,8 @@ import pytest
 
 import toolq
 from tests.adapters.agents import Turn, load
-from tests.support.harness import ROOT, Fleet, Process, clean_environment, puppet
+from tests.support.harness import ROOT, Fleet, puppet
+from tests.support.processes import Process, clean_environment
 from tests.support.waiting import until
 
 # Its schema breaks a rule of each vendor, and its arguments have names that the frameworks use themselves.

@@ -13,7 +13,7 @@ import toolq
 from tests.adapters.agents import FRAMEWORKS
 from tests.adapters.conftest import TOKEN
 from tests.support.connecting import add_personal_server
-from tests.support.harness import is_alive
+from tests.support.processes import is_alive
 from tests.support.stored import delete_keys
 from tests.support.waiting import until
 

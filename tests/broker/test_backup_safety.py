@@ -12,7 +12,8 @@ from celery import chain, chord
 import toolq
 from tests.formats.backed_up import QUEUED, REPEATABLE, SERVERS, SETTINGS, SKILL, task
 from tests.support.cluster import Cluster
-from tests.support.harness import ROOT, Fleet, RedisServer, clean_environment, puppet, toolq_command
+from tests.support.harness import ROOT, Fleet, RedisServer, puppet
+from tests.support.processes import clean_environment, toolq_command
 from tests.support.producers import USES_CELERY, producer
 from tests.support.relay import relay
 from tests.support.stored import kinds_of_key, record_key

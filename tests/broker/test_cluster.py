@@ -10,8 +10,9 @@ from celery import chain, chord
 
 import toolq
 from tests.support.cluster import Cluster
-from tests.support.harness import Fleet, puppet, toolq_command
+from tests.support.harness import Fleet, puppet
 from tests.support.matrix import exhaustive
+from tests.support.processes import toolq_command
 from tests.support.producers import USES_CELERY, producer
 from tests.support.programs import redis_program
 from tests.support.relay import relay

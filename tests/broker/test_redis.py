@@ -12,8 +12,9 @@ import trustme
 
 import toolq
 from tests.dashboard.test_flower import Flower
-from tests.support.harness import DURABLE, Fleet, RedisServer, puppet, toolq_command
+from tests.support.harness import DURABLE, Fleet, RedisServer, puppet
 from tests.support.ports import free_port
+from tests.support.processes import toolq_command
 from tests.support.producers import run_celery_example
 from tests.support.programs import redis_program
 from tests.support.relay import relay

@@ -11,9 +11,10 @@ import pytest
 import toolq
 from tests.formats import old_fleet as old
 from tests.formats.old_fleet import OLD_TOOLQ, old_fleet
-from tests.support.harness import SCRIPTS, Process, clean_environment, puppet, toolq_command
+from tests.support.harness import puppet
 from tests.support.histories import ask, catch_up, keeper_of, trail
 from tests.support.mcp_over_http import Wire
+from tests.support.processes import SCRIPTS, Process, clean_environment, toolq_command
 from tests.support.producers import USES_CELERY, producer
 from tests.support.stored import record_of
 from tests.support.waiting import PATIENCE, until

@@ -19,7 +19,8 @@ from tests.chaos import network
 from tests.chaos.callers import IN_FLIGHT, STEPS_ON, Callers, is_repeatable
 from tests.chaos.faults import FAILOVERS, PLAIN_FAULTS, SENTINEL_FAULTS, Faults
 from tests.support.cluster import Cluster
-from tests.support.harness import DURABLE, Fleet, RedisServer, is_alive
+from tests.support.harness import DURABLE, Fleet, RedisServer
+from tests.support.processes import is_alive
 from tests.support.replicas import UnderSentinels
 from tests.support.stored import kind_of
 from tests.support.waiting import until

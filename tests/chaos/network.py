@@ -6,7 +6,7 @@ import subprocess
 from contextlib import contextmanager
 from pathlib import Path
 
-from tests.support.harness import Process
+from tests.support.processes import Process
 from tests.support.waiting import until
 
 

@@ -5,7 +5,8 @@ import subprocess
 
 import pytest
 
-from tests.support.harness import clean_environment, puppet, toolq_command
+from tests.support.harness import puppet
+from tests.support.processes import clean_environment, toolq_command
 from tests.support.waiting import PATIENCE, until
 
 

@@ -6,7 +6,8 @@ from functools import partial
 import pytest
 
 from tests.support.cluster import Cluster
-from tests.support.harness import DURABLE, Fleet, RedisServer, puppet, toolq_command
+from tests.support.harness import DURABLE, Fleet, RedisServer, puppet
+from tests.support.processes import toolq_command
 from tests.support.programs import redis_program
 from tests.support.waiting import until
 from toolq_broker.operate.actions import set_paused

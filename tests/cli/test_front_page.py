@@ -4,7 +4,7 @@ from importlib.metadata import version
 
 import typer
 
-from tests.support.harness import clean_environment, toolq_command
+from tests.support.processes import clean_environment, toolq_command
 from toolq_cli.main import app
 
 

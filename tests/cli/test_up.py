@@ -16,10 +16,11 @@ import pytest
 
 import toolq
 from tests.registry.test_webhooks import AGENTS, SECRET, receiving, told
-from tests.support.harness import ROOT, SCRIPTS, Process, clean_environment, is_alive, puppet, toolq_command
+from tests.support.harness import ROOT, puppet
 from tests.support.matrix import exhaustive
 from tests.support.mcp_over_http import Wire
 from tests.support.postgres import FAST, Postgres
+from tests.support.processes import SCRIPTS, Process, clean_environment, is_alive, toolq_command
 from tests.support.waiting import PATIENCE, until
 from toolq_cli.stack.child import STOP_SECONDS
 

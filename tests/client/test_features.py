@@ -6,8 +6,9 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 import toolq
-from tests.support.harness import is_alive, puppet
+from tests.support.harness import puppet
 from tests.support.mcp_over_http import MODERN
+from tests.support.processes import is_alive
 from tests.support.waiting import PATIENCE, until
 
 SERVERS = {

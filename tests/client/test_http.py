@@ -15,9 +15,10 @@ import psutil
 import pytest
 
 import toolq
-from tests.support.harness import DURABLE, ROOT, SCRIPTS, Fleet, RedisServer, clean_environment, puppet
+from tests.support.harness import DURABLE, ROOT, Fleet, RedisServer, puppet
 from tests.support.issuer import running_issuer, token_from
 from tests.support.ports import free_port
+from tests.support.processes import SCRIPTS, clean_environment
 from tests.support.relay import relay
 from tests.support.stored import redis_of
 from tests.support.waiting import PATIENCE, until

@@ -14,8 +14,9 @@ from playwright.sync_api import sync_playwright
 
 from tests.support.browsing import OFFLINE
 from tests.support.connecting import add_personal_server
-from tests.support.harness import ROOT, SCRIPTS, Fleet, Process, is_listening, puppet
+from tests.support.harness import ROOT, Fleet, is_listening, puppet
 from tests.support.ports import free_port
+from tests.support.processes import SCRIPTS, Process
 from tests.support.programs import PATH_WITH_NODE, debian_program
 from tests.support.scripts import start_with_scripts
 from tests.support.skill_files import write

@@ -12,7 +12,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 from typer.testing import CliRunner
 
-from tests.support.harness import ROOT, toolq_command
+from tests.support.harness import ROOT
+from tests.support.processes import toolq_command
 from tests.support.programs import debian_program
 from toolq_cli.main import app
 from toolq_config.documents import ConfigError

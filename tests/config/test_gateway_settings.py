@@ -4,7 +4,7 @@ import json
 
 import pytest
 
-from tests.support.harness import toolq_command
+from tests.support.processes import toolq_command
 from toolq_config.documents import ConfigError
 from toolq_config.loading import load
 

@@ -6,9 +6,10 @@ import subprocess
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
-from tests.support.harness import Fleet, Process, RedisServer, puppet
+from tests.support.harness import Fleet, RedisServer, puppet
 from tests.support.mcp_over_http import Wire
 from tests.support.ports import free_port
+from tests.support.processes import Process
 from tests.support.programs import release_scripts
 from tests.support.waiting import PATIENCE, until
 

@@ -8,8 +8,8 @@ import pytest
 
 import toolq
 from tests.support.approving import approving_fleet
-from tests.support.harness import clean_environment, toolq_command
 from tests.support.openapi import DescribedApi
+from tests.support.processes import clean_environment, toolq_command
 from tests.support.waiting import until
 
 LEAD, OTHER_LEAD = "lea@leads.example", "leo@leads.example"

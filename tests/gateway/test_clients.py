@@ -10,8 +10,9 @@ import httpx2
 import pytest
 
 from tests.gateway.test_gateway import ACCEPTED, QUESTION, said
-from tests.support.harness import ROOT, SCRIPTS, puppet
+from tests.support.harness import ROOT, puppet
 from tests.support.mcp_over_http import MODERN, OLD, Wire, read_messages, request
+from tests.support.processes import SCRIPTS
 from tests.support.programs import NODE, NODE_PROJECT
 from tests.support.stored import redis_of
 from tests.support.waiting import PATIENCE

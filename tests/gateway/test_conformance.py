@@ -9,8 +9,9 @@ import pytest
 
 import toolq
 from tests.support.conformance import required_scenarios
-from tests.support.harness import ROOT, Process, is_listening
+from tests.support.harness import ROOT, is_listening
 from tests.support.ports import free_port
+from tests.support.processes import Process
 from tests.support.programs import CONFORMANCE_FIXTURE, PATH_WITH_NODE
 from tests.support.waiting import PATIENCE, until
 

@@ -10,8 +10,8 @@ from mcp import Client, StdioServerParameters
 from mcp_types import URL_ELICITATION_REQUIRED, ElicitResult
 
 from tests.support.connecting import Person, connect_at, connecting_fleet, gateway_with, headers_of
-from tests.support.harness import SCRIPTS
 from tests.support.mcp_over_http import MODERN, TASKS, Wire
+from tests.support.processes import SCRIPTS
 from tests.support.waiting import until
 
 LEGACY = "2025-11-25"

@@ -15,8 +15,9 @@ from mcp import Client, StdioServerParameters
 from mcp_types import ElicitResult
 
 import toolq
-from tests.support.harness import SCRIPTS, puppet
+from tests.support.harness import puppet
 from tests.support.mcp_over_http import MODERN, TASKS, Wire, read_messages
+from tests.support.processes import SCRIPTS
 from tests.support.programs import NODE, NODE_PROJECT
 from tests.support.waiting import PATIENCE, until
 

@@ -9,8 +9,9 @@ import pytest
 import toolq
 from tests.gateway.test_gateway import ACCEPTED, QUESTION, said
 from tests.support.balancer import balancer
-from tests.support.harness import DURABLE, SCRIPTS, Fleet, Process, puppet
+from tests.support.harness import DURABLE, Fleet, puppet
 from tests.support.mcp_over_http import TASKS, Wire, read_messages
+from tests.support.processes import SCRIPTS, Process
 from tests.support.stored import delete_keys, redis_of
 from tests.support.waiting import PATIENCE, until
 

@@ -12,10 +12,11 @@ import pytest
 from tests.gateway.test_agent_defaults import CLAUDE
 from tests.gateway.test_gateway import ACCEPTED, QUESTION, said
 from tests.gateway.test_resuming import STREAMS, broken, code_of, response_after, text_of, waiting
-from tests.support.harness import SCRIPTS, Fleet, is_alive, puppet
+from tests.support.harness import Fleet, puppet
 from tests.support.issuer import running_issuer, token_from
 from tests.support.mcp_over_http import MODERN, TASKS, Wire, read_messages, request
 from tests.support.openapi import items_of
+from tests.support.processes import SCRIPTS, is_alive
 from tests.support.stored import on_each
 from tests.support.users import own_puppet, set_script
 from tests.support.waiting import PATIENCE, until

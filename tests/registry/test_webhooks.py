@@ -12,8 +12,9 @@ from standardwebhooks import Webhook
 
 from tests.dashboard.test_flower import Flower
 from tests.support.cluster import Cluster
-from tests.support.harness import DURABLE, Fleet, puppet, toolq_command
+from tests.support.harness import DURABLE, Fleet, puppet
 from tests.support.logins import log_in
+from tests.support.processes import toolq_command
 from tests.support.rules import at_most, rule
 from tests.support.servers.protected import protected_server
 from tests.support.servers.stateless import LEGACY

@@ -2,8 +2,9 @@
 
 from contextlib import contextmanager
 
-from tests.support.harness import Process, is_listening
+from tests.support.harness import is_listening
 from tests.support.ports import free_port
+from tests.support.processes import Process
 from tests.support.programs import debian_program
 from tests.support.waiting import until
 

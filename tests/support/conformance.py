@@ -10,7 +10,8 @@ from typing import NamedTuple
 
 import yaml
 
-from tests.support.harness import ROOT, Process
+from tests.support.harness import ROOT
+from tests.support.processes import Process
 from tests.support.programs import NODE_PROJECT, PATH_WITH_NODE
 from tests.support.waiting import PATIENCE, until
 

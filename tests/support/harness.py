@@ -18,10 +18,7 @@ from redis.retry import Retry
 
 import toolq
 from tests.support.ports import free_port
-from tests.support.processes import SCRIPTS as SCRIPTS
 from tests.support.processes import Process, clean_environment, start_toolq, toolq_command
-from tests.support.processes import is_alive as is_alive
-from tests.support.processes import warden_of as warden_of
 from tests.support.waiting import PATIENCE, until
 from toolq_broker.catalog.manifests import read_manifest
 from toolq_broker.credentials.vault import Vault

@@ -4,7 +4,7 @@ import secrets
 import subprocess
 from contextlib import contextmanager
 
-from tests.support.harness import SCRIPTS
+from tests.support.processes import SCRIPTS
 from tests.support.servers.oauth_issuer import sign_in
 from tests.support.servers.protected import protected_server
 from tests.support.servers.stateless import LEGACY

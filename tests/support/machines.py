@@ -15,8 +15,9 @@ import httpx2
 
 import toolq
 from tests.chaos import network
-from tests.support.harness import Fleet, Process, default_redis_program, puppet
+from tests.support.harness import Fleet, default_redis_program, puppet
 from tests.support.mcp_over_http import Wire
+from tests.support.processes import Process
 from tests.support.waiting import until
 
 WORKERS = 4

@@ -13,8 +13,8 @@ from urllib.parse import quote
 import psutil
 import psycopg
 
-from tests.support.harness import Process
 from tests.support.ports import free_port
+from tests.support.processes import Process
 from tests.support.programs import debian_program
 from tests.support.waiting import until
 

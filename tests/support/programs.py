@@ -10,7 +10,8 @@ from pathlib import Path
 
 import anyio
 
-from tests.support.harness import ROOT, SCRIPTS
+from tests.support.harness import ROOT
+from tests.support.processes import SCRIPTS
 from toolq_cli.stack.embedded_redis import install_from_conda_forge
 
 HOME = ROOT / ".programs"

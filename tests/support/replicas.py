@@ -7,8 +7,9 @@ from contextlib import suppress
 import redis
 
 from tests.support.cluster import Cluster, ServerGroup
-from tests.support.harness import Process, RedisServer, default_redis_program, is_listening
+from tests.support.harness import RedisServer, default_redis_program, is_listening
 from tests.support.ports import free_port
+from tests.support.processes import Process
 from tests.support.waiting import until
 
 

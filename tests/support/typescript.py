@@ -4,7 +4,7 @@ import json
 import subprocess
 from contextlib import contextmanager
 
-from tests.support.harness import Process
+from tests.support.processes import Process
 from tests.support.programs import NODE, NODE_PROJECT
 
 CURRENT = "@modelcontextprotocol/sdk"

@@ -9,7 +9,8 @@ from celery import chord
 
 from tests.dashboard.test_flower import Flower
 from tests.support.cluster import Cluster
-from tests.support.harness import ROOT, Fleet, RedisServer, puppet, toolq_command
+from tests.support.harness import ROOT, Fleet, RedisServer, puppet
+from tests.support.processes import toolq_command
 from tests.support.producers import USES_CELERY, producer
 from tests.support.waiting import PATIENCE, until
 from toolq.celery import signature

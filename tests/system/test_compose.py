@@ -16,10 +16,11 @@ import pytest
 
 import toolq
 from tests.support.deployments import MOUNT, SECRETS, compose_services, pods, secret, specs
-from tests.support.harness import ROOT, SCRIPTS, Process, clean_environment, is_listening, toolq_command
+from tests.support.harness import ROOT, is_listening
 from tests.support.mcp_over_http import Wire
 from tests.support.ports import free_port
 from tests.support.postgres import FAST, Postgres
+from tests.support.processes import SCRIPTS, Process, clean_environment, toolq_command
 from tests.support.programs import debian_program, redis_program
 from tests.support.waiting import PATIENCE, until
 

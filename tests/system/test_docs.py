@@ -7,7 +7,8 @@ import sys
 import pytest
 import typer
 
-from tests.support.harness import ROOT, Fleet, clean_environment, toolq_command
+from tests.support.harness import ROOT, Fleet
+from tests.support.processes import clean_environment, toolq_command
 from tests.support.waiting import PATIENCE
 from toolq_cli.main import app
 

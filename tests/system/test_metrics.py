@@ -13,8 +13,9 @@ from celery import Celery
 
 import toolq
 from tests.dashboard.test_flower import Flower
-from tests.support.harness import ROOT, Fleet, Process, puppet
+from tests.support.harness import ROOT, Fleet, puppet
 from tests.support.ports import free_port
+from tests.support.processes import Process
 from tests.support.programs import debian_program
 from tests.support.waiting import PATIENCE, until
 

@@ -12,8 +12,9 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 import pytest
 from opentelemetry.proto.collector.trace.v1.trace_service_pb2 import ExportTraceServiceRequest
 
-from tests.support.harness import ROOT, SCRIPTS, Fleet, puppet
+from tests.support.harness import ROOT, Fleet, puppet
 from tests.support.mcp_over_http import Wire
+from tests.support.processes import SCRIPTS
 from tests.support.producers import USES_CELERY, producer
 from tests.support.waiting import PATIENCE, until
 

@@ -12,8 +12,9 @@ from hypothesis import strategies as st
 import toolq
 from tests.gateway.test_gateway import said
 from tests.support.guarded import AGENTS, WAYS_IN
-from tests.support.harness import puppet, toolq_command
+from tests.support.harness import puppet
 from tests.support.mcp_over_http import TASKS, read_messages
+from tests.support.processes import toolq_command
 from tests.support.producers import USES_CELERY, producer
 from tests.support.stored import keys_like, on_each
 from tests.support.waiting import PATIENCE, until

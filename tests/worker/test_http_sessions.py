@@ -8,9 +8,10 @@ from contextlib import ExitStack, contextmanager
 import pytest
 
 import toolq
-from tests.support.harness import ROOT, Fleet, Process, is_listening
+from tests.support.harness import ROOT, Fleet, is_listening
 from tests.support.matrix import exhaustive
 from tests.support.ports import free_port
+from tests.support.processes import Process
 from tests.support.programs import NODE, NODE_PROJECT, OLD_SDK_PYTHON
 from tests.support.servers.remote import serving
 from tests.support.servers.verbatim import replies

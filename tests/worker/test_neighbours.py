@@ -5,7 +5,8 @@ import json
 import pytest
 
 import toolq
-from tests.support.harness import is_alive, puppet
+from tests.support.harness import puppet
+from tests.support.processes import is_alive
 from tests.support.servers.puppet import FLOODS, PING
 from tests.support.waiting import until
 

@@ -11,8 +11,9 @@ import pytest
 from celery import Celery
 
 import toolq
-from tests.support.harness import ROOT, Fleet, is_alive
+from tests.support.harness import ROOT, Fleet
 from tests.support.mcp_over_http import Wire
+from tests.support.processes import is_alive
 from tests.support.programs import PATH_WITH_NODE, debian_program
 from tests.support.waiting import until
 

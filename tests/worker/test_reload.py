@@ -8,8 +8,9 @@ from contextlib import contextmanager
 
 import pytest
 
-from tests.support.harness import is_alive, puppet
+from tests.support.harness import puppet
 from tests.support.matrix import exhaustive
+from tests.support.processes import is_alive
 from tests.support.waiting import until
 
 

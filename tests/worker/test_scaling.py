@@ -6,7 +6,8 @@ from collections import Counter
 import psutil
 import pytest
 
-from tests.support.harness import is_alive, puppet
+from tests.support.harness import puppet
+from tests.support.processes import is_alive
 from tests.support.waiting import PATIENCE, until
 
 

@@ -9,8 +9,9 @@ import pytest
 
 import toolq
 from tests.gateway.test_gateway import said
-from tests.support.harness import SCRIPTS, Fleet, is_alive, puppet
+from tests.support.harness import Fleet, puppet
 from tests.support.mcp_over_http import Wire
+from tests.support.processes import SCRIPTS, is_alive
 from tests.support.producers import USES_CELERY, producer
 from tests.support.servers.remote import HttpPuppet, serving
 from tests.support.stored import keys_like, redis_of

@@ -9,7 +9,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import toolq
-from tests.support.harness import PUPPET, is_alive, puppet
+from tests.support.harness import PUPPET, puppet
+from tests.support.processes import is_alive
 from tests.support.waiting import PATIENCE, until
 from toolq_config.server_settings import Reconnect
 from toolq_worker.pools.supervisor import Supervisor, backoff_ms

@@ -8,9 +8,10 @@ import pytest
 import trustme
 
 import toolq
-from tests.support.harness import ROOT, Process, is_listening, puppet
+from tests.support.harness import ROOT, is_listening, puppet
 from tests.support.mcp_over_http import Wire
 from tests.support.ports import free_port
+from tests.support.processes import Process
 from tests.support.servers.remote import HttpPuppet, Proxy, serving, websocket_puppet
 from tests.support.waiting import until
 

@@ -6,8 +6,9 @@ import signal
 import pytest
 
 import toolq
-from tests.support.harness import Fleet, is_alive
+from tests.support.harness import Fleet
 from tests.support.mcp_over_http import Wire
+from tests.support.processes import is_alive
 from tests.support.producers import USES_CELERY, producer
 from tests.support.users import own_puppet, process_of, remove_secret, set_script
 from tests.support.waiting import until

@@ -8,7 +8,8 @@ import time
 import pytest
 
 import toolq
-from tests.support.harness import Fleet, is_alive
+from tests.support.harness import Fleet
+from tests.support.processes import is_alive
 from tests.support.users import keyed_server, own_puppet, process_of, remove_secret, set_script, set_secret
 from tests.support.waiting import until
 from toolq_broker.calls.record import read_record

@@ -7,8 +7,9 @@ import psutil
 import pytest
 
 import toolq
-from tests.support.harness import DURABLE, Fleet, RedisServer, is_alive, puppet, warden_of
+from tests.support.harness import DURABLE, Fleet, RedisServer, puppet
 from tests.support.matrix import exhaustive
+from tests.support.processes import is_alive, warden_of
 from tests.support.stored import redis_of
 from tests.support.waiting import until
 

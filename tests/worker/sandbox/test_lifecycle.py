@@ -7,9 +7,9 @@ import signal
 import pytest
 
 import toolq
-from tests.support.harness import SCRIPTS, Fleet, is_alive
+from tests.support.harness import Fleet
 from tests.support.matrix import exhaustive
-from tests.support.processes import toolq_command
+from tests.support.processes import SCRIPTS, is_alive, toolq_command
 from tests.support.sandboxes import confined, error_of, inside, processes_of
 from tests.support.users import set_secret
 from tests.support.waiting import until

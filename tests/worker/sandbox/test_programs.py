@@ -9,7 +9,8 @@ from pathlib import Path
 
 import pytest
 
-from tests.support.harness import SCRIPTS, Fleet
+from tests.support.harness import Fleet
+from tests.support.processes import SCRIPTS
 from tests.support.programs import PATH_WITH_NODE
 from tests.support.sandboxes import EVALUATOR, confined, inside, read_inside
 from tests.support.waiting import until
