@@ -29,7 +29,15 @@ def tool(function: F, /) -> F: ...
 def tool(
     *, name: str | None = None, description: str | None = None, risk: Risk | None = None, repeatable: bool | None = None
 ) -> Callable[[F], F]: ...
-def tool(function: F | None = None, /, **options: Any) -> F | Callable[[F], F]:
+def tool(
+    function: F | None = None,
+    /,
+    *,
+    name: str | None = None,
+    description: str | None = None,
+    risk: Risk | None = None,
+    repeatable: bool | None = None,
+) -> F | Callable[[F], F]:
     """Marks a function, sync or async, as a tool. Use it bare, or call it with options.
 
     To publish a module's marked functions, name the module under a server's `python` key in the config. The input
@@ -57,7 +65,7 @@ def tool(function: F | None = None, /, **options: Any) -> F | Callable[[F], F]:
     Returns:
         The same function, which you can still call directly; or, given only options, the decorator.
     """
-    settings = ToolMark(**options)
+    settings = ToolMark(name=name, description=description, risk=risk, repeatable=repeatable)
 
     def mark(function: F) -> F:
         vars(function)["toolq_tool"] = settings
