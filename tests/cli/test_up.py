@@ -268,14 +268,6 @@ with toolq.Client() as fleet:
     assert stack.run(*stack.arguments, "--", sys.executable, "-c", program).stdout.endswith("Charged 40 euros. 1\n")
 
 
-@pytest.mark.exhaustive
-def test_the_example_of_a_kill_and_a_resume_prints_what_the_manual_says(stack):
-    stack.arguments[1] = ROOT / "examples/shop.yaml"
-    done = stack.run(*stack.arguments, "--", sys.executable, ROOT / "examples/resume.py")
-    shown = re.search(r"python examples/resume.py\n(.*?)```", (ROOT / "docs/frameworks.md").read_text(), re.DOTALL)
-    assert done.stdout.endswith(shown[1])
-
-
 def test_the_demo(stack):
     stack.arguments[1] = ROOT / "examples/mcp.json"
     done = stack.run(*stack.arguments, "--", sys.executable, ROOT / "examples/demo.py")

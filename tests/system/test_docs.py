@@ -1,4 +1,4 @@
-"""The manual's examples run, and its links lead somewhere."""
+"""The manual's Python and YAML examples work, its commands exist, and its links lead somewhere."""
 
 import re
 import subprocess
@@ -7,22 +7,20 @@ import sys
 import pytest
 import typer
 
-from tests.support.harness import ROOT, Fleet
+from tests.support.harness import Fleet
+from tests.support.manual import PAGES, blocks_of, name_of
 from tests.support.processes import clean_environment, toolq_command
 from tests.support.waiting import PATIENCE
 from toolq_cli.main import app
 
-PAGES = [
-    ROOT / "README.md",
-    ROOT / "CONTRIBUTING.md",
-    ROOT / "client-ts/README.md",
-    *sorted((ROOT / "docs").glob("*.md")),
-]
-
 
 def examples(language):
-    found = {page: re.findall(rf"```{language}\n(.*?)```", page.read_text(), re.DOTALL) for page in PAGES}
-    return [pytest.param(text, id=f"{page.stem}-{number}") for page in PAGES for number, text in enumerate(found[page])]
+    """Without the files that a walkthrough saves, which test_shell_examples.py runs."""
+    return [
+        pytest.param(block.text, id=f"{name_of(page)}-{number}")
+        for page in PAGES
+        for number, block in enumerate(each for each in blocks_of(page) if each.language == language and not each.file)
+    ]
 
 
 @pytest.fixture(scope="module")
@@ -51,18 +49,19 @@ def test_config_examples_have_no_problem(tmp_path, config):
     assert '"problems": []' in toolq_command("check", "--json", tmp_path / "example.yaml", env=env).stdout
 
 
-@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.stem)
+@pytest.mark.parametrize("page", PAGES, ids=name_of)
 def test_the_commands_and_flags_exist(page):
     commands = typer.main.get_command(app).commands
-    text = page.read_text()
-    code = re.findall(r"```(?:sh|console)\n(.*?)```", text, re.DOTALL) + re.findall(r"`(toolq [^`]+)`", text)
-    for name, rest in re.findall(r"^(?:\$ )?toolq ([a-z-]+)([^#\n]*)", "\n".join(code), re.MULTILINE):
+    code = [command.text for block in blocks_of(page) for command in block.commands]
+    code += re.findall(r"`(toolq [^`]+)`", page.read_text())
+    command_line = re.compile(r"(?:^|\$\(|-- |exec \w+ )toolq ([a-z-]+)([^#\n]*)", re.MULTILINE)
+    for name, rest in command_line.findall("\n".join(code)):
         command = getattr(commands[name], "commands", {}).get((rest.split() or [""])[0], commands[name])
         flags = {flag for parameter in command.params for flag in parameter.opts}
         assert set(re.findall(r"--[a-z-]+", rest.partition(" -- ")[0])) <= flags, f"toolq {name}{rest}"
 
 
-@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.stem)
+@pytest.mark.parametrize("page", PAGES, ids=name_of)
 def test_links_lead_somewhere(page):
     for path, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", page.read_text()):
         target = page.parent / path if path else page
