@@ -11,7 +11,7 @@ unexport PYTHONDONTWRITEBYTECODE
 QUICK := tests/unit tests/config tests/client tests/gateway/test_gateway.py tests/worker/test_results.py \
 	tests/broker/test_formats.py
 
-.PHONY: demo quick test test-all lint format bench chaos lock schema
+.PHONY: demo quick test test-all lint format docs bench chaos lock schema
 
 demo: .venv/installed
 	$(BIN)/toolq up examples/mcp.json --data-dir .venv/demo --port 0 --flower-port 0 -- python examples/demo.py
@@ -40,6 +40,10 @@ format: .venv/installed client-ts/node_modules/installed
 	$(BIN)/ruff format
 	$(NPM) run format
 	$(NPM) exec -- biome check --write --config-path ../dashboard ../dashboard
+
+docs: .venv/installed
+	$(BIN)/python docs/stage_site.py
+	$(BIN)/zensical build --clean --strict
 
 bench: .programs/installed
 	$(BIN)/python -m benchmarks
