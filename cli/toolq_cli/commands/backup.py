@@ -35,7 +35,7 @@ async def backup(target: Target, path: File, as_json: options.Json = False) -> N
     if as_json:
         print_json({"calls": calls, "keys": keys})
     else:
-        print_text(f"Saved {calls:,} calls and {keys:,} idempotency keys in {path}.")
+        print_text(f"Saved the fleet in {path}. Calls: {calls:,}. Idempotency keys: {keys:,}.")
 
 
 @app.command()
