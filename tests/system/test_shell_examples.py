@@ -15,10 +15,7 @@ README = ROOT / "README.md"
 QUICK_GUIDES = ["production"]
 OTHER_GUIDES = [page.stem for page in GUIDES if page.stem not in QUICK_GUIDES]
 # The blocks that have these words are tested by another file.
-TESTED_ELSEWHERE = {
-    "FLOWER_AUTH_PROVIDER": "tests/dashboard/test_behind_nginx.py",
-    "deploy/kubernetes/isolated": "tests/system/test_kubernetes.py",
-}
+TESTED_ELSEWHERE = {"FLOWER_AUTH_PROVIDER": "tests/dashboard/test_behind_nginx.py"}
 SHOP = """
 import toolq
 
