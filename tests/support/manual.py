@@ -24,7 +24,7 @@ PAGES = [
     *sorted((ROOT / "docs").rglob("*.md")),
 ]
 
-_BLOCK = re.compile(r'^```(\w*)(?: title="(.+?)")?\n(.*?)^```\n(\n\*Not run by the tests: \w)?', re.M | re.S)
+_BLOCK = re.compile(r'^```(\w*)(?: title="(.+?)")?\n(.*?)^```\n(\n_Not run by the tests: \w)?', re.M | re.S)
 # These keep a terminal to themselves.
 _SERVICE = re.compile(r"toolq (up(?!.* -- )|worker|registry|gateway|flower|login|.*--follow)\b|redis-server ")
 # These change nothing. A reader who was too quick would type them again.
