@@ -72,7 +72,8 @@ def read_messages(response):
     if response.headers["Content-Type"] == "application/json":
         yield json.loads(response.read())
     else:
-        yield from (json.loads(line[6:]) for line in response.iter_lines() if line.startswith("data: "))
+        # A slow call's stream opens with an event that has an id to resume from, and no message.
+        yield from (json.loads(line[6:]) for line in response.iter_lines() if line.startswith("data: ") and line[6:])
 
 
 def request(request_id, method, **params):
