@@ -1,6 +1,7 @@
 """Redis servers of each kind, and what goes wrong with them."""
 
 import asyncio
+import re
 import signal
 import socket
 import time
@@ -161,6 +162,7 @@ def test_a_full_redis_refuses_new_calls_and_finishes_the_accepted(fleet):
     fleet.start_worker()
     assert not queued.result().is_error
     redis.delete(ballast)
+    until(lambda: redis.info("memory")["used_memory"] < 9_000_000)  # Redis keeps the ballast's input buffer for a while
     flower.see_a_call()
 
 
@@ -214,12 +216,14 @@ def test_each_server_by_each_way_in(tmp_path_factory, program, way_in):
         with Fleet(folder, url, namespace="ns") as fleet:
             assert fleet.start({"p": puppet()}).client.call("mcp__p__echo").text == "{}"
             if program == "default":
-                Flower(fleet).see_a_call()
+                (flower := Flower(fleet)).see_a_call()
+                until(lambda: flower.json("/api/workers?refresh=1"))
                 assert run_celery_example(fleet) == ["Oslo", "Lima"]
             assert fleet.workers[0].stop() == 0
-            assert [
-                process.log for process in fleet.processes if "ss/word" in process.log or "WARNING" in process.log
-            ] == []
+            lines = [line for process in fleet.processes for line in process.log.splitlines()]
+            # Flower warns if no worker answers it within a second, as when the only one has stopped.
+            warnings = [line for line in lines if "WARNING" in line and not re.search(r'method \w+ failed"', line)]
+            assert ([line for line in lines if "ss/word" in line], warnings) == ([], [])
         if way_in == "tls":
             assert "CERTIFICATE_VERIFY_FAILED" in toolq_command("status", "--redis", url.partition("?")[0]).stderr
 

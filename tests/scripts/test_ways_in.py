@@ -7,6 +7,7 @@ import re
 import httpx2
 import mcp
 import pytest
+from anyio.from_thread import start_blocking_portal
 from mcp.client.streamable_http import streamable_http_client
 from playwright.sync_api import expect
 
@@ -121,8 +122,7 @@ def test_a_waiting_script_is_a_working_task(running):
     assert result["structuredContent"] == {"result": "released task"}
 
 
-@pytest.mark.anyio
-async def test_a_model_fills_in_a_signature_and_runs_it(running):
+async def search_and_run(running):
     async with (
         httpx2.AsyncClient(headers=bearer("coder"), timeout=PATIENCE) as http,
         mcp.Client(streamable_http_client(f"{running.gateway.url}/mcp", http_client=http)) as client,
@@ -131,7 +131,12 @@ async def test_a_model_fills_in_a_signature_and_runs_it(running):
         assert (search.name, run.name, run.name in search.description) == ("search_tools", "scripts__run", True)
         signature = (await client.call_tool(search.name, {"query": "mcp__p__typed"})).content[0].text
         filled = re.sub(r".*NotRequired.*\n", "", signature).replace(": int,", ": 3,")
-        result = await client.call_tool(run.name, {"code": f'{filled}\nreply["is_error"]'})
+        return await client.call_tool(run.name, {"code": f'{filled}\nreply["is_error"]'})
+
+
+def test_a_model_fills_in_a_signature_and_runs_it(running):
+    with start_blocking_portal() as portal:  # the module's browser may have this thread's event loop
+        result = portal.call(search_and_run, running)
     assert result.structured_content == {"result": False}
     assert running.journal("tools/call")[-1]["params"]["arguments"] == {"count": 3}
 
