@@ -13,7 +13,7 @@ from toolq_broker.credentials.logins import log_out
 
 
 @pytest.fixture(scope="module")
-def crm():
+def crm(redis_kind):  # a new one for each fleet, since tests count its requests
     with protected_server() as server:
         yield server
 
