@@ -7,6 +7,7 @@ from base64 import b64encode
 from contextlib import contextmanager
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
+import anyio
 import pytest
 from standardwebhooks import Webhook
 
@@ -20,11 +21,14 @@ from tests.support.servers.protected import protected_server
 from tests.support.servers.stateless import LEGACY
 from tests.support.stored import tag_of
 from tests.support.waiting import PATIENCE, until
+from toolq_broker.notices import progress, reading
 from toolq_broker.operate.metrics import exposition
 from toolq_broker.redis.nodes import HOME_TAG
 from toolq_config.loading import load
 from toolq_config.webhook_settings import resolve_webhooks
 from toolq_core.errors import UsageError
+from toolq_registry.webhooks.messages import Sites
+from toolq_registry.webhooks.sender import WebhookSender
 
 SECRET = "whsec_" + b64encode(b"twenty-four random bytes").decode()
 AGENTS = {"default": {"allow": ["*"]}, "support": {"allow": ["*"], "requireApproval": ["*"]}}
@@ -242,3 +246,23 @@ def test_check_finds_a_webhook_that_the_registry_would_refuse(tmp_path):
     (config := tmp_path / "c.yaml").write_text("mcpServers: {}\nwebhooks: [{url: '${UNSET_HOOK}', format: slack}]")
     checked = toolq_command("check", config)
     assert (checked.returncode != 0, "set the variable UNSET_HOOK" in checked.stdout) == (True, True)
+
+
+def test_progress_that_was_refused_while_the_lead_had_lapsed_is_saved_again(fleet):
+    config = load([fleet.configure({}, webhooks=[{"url": "http://127.0.0.1:1", "secret": SECRET}])])
+    [webhook] = resolve_webhooks(config.fleet.webhooks, config.plugin_folder)
+
+    async def send(link):
+        async def save_and_regain_lead(state):
+            is_saved = await progress.save_progress(link, "stalled", webhook.id, state)
+            await link.command("SET", link.keys.registry, "stalled")
+            if is_saved:
+                sending.cancel()
+            return is_saved
+
+        start = progress.WebhookProgress(webhook.name, await reading.end_of_log(link))
+        with anyio.move_on_after(PATIENCE) as sending:
+            await WebhookSender(link, webhook, Sites(None, None), start, save_and_regain_lead).run()
+
+    fleet.on_link(send)
+    assert webhook.id in fleet.on_link(progress.read_progress)

@@ -37,8 +37,10 @@ async def read_progress(link: Link) -> dict[str, WebhookProgress]:
     return found
 
 
-async def save_progress(link: Link, registry: str, webhook: str, progress: WebhookProgress) -> None:
-    await link.run("notices/save_progress", registry=registry, webhook=webhook, progress=msgspec.json.encode(progress))
+async def save_progress(link: Link, registry: str, webhook: str, progress: WebhookProgress) -> bool:
+    """False if this registry doesn't lead at the moment."""
+    encoded = msgspec.json.encode(progress)
+    return bool(await link.run("notices/save_progress", registry=registry, webhook=webhook, progress=encoded))
 
 
 async def forget_others(link: Link, registry: str, webhooks: Collection[str]) -> None:

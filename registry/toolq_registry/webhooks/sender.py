@@ -51,7 +51,7 @@ class WebhookSender:
         webhook: Webhook,
         sites: Sites,
         start: WebhookProgress,
-        save: Callable[[WebhookProgress], Awaitable[None]],
+        save: Callable[[WebhookProgress], Awaitable[bool]],
     ) -> None:
         self._link = link
         self._webhook = webhook
@@ -119,9 +119,10 @@ class WebhookSender:
             progress = replace(self._read, cursor=self._open[0].after if self._open else self._read.cursor)
             if failed := next((each for each in self._open if each.error), None):
                 progress.error, progress.waiting_since = failed.error, failed.notice.time
-            await self._save(progress)
+            is_saved = await self._save(progress)
             await anyio.sleep(_SAVE_EVERY_SECONDS)
-            await self._changed.wait()
+            if is_saved:  # a stalled registry's lead may lapse, and be renewed before it has noticed
+                await self._changed.wait()
 
     def _count_dropped(self, count: int, why: str) -> None:
         self._read.dropped += count
