@@ -6,7 +6,7 @@ from toolq_broker.delivery.deliveries import Delivery
 from toolq_cli.__main__ import main
 
 
-async def claim_nothing(delivery, tool, policy):
+async def claim_nothing(delivery, tool, policy, **options):
     return True
 
 

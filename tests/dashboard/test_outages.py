@@ -23,7 +23,9 @@ from tests.support.waiting import until
 def running(tmp_path_factory):
     folder = tmp_path_factory.mktemp("fleet")
     with RedisServer(folder, *DURABLE) as redis, Fleet(folder, redis) as fleet:
-        yield fleet.start({"p": puppet()}, agents=AGENTS, flower={"arguments": True}, history={"url": "sqlite:///h.db"})
+        # At the default rate, workers would send only a sample of the events that pile up in a stall.
+        shown = {"arguments": True, "eventsPerSecond": 100_000}
+        yield fleet.start({"p": puppet()}, agents=AGENTS, flower=shown, history={"url": "sqlite:///h.db"})
 
 
 @pytest.fixture(scope="module")

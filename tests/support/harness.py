@@ -8,7 +8,6 @@ import sys
 from contextlib import ExitStack, aclosing, suppress
 from dataclasses import replace
 from functools import cache, partial
-from pathlib import Path
 
 import msgspec
 import redis
@@ -18,7 +17,7 @@ from redis.retry import Retry
 
 import toolq
 from tests.support.ports import free_port
-from tests.support.processes import Process, clean_environment, start_toolq, toolq_command
+from tests.support.processes import ROOT, Process, clean_environment, start_toolq, toolq_command
 from tests.support.waiting import PATIENCE, until
 from toolq_broker.catalog.manifests import read_manifest
 from toolq_broker.credentials.vault import Vault
@@ -27,7 +26,6 @@ from toolq_broker.operate.status import read_status
 from toolq_broker.redis.link import Link
 from toolq_cli.stack import embedded_redis
 
-ROOT = Path(__file__).parents[2]
 PUPPET = ROOT / "tests/support/servers/puppet.py"
 # For a Redis that a test kills. With `everysec`, a slow disk makes it hold back writes that it has answered.
 DURABLE = ("--appendonly", "yes", "--appendfsync", "always")

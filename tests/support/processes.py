@@ -18,8 +18,9 @@ import psutil
 from tests.support.waiting import PATIENCE
 from toolq_worker.process import warden_program
 
+ROOT = Path(__file__).parents[2]
 SCRIPTS = Path(sysconfig.get_path("scripts"))
-# Python or a library reads these as it starts, which a fork has behind it. PYTHONPATH is the exception.
+# Python or a library reads these as it starts, which a fork has behind it.
 _READ_AT_START = ("CELERY", "FLOWER", "LANG", "LC_", "OTEL", "PYTHON", "TZ")
 
 _forks = None
@@ -71,7 +72,9 @@ def toolq_command(*arguments, env=None, input=None, **options):
 
 
 def _can_fork(env):
-    changed = {name for name, _ in env.items() ^ os.environ.items()} - {"PYTHONPATH"}
+    changed = {name for name, _ in env.items() ^ os.environ.items()}
+    if env.get("PYTHONPATH") == str(ROOT):  # it only adds the tests' plugins
+        changed.discard("PYTHONPATH")
     return _forks and not any(name.startswith(_READ_AT_START) for name in changed)
 
 

@@ -155,12 +155,13 @@ def test_while_one_shard_is_down_calls_on_the_others_go_on(tmp_path, part):
         home, shards = cluster.master_of(HOME_TAG), {name: cluster.master_of(tag_of(fleet, name)) for name in CALLERS}
         victim = home if part == "home" else next(shard for shard in shards.values() if shard is not home)
         spared = [name for name, shard in shards.items() if shard is not victim]
+        on_victim = {name for name in SERVERS if cluster.master_of(tag_of(fleet, name)) is victim}
         assert spared
         victim.kill()
         time.sleep(lease.LIFE + 1)
         load.see_progress(spared)
         if victim is not home:
             unreachable = {each["name"] for each in fleet.status()["servers"] if each["state"] == "unreachable"}
-            assert unreachable == shards.keys() - spared
+            assert unreachable == on_victim
         victim.start()
         cluster.wait_until_agreed()
