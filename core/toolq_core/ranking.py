@@ -80,8 +80,8 @@ class Index(Generic[T]):
         scores = self._score_words(query, among, counted)
         if similarities:
             scores = self._fuse(scores, similarities, among, counted)
-        order = [(not counted[number], -score, number) for number, score in scores.items()]
-        best = (number for _, _, number in heapq.nsmallest(limit or len(order), order))
+        order = ((not counted[number], -score, number) for number, score in scores.items())
+        best = (number for _, _, number in heapq.nsmallest(limit or len(scores), order))
         found = dict.fromkeys([*self._named(query, among), *best])
         return [self._items[number] for number in found][: limit or None]
 

@@ -21,6 +21,7 @@ from toolq_broker.redis.subscriber import Subscriber
 from toolq_core.errors import BrokerUnavailable
 from toolq_core.fleet import Manifest
 from toolq_core.ranking import LONGEST_QUERY, Similarities
+from toolq_core.recent import Recent
 from toolq_core.skill_catalog import SkillInfo
 from toolq_core.tools import Tool
 
@@ -29,6 +30,7 @@ log = logging.getLogger("toolq.search")
 _WAIT_SECONDS = 1.0
 _REST_SECONDS = 5.0  # after a wait in vain, so that a stuck registry doesn't slow down every search
 _QUIET_SECONDS = 60.0
+_keys: Recent[list[str]] = Recent(2)  # of the tools and of the skills, by their lists' digests
 
 
 class MeaningQuery(msgspec.Struct, frozen=True):
@@ -53,7 +55,7 @@ class Measurement(msgspec.Struct, frozen=True):
     def _of(self, lists: Mapping[str, Sequence[object]], key: Callable[[object], str]) -> Similarities | None:
         if not self.lists:
             return None
-        keys = list(map(key, itertools.chain.from_iterable(lists.values())))
+        keys = _keys.get(tuple(lists), lambda: list(map(key, itertools.chain.from_iterable(lists.values()))))
         steps = b"".join(self.lists.get(digest) or bytes(len(items)) for digest, items in lists.items())
         return Similarities(keys, steps, self.least) if len(steps) == len(keys) else None
 
