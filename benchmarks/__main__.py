@@ -13,6 +13,7 @@ from benchmarks import chart
 # `soak` takes 20 minutes, and runs only if it is named.
 NAMES = (
     "calls",
+    "restate",
     "http_client",
     "gateway",
     "scripts",

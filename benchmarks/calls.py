@@ -1,11 +1,10 @@
-"""A client's calls, 256 in flight and alone, beside stock Celery and the SDK's client in process."""
+"""A client's calls, 256 in flight and alone, beside BullMQ, stock Celery and the SDK's client in process."""
 
-from contextlib import AsyncExitStack
 from functools import partial
 
 from benchmarks import chart
-from benchmarks.contenders import IN_FLIGHT, with_sdk, with_stock_celery, with_toolq
-from benchmarks.measuring import checked, interleaved, load, throughput_and_latency
+from benchmarks.contenders import DURABLE, NO_LOG, compare, with_sdk, with_stock_celery, with_toolq
+from benchmarks.engines import with_bullmq
 
 # Every kind of check is made, and no limit is reached.
 AGENTS = {
@@ -19,34 +18,44 @@ AGENTS = {
         "maxPending": 1000,
     },
 }
-WITH_POLICY = "toolq, with policy"
-CONTENDERS = {
-    "toolq": with_toolq,
-    WITH_POLICY: partial(with_toolq, agents=AGENTS),
-    "stock Celery": with_stock_celery,
-    "SDK in process": with_sdk,
+EVERYTHING = {"agents": AGENTS, "history": {"url": "sqlite:///history.db"}, "retention": {"keysMs": 60_000}}
+ON_A_REDIS = {"toolq": with_toolq, "BullMQ": with_bullmq, "stock Celery": with_stock_celery}
+VARIANTS = {
+    "with policy": partial(with_toolq, agents=AGENTS),
+    "keyed, with all": partial(with_toolq, is_keyed=True, **EVERYTHING),
 }
+# The label, the figure, whose it is, whose it is divided by, and the target.
+RATIOS = [
+    ("calls/s, over BullMQ's", "calls/s", "toolq", "BullMQ", ">=", 1.5),
+    ("calls/s, over stock Celery's", "calls/s", "toolq", "stock Celery", ">=", 15),
+    ("calls/s, over the SDK's in process", "calls/s", "toolq", "SDK in process", ">=", 1.75),
+    ("a lone call's median, over stock Celery's", "lone median ms", "toolq", "stock Celery", "<=", 0.4),
+]
+RATIOS_OF_VARIANTS = [
+    ("calls/s with an `agents` block, over those without", "calls/s", "with policy", "toolq", ">=", 0.9),
+    ("calls/s with that, keys and a history, over plain ones", "calls/s", "keyed, with all", "toolq", ">=", 0.8),
+]
 
 
 async def run(folder):
-    async with AsyncExitStack() as stack:
-        rounds = {}
-        for name, start in CONTENDERS.items():
-            (own := folder / str(len(rounds))).mkdir()
-            call, pids, redis = await stack.enter_async_context(start(own))
-            await checked(call)
-            await load(call, 1, IN_FLIGHT)
-            rounds[name] = partial(throughput_and_latency, call, IN_FLIGHT, pids, redis)
-        figures = await interleaved(rounds)
-    shown = {name: (own["calls/s"], own["lone median ms"]) for name, own in figures.items() if name != WITH_POLICY}
-    chart.PANELS["From Python"] = shown
-
-    def ratio(figure, peer, ours="toolq"):
-        return figures[ours][figure] / figures[peer][figure]
-
+    """The targets are for a Redis with no append-only log."""
+    bare = await measure(folder / "bare", ON_A_REDIS | VARIANTS, NO_LOG)
+    print("\nWith the append-only log:")
+    logged = await measure(folder / "logged", ON_A_REDIS, DURABLE)
+    shown = {name: (own["calls/s"], own["lone median ms"]) for name, own in bare.items() if name not in VARIANTS}
+    chart.PANELS["From a client"] = shown
     return [
-        ("calls/s, over stock Celery's", ratio("calls/s", "stock Celery"), ">=", 8),
-        ("calls/s, over the SDK's in process", ratio("calls/s", "SDK in process"), ">=", 1),
-        ("a lone call's median, over stock Celery's", ratio("lone median ms", "stock Celery"), "<=", 0.4),
-        ("calls/s with an `agents` block, over those without", ratio("calls/s", "toolq", WITH_POLICY), ">=", 0.9),
+        *(
+            (label, bare[ours][figure] / bare[peer][figure], *target)
+            for label, figure, ours, peer, *target in RATIOS + RATIOS_OF_VARIANTS
+        ),
+        *(
+            (f"with the log: {label}", logged[ours][figure] / logged[peer][figure], None, None)
+            for label, figure, ours, peer, *_ in RATIOS
+        ),
     ]
+
+
+async def measure(folder, contenders, redis_options):
+    on_redis = {name: partial(start, redis_options=redis_options) for name, start in contenders.items()}
+    return await compare(folder, on_redis | {"SDK in process": with_sdk})

@@ -1,24 +1,15 @@
 """The client through a gateway, 256 calls in flight and alone, beside the same client on Redis."""
 
-from contextlib import AsyncExitStack
 from functools import partial
 
-from benchmarks.contenders import IN_FLIGHT, with_toolq
-from benchmarks.measuring import checked, interleaved, load, throughput_and_latency
+from benchmarks.contenders import compare, with_toolq
 
 AGENTS = {"bench": {"allow": ["*"], "token": "token-of-bench"}}
 
 
 async def run(folder):
-    async with AsyncExitStack() as stack:
-        rounds = {}
-        for name, token in {"Redis": None, "HTTP": "token-of-bench"}.items():
-            (own := folder / name).mkdir()
-            call, pids, redis = await stack.enter_async_context(with_toolq(own, token, agents=AGENTS))
-            await checked(call)
-            await load(call, 1, IN_FLIGHT)
-            rounds[name] = partial(throughput_and_latency, call, IN_FLIGHT, pids, redis)
-        figures = await interleaved(rounds)
+    on_redis = partial(with_toolq, agents=AGENTS)
+    figures = await compare(folder, {"Redis": on_redis, "HTTP": partial(on_redis, token="token-of-bench")})
 
     def ratio(figure):
         return figures["HTTP"][figure] / figures["Redis"][figure]

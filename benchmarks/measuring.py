@@ -38,6 +38,21 @@ async def load(call, seconds, in_flight):
     return latencies, time.perf_counter() - started
 
 
+class Caller:
+    """Makes and times calls in this process, with `call(text) -> text`."""
+
+    pid = None
+
+    def __init__(self, call):
+        self.call = call
+
+    async def load(self, seconds, in_flight):
+        return await load(self.call, seconds, in_flight)
+
+    async def lone(self, calls):
+        return [await checked(self.call) for _ in range(calls)]
+
+
 def p99_ms(latencies):
     return quantiles(latencies, n=100, method="inclusive")[98] * 1000
 
@@ -81,20 +96,20 @@ def longest_command_ms(fleet):
     return slowest["duration"] / 1000, next(known, command.split()[0])
 
 
-async def throughput_and_latency(call, in_flight, pids, redis=None):
+async def throughput_and_latency(caller, in_flight, pids, redis=None):
     """One round: under load, and then alone. CPU is per call under load."""
 
     def trips():
         return redis.client.info("stats")["total_reads_processed"] if redis else 0
 
-    pids = {"caller": None, **pids}
+    pids = {"caller": caller.pid, **pids}
     before, trips_before = {name: cpu_seconds(pid) for name, pid in pids.items()}, trips()
-    latencies, elapsed = await load(call, SECONDS, in_flight)
+    latencies, elapsed = await caller.load(SECONDS, in_flight)
     cpu = {f"{name} CPU ms": (cpu_seconds(pid) - before[name]) / len(latencies) * 1000 for name, pid in pids.items()}
     loaded_trips = (trips() - trips_before) / len(latencies)
     await asyncio.sleep(0.5)
     trips_before = trips()
-    lone = [await checked(call) for _ in range(LONE_CALLS)]
+    lone = await caller.lone(LONE_CALLS)
     return {
         "calls/s": len(latencies) / elapsed,
         "loaded p99 ms": p99_ms(latencies),

@@ -4,7 +4,7 @@ from contextlib import AsyncExitStack
 from functools import partial
 
 from benchmarks.contenders import DURABLE, IN_FLIGHT, echo_entry
-from benchmarks.measuring import checked, interleaved, load, throughput_and_latency
+from benchmarks.measuring import Caller, checked, interleaved, load, throughput_and_latency
 from tests.support.harness import Fleet
 from tests.support.replicas import Replicated
 
@@ -27,7 +27,7 @@ async def run(folder):
             await checked(call := partial(echo, await stack.enter_async_context(fleet.async_client())))
             await load(call, 1, IN_FLIGHT)
             pids = {"worker": fleet.workers[0].pid, "Redis": redis.master.process.pid}
-            rounds[name] = partial(throughput_and_latency, call, IN_FLIGHT, pids)
+            rounds[name] = partial(throughput_and_latency, Caller(call), IN_FLIGHT, pids)
         _, unwaited, one, _ = (await interleaved(rounds, ROUNDS)).values()
     return [
         ("calls/s with the wait for one replica, over those without", one["calls/s"] / unwaited["calls/s"], ">=", 0.8),
