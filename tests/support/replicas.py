@@ -100,7 +100,8 @@ class Replicated(ServerGroup):
         count = len(self.nodes) - 1
 
         def is_acknowledged():
-            with self.master.client.pipeline(transaction=False) as commands:
+            # Sentinels may demote the node that was just found to be a master.
+            with suppress(redis.ReadOnlyError), self.master.client.pipeline(transaction=False) as commands:
                 return commands.set("mark", 1, px=1).wait(count, 100).execute()[1] == count
 
         until(is_acknowledged)
