@@ -152,6 +152,8 @@ def main(options, folder):
         print(f"Calls that were handed over: {callers.handed_over}")
         print(f"Scripts that completed, each with {len(STEPS_ON)} of those calls: {callers.scripts}")
         broken = check_ledger(callers.outcomes, runs) | {"scripts that failed": callers.failed_scripts}
+        if options.sentinel:
+            redis.wait_until_replicated()  # a master that was killed last is still loading its copy
         if not any(broken.values()):
             broken |= check_leftovers(redis, faults)
             broken["logs with a traceback"] = [each.log[-2000:] for each in fleet.processes if "Traceback" in each.log]
