@@ -7,7 +7,7 @@ import subprocess
 import sys
 import uuid
 from contextlib import AsyncExitStack, aclosing, asynccontextmanager, contextmanager
-from functools import partial
+from functools import cache, partial
 
 import msgspec
 import redis.asyncio
@@ -21,6 +21,7 @@ from toolq_broker.redis.address import Address
 from toolq_broker.redis.link import Link
 
 ECHO_SERVER = str(ROOT / "benchmarks/echo_server.py")
+ECHO_COMMAND = (sys.executable, ECHO_SERVER)
 IN_FLIGHT = 256
 # As the embedded Redis runs.
 DURABLE = ("--appendonly", "yes", "--appendfsync", "everysec")
@@ -56,6 +57,7 @@ def install(*packages):
     return home / "bin"
 
 
+@cache
 def install_node_peers():
     command = ["npm", "install", "--silent", "--ignore-scripts", "--no-package-lock"]
     subprocess.run(command, cwd=NODE_PEERS, env=os.environ | {"PATH": PATH_WITH_NODE}, check=True)

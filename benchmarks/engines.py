@@ -3,12 +3,11 @@
 import asyncio
 import os
 import subprocess
-import sys
 from contextlib import ExitStack, asynccontextmanager
 
 import msgspec
 
-from benchmarks.contenders import ECHO_SERVER, IN_FLIGHT, NODE_PEERS, install_node_peers
+from benchmarks.contenders import ECHO_COMMAND, IN_FLIGHT, NODE_PEERS, install_node_peers
 from benchmarks.http_load import HttpConnection, pooled
 from benchmarks.measuring import Caller
 from tests.support.harness import RedisServer, is_listening
@@ -17,7 +16,6 @@ from tests.support.processes import Process
 from tests.support.programs import NODE
 from tests.support.waiting import until
 
-UPSTREAM = (sys.executable, ECHO_SERVER)
 RESTATE_SETTINGS = """
 base-dir = "{folder}/data"
 bind-ip = "127.0.0.1"
@@ -60,7 +58,7 @@ async def with_bullmq(folder, redis_options):
     install_node_peers()
     with (
         RedisServer(folder, *redis_options) as redis,
-        node(folder, "bullmq_worker", redis.port, IN_FLIGHT, *UPSTREAM) as worker,
+        node(folder, "bullmq_worker", redis.port, IN_FLIGHT, *ECHO_COMMAND) as worker,
         node(folder, "bullmq_caller", redis.port, stdin=subprocess.PIPE, stdout=subprocess.PIPE) as caller,
     ):
         yield NodeCaller(caller), {"worker": worker.pid, "Redis": redis.process.pid}, redis
@@ -75,7 +73,7 @@ async def with_restate(folder):
     quiet = os.environ | {"RESTATE_LOGGING": "WARN"}
     with ExitStack() as stack:
         engine = stack.enter_context(Process([program, "--no-logo", "-c", settings], folder / "restate.log"))
-        service = stack.enter_context(node(folder, "restate_service", ports["service"], *UPSTREAM, env=quiet))
+        service = stack.enter_context(node(folder, "restate_service", ports["service"], *ECHO_COMMAND, env=quiet))
         until(lambda: all(map(is_listening, ports.values())))
         admin = await HttpConnection.open(ports["admin"], "/deployments")
         registered = await admin.post({"uri": f"http://127.0.0.1:{ports['service']}"})

@@ -1,7 +1,6 @@
 """`tools/call` over HTTP, on 64 connections and alone, beside proxies that promise nothing."""
 
 import itertools
-import sys
 from contextlib import ExitStack
 from functools import partial
 
@@ -10,7 +9,7 @@ import msgspec
 from benchmarks import chart
 from benchmarks.contenders import (
     DURABLE,
-    ECHO_SERVER,
+    ECHO_COMMAND,
     NO_LOG,
     NODE_PEERS,
     durable_fleet,
@@ -35,14 +34,13 @@ FAST_HTTP = ("uvloop", "httptools")  # as toolq has
 def peers():
     """Each one's command, given a port. All share one upstream process, log little and listen on loopback."""
     install_node_peers()
-    upstream = [sys.executable, ECHO_SERVER]
     npm = [NODE, NODE_PEERS / "node_modules/.bin/mcp-proxy", "--stateless", "--server", "stream", "--host", LOOPBACK]
     pypi = [install("mcp-proxy==0.13.*", *FAST_HTTP) / "mcp-proxy", "--stateless", "--log-level", "ERROR"]
     fastmcp = [install("fastmcp==4.2.*", *FAST_HTTP) / "python", ROOT / "benchmarks/fastmcp_proxy.py"]
     return {
-        "npm mcp-proxy": lambda port: [*npm, "--port", port, "--", *upstream],
-        "PyPI mcp-proxy": lambda port: [*pypi, "--port", port, *upstream],
-        "FastMCP's proxy": lambda port: [*fastmcp, port, *upstream],
+        "npm mcp-proxy": lambda port: [*npm, "--port", port, "--", *ECHO_COMMAND],
+        "PyPI mcp-proxy": lambda port: [*pypi, "--port", port, *ECHO_COMMAND],
+        "FastMCP's proxy": lambda port: [*fastmcp, port, *ECHO_COMMAND],
     }
 
 
