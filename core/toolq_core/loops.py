@@ -16,7 +16,19 @@ log = logging.getLogger("toolq")
 Arguments = TypeVarTuple("Arguments")
 
 _SHORTEST_PAUSE, _LONGEST_PAUSE = 0.1, 1.0
-_QUIET_SECONDS = 60.0
+
+
+class OnceAMinute:
+    """Keeps a line that is about a lasting trouble from filling the log."""
+
+    def __init__(self) -> None:
+        self._quiet_until = -math.inf
+
+    def is_due(self) -> bool:
+        """Returns True the first time, and then False for a minute."""
+        if is_due := time.monotonic() >= self._quiet_until:
+            self._quiet_until = time.monotonic() + 60
+        return is_due
 
 
 async def keep_running(activity: str, loop: Callable[[*Arguments], Awaitable[object]], *arguments: *Arguments) -> None:
@@ -25,7 +37,7 @@ async def keep_running(activity: str, loop: Callable[[*Arguments], Awaitable[obj
     `activity` opens the line in the log, as in "Renewing the lease failed". A loop gets one such line a minute at most.
     Whatever should end the process if it fails at startup has to run before this.
     """
-    pause, failures, logged_at = 0.0, 0, -math.inf
+    pause, failures, report = 0.0, 0, OnceAMinute()
     while True:
         started = time.monotonic()
         try:
@@ -33,9 +45,9 @@ async def keep_running(activity: str, loop: Callable[[*Arguments], Awaitable[obj
             return
         except Exception as error:
             failures += 1
-            if time.monotonic() - logged_at >= _QUIET_SECONDS:
+            if report.is_due():
                 _log_failure(activity, root_cause(error), failures)
-                failures, logged_at = 0, time.monotonic()
+                failures = 0
         ran_for_a_while = time.monotonic() - started > _LONGEST_PAUSE
         pause = min(2 * pause, _LONGEST_PAUSE) if pause and not ran_for_a_while else _SHORTEST_PAUSE
         await asyncio.sleep(pause)

@@ -20,6 +20,7 @@ from toolq_broker.redis.link import Link
 from toolq_broker.redis.subscriber import Subscriber
 from toolq_core.errors import BrokerUnavailable
 from toolq_core.fleet import Manifest
+from toolq_core.loops import OnceAMinute
 from toolq_core.ranking import LONGEST_QUERY, Similarities
 from toolq_core.recent import Recent
 from toolq_core.skill_catalog import SkillInfo
@@ -29,7 +30,6 @@ log = logging.getLogger("toolq.search")
 
 _WAIT_SECONDS = 1.0
 _REST_SECONDS = 5.0  # after a wait in vain, so that a stuck registry doesn't slow down every search
-_QUIET_SECONDS = 60.0
 _keys: Recent[list[str]] = Recent(2)  # of the tools and of the skills, by their lists' digests
 
 
@@ -70,7 +70,8 @@ class SimilarityMeter:
         self._waiting: dict[int, asyncio.Future[Measurement]] = {}
         self._listening: asyncio.Task[NoReturn] | None = None
         self._has_subscribed = asyncio.Event()
-        self._rests_until = self._quiet_until = 0.0
+        self._rests_until = 0.0
+        self._warning = OnceAMinute()
 
     async def measure(self, manifest: Manifest, query: str) -> Measurement:
         """Takes a second at most, and never raises: if there is no answer, the measurement is empty."""
@@ -83,8 +84,7 @@ class SimilarityMeter:
                     return measurement
         except (TimeoutError, BrokerUnavailable):
             self._rests_until = time.monotonic() + _REST_SECONDS
-        if time.monotonic() >= self._quiet_until:
-            self._quiet_until = time.monotonic() + _QUIET_SECONDS
+        if self._warning.is_due():
             log.warning("No registry answers for the embedding model, so search goes by words. See `toolq doctor`")
         return Measurement()
 

@@ -20,7 +20,7 @@ from toolq_config.loading import Config
 from toolq_config.search_settings import SearchSettings
 from toolq_core.errors import describe
 from toolq_core.fleet import SearchModel
-from toolq_core.loops import keep_running
+from toolq_core.loops import OnceAMinute, keep_running
 from toolq_core.skill_catalog import SkillInfo
 from toolq_core.text import one_line
 from toolq_core.tools import Tool
@@ -34,7 +34,6 @@ log = logging.getLogger("toolq.search")
 
 _RECHECK_SECONDS = 0.25
 _FIRST_RETRY_SECONDS, _LONGEST_RETRY_SECONDS = 2.0, 300.0
-_QUIET_SECONDS = 60.0
 _MOST_WAITING_QUERIES = 256
 _LONGEST_WAIT_SECONDS = 0.5  # half of what an asker waits
 # Gibberish is nearer to some tool than one would think, so a query with no word that the model knows needs more.
@@ -117,12 +116,11 @@ class SearchService:
                 await similarities.answer(self._link, query, lists, factor * self._settings.min_similarity)
 
         async def refuse() -> NoReturn:
-            quiet_until = 0.0
+            warning = OnceAMinute()
             while True:  # an empty answer, so that the search goes by words now, and not after its wait
                 await similarities.answer(self._link, await refused.get(), {}, 1)
-                if anyio.current_time() >= quiet_until:
+                if warning.is_due():
                     log.warning("Searches come faster than the embedding model answers, so some go by words")
-                    quiet_until = anyio.current_time() + _QUIET_SECONDS
 
         async with anyio.create_task_group() as tasks:
             tasks.start_soon(keep_running, "Embedding the tools and skills", self._keep_current, vectors)
