@@ -3,6 +3,7 @@
 import logging
 import secrets
 import socket
+from collections.abc import Callable
 from contextlib import suppress
 from importlib.metadata import version
 from typing import NoReturn
@@ -35,6 +36,7 @@ class Publisher:
         self.config = config
         self.wakeup = Wakeup()
         self.is_leading = False
+        self.on_lead_change: Callable[[], None] = lambda: None
         self.replicas: list[Replica] = []  # the workers' reports, as the leader last read them
         self.search_model: SearchModel | None = None
         self._link = link
@@ -70,6 +72,7 @@ class Publisher:
             if leading != self.is_leading:
                 log.info("This registry now publishes" if leading else "Another registry has taken over")
                 self.is_leading = leading
+                self.on_lead_change()
             if leading:
                 await self._publish()
             await anyio.sleep(_PACE_SECONDS)

@@ -20,6 +20,7 @@ from toolq_broker.redis.link import Link
 from toolq_config.webhook_settings import Webhook
 from toolq_core.errors import describe
 from toolq_core.proxies import ProxyTransport
+from toolq_core.retry_after import seconds_to_wait
 from toolq_core.text import one_line
 from toolq_core.wakeup import Wakeup
 from toolq_registry.webhooks.messages import Sites, body_of, headers_for
@@ -106,8 +107,8 @@ class WebhookSender:
             try:
                 with anyio.fail_after(_REQUEST_SECONDS):
                     async with http.stream("POST", self._webhook.url, content=body, headers=headers) as response:
-                        if (asked := response.headers.get("retry-after", "")).isdecimal():
-                            self._quiet_until = time.monotonic() + min(float(asked[:9]), _LONGEST_PAUSE)
+                        if asked := seconds_to_wait(response.headers):
+                            self._quiet_until = time.monotonic() + min(asked, _LONGEST_PAUSE)
                         return None if response.is_success else f"it answered HTTP {response.status_code}"
             except TimeoutError:
                 return f"it didn't answer within {_REQUEST_SECONDS} s"

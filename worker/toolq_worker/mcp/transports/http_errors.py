@@ -1,14 +1,13 @@
 """What an HTTP error means for a call: above all, whether its tool can have run."""
 
 import re
-import time
 from contextlib import suppress
-from email.utils import parsedate_to_datetime
 from typing import NamedTuple
 
 import httpx2
 
 from toolq_core.errors import RateLimited, ServerError, ServerUnavailable
+from toolq_core.retry_after import seconds_to_wait
 from toolq_worker.mcp.decoding import Message, TooManyValues, decode_message
 from toolq_worker.mcp.interface import Lost, Unsent
 from toolq_worker.mcp.jsonrpc import ErrorReply
@@ -59,7 +58,7 @@ class Refusal(NamedTuple):
     def as_error(self, *, is_connected: bool = False) -> Exception:
         """The error for a request that was refused for any other reason. Once connected, the URL isn't the cause."""
         status, sentence = self.status, _capitalized(self.cause)
-        wait = _retry_after(self.response)
+        wait = seconds_to_wait(self.response.headers)
         if status == 429 or (status == 503 and wait is not None):
             busy = RateLimited if status == 429 else ServerUnavailable
             return Unsent(self.cause, busy(f"{sentence}. Try again later.", retry_after=1 if wait is None else wait))
@@ -109,11 +108,3 @@ def _advice_on_credentials(response: httpx2.Response) -> str:
 
 def _capitalized(text: str) -> str:
     return text[0].upper() + text[1:]
-
-
-def _retry_after(response: httpx2.Response) -> float | None:
-    text = response.headers.get("retry-after", "").strip()
-    try:
-        return float(text[:9]) if text.isdigit() else max(0.0, parsedate_to_datetime(text).timestamp() - time.time())
-    except ValueError:
-        return None
