@@ -10,6 +10,7 @@ import msgspec
 from msgspec import UNSET, Meta, Raw, UnsetType
 
 from toolq_core.accounts import AccountInfo
+from toolq_core.backend import Json
 from toolq_core.calls import CallInfo, State, ToolSummary, as_uuid
 from toolq_core.errors import LoginRequired, ToolqError, error_class
 from toolq_core.names import LONGEST_NAME
@@ -27,7 +28,6 @@ MOST_IDS = 100_000  # in one batch
 MOST_FOUND_CALLS = 10_000
 MOST_HELD_CALLS = 1000  # on one page
 
-Json = dict[str, Any]
 Name = Annotated[str, Meta(min_length=1, max_length=LONGEST_NAME)]
 Seconds = Annotated[float, Meta(gt=0)]
 ApprovalStatus = Literal["held", "approved", "denied", "expired", "withdrawn"]

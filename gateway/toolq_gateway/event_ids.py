@@ -30,7 +30,7 @@ class OpenRequest(msgspec.Struct, array_like=True):
     id: str | int
     method: Literal["tools/call", "resources/read", "prompts/get", "completion/complete"]
     call_id: Annotated[str, msgspec.Meta(max_length=LONGEST_NAME)]
-    key_mark: str | None
+    key_proof: str | None
     progress_token: Any
     progress: float | None
     total: float | None
@@ -38,9 +38,9 @@ class OpenRequest(msgspec.Struct, array_like=True):
     @classmethod
     def of(cls, exchange: Exchange) -> Self:
         method: Any = exchange.method
-        mark = _key_mark(exchange.session, exchange.key_digest)
+        proof = _key_proof(exchange.session, exchange.key_digest)
         progress = (exchange.progress_token, exchange.progress, exchange.total)
-        return cls(exchange.id, method, exchange.accepted_id, mark, *progress)
+        return cls(exchange.id, method, exchange.accepted_id, proof, *progress)
 
 
 class EventId(msgspec.Struct, array_like=True):
@@ -69,10 +69,10 @@ async def find_call(fleet: Fleet, request: OpenRequest, caller: Identity, sessio
         record = await find_own(fleet, caller, request.call_id)
     if record is None or record.method != request.method:
         return None
-    # A keyed call passes to the last session that sent its key. The mark shows that this one has sent it too.
-    is_own = record.owner == session or (record.key and request.key_mark == _key_mark(session, record.key))
+    # A keyed call passes to the last session that sent its key. The proof shows that this one has sent it too.
+    is_own = record.owner == session or (record.key and request.key_proof == _key_proof(session, record.key))
     return record if is_own else None
 
 
-def _key_mark(session: str | None, key_digest: str | None) -> str | None:
+def _key_proof(session: str | None, key_digest: str | None) -> str | None:
     return key_digest and hashlib.sha256(f"{session} {key_digest}".encode()).hexdigest()[:16]

@@ -16,7 +16,7 @@ _POLL_SECONDS = 0.1
 _NOTICES_AT_ONCE = 200
 
 
-class Notification(NamedTuple):
+class Notice(NamedTuple):
     id: str  # the same each time that it is read
     type: str
     time: float
@@ -29,7 +29,7 @@ async def end_of_log(link: Link) -> str:
     return await logs.end_of(link, link.keys.notices)
 
 
-async def follow(link: Link, after: str) -> AsyncGenerator[Notification, None]:
+async def follow(link: Link, after: str) -> AsyncGenerator[Notice, None]:
     """Each partition is read by itself, so a shard that is down holds up only its own notices."""
     positions, asked = logs.positions_in(after), dict[Link, asyncio.Future[list[streams.Entry]]]()
     try:
@@ -42,7 +42,7 @@ async def follow(link: Link, after: str) -> AsyncGenerator[Notification, None]:
             for each in [each for each, page in asked.items() if page.done()]:
                 for entry in asked.pop(each).result():
                     previous, positions[each.partition] = positions[each.partition], entry.id
-                    yield _as_notification(entry, previous, logs.as_cursor(positions))
+                    yield _as_notice(entry, previous, logs.as_cursor(positions))
     finally:
         for page in asked.values():
             page.cancel()
@@ -54,10 +54,10 @@ async def _read_page(link: Link, after: str) -> list[streams.Entry]:
     return []
 
 
-def _as_notification(entry: streams.Entry, previous: str, cursor: str) -> Notification:
+def _as_notice(entry: streams.Entry, previous: str, cursor: str) -> Notice:
     is_counted = not previous.endswith("-0")  # or it is only a moment
     missed = streams.position(entry.id)[1] - streams.position(previous)[1] - 1 if is_counted else 0
     # Two partitions may give their entries one id, but never for the same subject.
     name = hashlib.sha256(f"{entry.id} {sorted(entry.fields.items())}".encode()).hexdigest()[:32]
     fields = {field: value for field, value in entry.fields.items() if field != "type"}
-    return Notification(name, entry.fields["type"], entry.time, fields, cursor, max(0, missed))
+    return Notice(name, entry.fields["type"], entry.time, fields, cursor, max(0, missed))

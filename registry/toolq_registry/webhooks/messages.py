@@ -11,7 +11,7 @@ from urllib.parse import quote
 
 import msgspec
 
-from toolq_broker.notices.reading import Notification
+from toolq_broker.notices.reading import Notice
 from toolq_config.fleet_settings import FleetSettings
 from toolq_config.webhook_settings import Webhook
 from toolq_core.network import gateway_root
@@ -42,7 +42,7 @@ class Sites(NamedTuple):
             gateway = None  # nobody could sign in to its page
         return cls(flower and flower.rstrip("/"), gateway and gateway_root(gateway))
 
-    def links_for(self, notice: Notification) -> dict[str, str]:
+    def links_for(self, notice: Notice) -> dict[str, str]:
         call = quote(notice.fields.get("callId", ""), safe="")
         links = {"url": f"{self.flower}/fleet" + (f"/calls/{call}" if call else "")} if self.flower else {}
         if self.gateway and notice.type == "call_held":
@@ -50,7 +50,7 @@ class Sites(NamedTuple):
         return links
 
 
-def body_of(notice: Notification, webhook: Webhook, sites: Sites) -> bytes:
+def body_of(notice: Notice, webhook: Webhook, sites: Sites) -> bytes:
     text, links = _sentence(notice), sites.links_for(notice)
     if webhook.format == "slack":
         return msgspec.json.encode(_for_slack(text, links))
@@ -59,7 +59,7 @@ def body_of(notice: Notification, webhook: Webhook, sites: Sites) -> bytes:
     return msgspec.json.encode({"type": notice.type, "timestamp": timestamp, "data": data}, order="sorted")
 
 
-def headers_for(notice: Notification, webhook: Webhook, body: bytes) -> dict[str, str]:
+def headers_for(notice: Notice, webhook: Webhook, body: bytes) -> dict[str, str]:
     """Each attempt has its own time and signature, since a receiver refuses an old one as a replay."""
     message_id, now = f"msg_{notice.id}", str(int(time.time()))
     headers = {"content-type": "application/json", "webhook-id": message_id, "webhook-timestamp": now}
@@ -69,7 +69,7 @@ def headers_for(notice: Notification, webhook: Webhook, body: bytes) -> dict[str
     return headers
 
 
-def _sentence(notice: Notification) -> str:
+def _sentence(notice: Notice) -> str:
     fields = {"message": "the cause is unknown.", "reason": ""} | notice.fields
     agent, user = fields.get("agent", "a caller with no name"), fields.get("user")
     names = {"caller": f"{agent} for {user}" if user else agent, "owner": user or "the fleet"}

@@ -15,7 +15,7 @@ from msgspec.structs import replace
 
 from toolq_broker.notices import reading
 from toolq_broker.notices.progress import WebhookProgress
-from toolq_broker.notices.reading import Notification
+from toolq_broker.notices.reading import Notice
 from toolq_broker.redis.link import Link
 from toolq_config.webhook_settings import Webhook
 from toolq_core.errors import describe
@@ -38,7 +38,7 @@ _SAVE_EVERY_SECONDS = 0.1
 
 @dataclass(eq=False)
 class _OpenNotice:
-    notice: Notification
+    notice: Notice
     after: str  # the cursor from which it is read again
     error: str | None = None
 
@@ -98,7 +98,7 @@ class WebhookSender:
         self._room.release()
         self._changed.set()
 
-    async def _post(self, http: httpx2.AsyncClient, notice: Notification) -> str | None:
+    async def _post(self, http: httpx2.AsyncClient, notice: Notice) -> str | None:
         """Returns why it failed. It follows no redirect, and reads no body."""
         body = body_of(notice, self._webhook, self._sites)
         async with self._requests:

@@ -14,11 +14,11 @@ import msgspec
 from toolq_broker.calls.record import encode_summary
 from toolq_broker.catalog.reports import ToolList
 from toolq_config.launch import Launch
-from toolq_config.server_settings import Validation
 from toolq_config.tool_settings import ToolSettings, mismatches, renamed_tools
 from toolq_core import risk
 from toolq_core.apps import app_uri, is_visible_to
 from toolq_core.errors import ServerError, TooLarge
+from toolq_core.fleet import ValidationMode
 from toolq_core.limits import Limits
 from toolq_core.names import public_name
 from toolq_core.schemas.reading import types_of
@@ -34,7 +34,7 @@ _DEFINITION_LIMITS = Limits(nesting=100, result_bytes=2**40)
 
 
 class ToolEntry:
-    def __init__(self, tool: Tool, timeout_ms: float, validation: Validation = "off") -> None:
+    def __init__(self, tool: Tool, timeout_ms: float, validation: ValidationMode = "off") -> None:
         self.check = ArgumentCheck(tool, validation)
         self.tool = tool
         self.timeout_ms = timeout_ms

@@ -22,8 +22,8 @@ FAILURES = (Unsent, Lost, ToolqError)
 INITIALIZED = "notifications/initialized"
 
 _HEADERS = {"accept": "application/json, text/event-stream", "content-type": "application/json"}
-_NOTICES_AT_ONCE = 8
-_NOTICE_SECONDS = 30.0
+_ONE_WAYS_AT_ONCE = 8
+_ONE_WAY_SECONDS = 30.0
 _CHECK_SECONDS = 10.0
 _OUTAGE_PAUSE_SECONDS = 0.5
 
@@ -32,8 +32,8 @@ class _Params(msgspec.Struct, rename="camel"):
     request_id: int | None = None
 
 
-class Notice(msgspec.Struct):
-    """As much as a transport needs to know about an answer or a notification that it sends."""
+class OneWay(msgspec.Struct):
+    """A message that gets no reply, which is an answer or a notification. This is all that a transport reads of it."""
 
     method: str | None = None
     params: _Params = msgspec.field(default_factory=_Params)
@@ -57,7 +57,7 @@ class PostingTransport(ABC):
         self._endpoint = client.url
         self._session_headers: dict[str, str] = {}
         self._requests: dict[int, anyio.CancelScope] = {}  # those whose POST is under way
-        self._notice_slots = asyncio.Semaphore(_NOTICES_AT_ONCE)
+        self._one_way_slots = asyncio.Semaphore(_ONE_WAYS_AT_ONCE)
         self._is_initialized = False
         self._initializing: asyncio.Event | None = None
         self._checks = itertools.count(1)
@@ -68,16 +68,16 @@ class PostingTransport(ABC):
             scope = self._requests[request_id] = anyio.CancelScope()
             self._tasks.start_soon(self._send_request, message, request_id, headers, scope)
             return
-        notice = msgspec.json.decode(message, type=Notice)
-        if notice.method == INITIALIZED:
+        one_way = msgspec.json.decode(message, type=OneWay)
+        if one_way.method == INITIALIZED:
             self._is_initialized, self._initializing = True, asyncio.Event()
             for scope in self._requests.values():  # a `server/discover` that the server ignores
                 scope.cancel()
-        elif notice.cancelled_request in self._requests:
-            self._requests[notice.cancelled_request].cancel()  # a server needn't answer it, so free its socket
-        if self._is_posted(notice):
+        elif one_way.cancelled_request in self._requests:
+            self._requests[one_way.cancelled_request].cancel()  # a server needn't answer it, so free its socket
+        if self._is_posted(one_way):
             self._pace.queued(message)
-            self._tasks.start_soon(self._send_notice, message, notice, headers)
+            self._tasks.start_soon(self._send_one_way, message, one_way, headers)
 
     @property
     @abstractmethod
@@ -88,7 +88,7 @@ class PostingTransport(ABC):
     async def _request(self, message: bytes, request_id: int, headers: Mapping[str, str]) -> None:
         """Posts a request, and reads as much of its answer as comes in the response."""
 
-    def _is_posted(self, notice: Notice) -> bool:
+    def _is_posted(self, one_way: OneWay) -> bool:
         return True
 
     def _on_initialized(self) -> None:  # noqa: B027
@@ -109,16 +109,16 @@ class PostingTransport(ABC):
         finally:
             del self._requests[request_id]
 
-    async def _send_notice(self, message: bytes, notice: Notice, headers: Mapping[str, str]) -> None:
+    async def _send_one_way(self, message: bytes, one_way: OneWay, headers: Mapping[str, str]) -> None:
         try:
-            with anyio.move_on_after(_NOTICE_SECONDS):
-                async with self._notice_slots:
+            with anyio.move_on_after(_ONE_WAY_SECONDS):
+                async with self._one_way_slots:
                     await self._post(message, headers)
         except FAILURES as error:
             await self._end_if_unreachable(error)
         finally:
             self._pace.sent(message)
-        if notice.method == INITIALIZED and self._initializing:
+        if one_way.method == INITIALIZED and self._initializing:
             self._initializing.set()
             self._initializing = None
             self._on_initialized()

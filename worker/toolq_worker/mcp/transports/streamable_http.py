@@ -16,7 +16,7 @@ from toolq_worker.mcp.oauth.bearer import Bearer
 from toolq_worker.mcp.transports.event_stream import EventStream, deliver, is_event_stream
 from toolq_worker.mcp.transports.http import HttpClient, read_body
 from toolq_worker.mcp.transports.http_errors import Refusal, error_reply
-from toolq_worker.mcp.transports.posting import FAILURES, Notice, PostingTransport
+from toolq_worker.mcp.transports.posting import FAILURES, OneWay, PostingTransport
 from toolq_worker.process.warden import Warden
 
 _SESSION_HEADER = "mcp-session-id"
@@ -41,9 +41,9 @@ class _StreamableHttp(PostingTransport):
     def _has_session(self) -> bool:
         return bool(self._session_headers) or _SESSION_HEADER in self._client.headers
 
-    def _is_posted(self, notice: Notice) -> bool:
+    def _is_posted(self, one_way: OneWay) -> bool:
         # In the 2026 revision, which has no `initialize`, closing a request's response is what cancels it.
-        return self._is_initialized or not notice.cancelled_request
+        return self._is_initialized or not one_way.cancelled_request
 
     def _on_initialized(self) -> None:
         if self._has_session:
