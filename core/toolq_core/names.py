@@ -78,6 +78,11 @@ def operator_name(given: str | None = None) -> str:
     return f"{user}@{socket.gethostname()}"
 
 
+def agent_as_actor(agent: str | None) -> str:
+    """The name under which the audit trail has what an agent did, where an operator's name would stand."""
+    return f"agent {agent}" if agent else "a caller with no name"
+
+
 def process_name() -> str:
     """Tells an operator which process this is."""
     return f"{os.getpid()}@{socket.gethostname()}"

@@ -14,7 +14,7 @@ from toolq_broker.redis.link import Link
 from toolq_core.accounts import AccountInfo
 from toolq_core.errors import Denied, InvalidArguments, UsageError
 from toolq_core.fleet import UserNeeds
-from toolq_core.names import checked_name, suggest
+from toolq_core.names import agent_as_actor, checked_name, suggest
 
 
 class RedisAccounts:
@@ -31,7 +31,7 @@ class RedisAccounts:
 
     async def disconnect(self, agent: str | None, server: str, user: str | None) -> bool:
         user, needs = named_user(user), await self.needs(agent, server)
-        by = f"agent {agent}" if agent else "a caller with no name"
+        by = agent_as_actor(agent)
         with _needing_the_key():
             had_login = needs.login and await logins.log_out(self._vault, server, user, by=by)
         return any([had_login, *[await remove_secret(self._vault, name, user, by=by) for name in needs.secrets]])

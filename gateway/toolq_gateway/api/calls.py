@@ -14,7 +14,7 @@ from toolq_core.api import CallStatus, Error, NewCall
 from toolq_core.calls import CallContext, CallFilter, CallOptions, CallRequest, State, unknown_call
 from toolq_core.errors import BrokerUnavailable, InvalidArguments, ToolqError, UnknownCall
 from toolq_core.forecast import Forecast
-from toolq_core.names import checked_name
+from toolq_core.names import agent_as_actor, checked_name
 from toolq_core.results import Result
 from toolq_core.wakeup import Wakeup
 from toolq_gateway.access import trace_context
@@ -108,8 +108,7 @@ async def make_call(request: ApiRequest, query: WaitQuery, call: NewCall) -> Cal
     A status of 200 means that the call was accepted. The headers Idempotency-Key and Toolq-Session may stand in for
     `key` and `session`.
     """
-    call.key = _one_of("key", call.key, request.headers.get("idempotency-key"))
-    call.session = _one_of("session", call.session, request.headers.get(TOOL_SESSION_HEADER))
+    _add_header_options(call, request.headers)
     with closing(_OneCall()) as watcher:
         made = as_call_request(call, request.agent, request.headers)
         request.waits.call(request.identity, made, watcher, 0, waits=True)
@@ -129,8 +128,7 @@ async def make_call(request: ApiRequest, query: WaitQuery, call: NewCall) -> Cal
 @routes.add("POST /v1/dry-runs", Forecast, body=NewCall)
 async def dry_run(request: ApiRequest, _: Parameters, call: NewCall) -> Forecast:
     """Says whether this call would run, be held or be refused. It makes no call, and runs no hook."""
-    call.key = _one_of("key", call.key, request.headers.get("idempotency-key"))
-    call.session = _one_of("session", call.session, request.headers.get(TOOL_SESSION_HEADER))
+    _add_header_options(call, request.headers)
     call.user = (await with_user(request.fleet, request.identity, call.user, "POST /v1/dry-runs")).user
     asked = as_call_request(call, request.agent, request.headers)
     return await request.reply.during(request.fleet.dry_run(asked, shows_fixed=False))
@@ -183,7 +181,8 @@ async def get_late_result(request: ApiRequest, query: CallQuery) -> CallStatus:
 @routes.add("POST /v1/calls/{id}/cancel", CallStatus, query=CancelQuery)
 async def cancel_call(request: ApiRequest, query: CancelQuery) -> CallStatus:
     """Cancels a call, and gives it without its result. One that has ended in another way stays as it is."""
-    if not await cancel_own(request.fleet, request.identity, query.id, _actor(request) if query.audit else None):
+    by = agent_as_actor(request.agent) if query.audit else None
+    if not await cancel_own(request.fleet, request.identity, query.id, by):
         raise unknown_call(query.id)
     return await _status(request, query.id, None, with_result=False)
 
@@ -192,7 +191,8 @@ async def cancel_call(request: ApiRequest, query: CancelQuery) -> CallStatus:
 async def retry_call(request: ApiRequest, query: CallQuery) -> CallStatus:
     """Makes a call that ended without a result again, and gives the new call. Asking again gives the same one."""
     await own_call(request.fleet, request.identity, query.id)
-    return await _status(request, await request.fleet.retry(query.id, _actor(request)), None, with_result=False)
+    new_call = await request.fleet.retry(query.id, agent_as_actor(request.agent))
+    return await _status(request, new_call, None, with_result=False)
 
 
 @routes.add("POST /v1/calls/{id}/answers", api.Applied, query=CallQuery, body=api.Answers)
@@ -236,12 +236,12 @@ async def _status(
     return status
 
 
+def _add_header_options(call: NewCall, headers: Mapping[str, str]) -> None:
+    call.key = _one_of("key", call.key, headers.get("idempotency-key"))
+    call.session = _one_of("session", call.session, headers.get(TOOL_SESSION_HEADER))
+
+
 def _one_of(name: str, in_body: str | None, in_header: str | None) -> str | None:
     if None not in (in_body, in_header) and in_body != in_header:
         raise InvalidArguments(f"The body and the header give different values for `{name}`.")
     return in_header if in_body is None else in_body
-
-
-def _actor(request: ApiRequest) -> str:
-    """The name for the audit trail. It is the token's agent, since a name that the caller gave would prove nothing."""
-    return f"agent {request.agent}" if request.agent else "a caller with no name"

@@ -13,6 +13,7 @@ from toolq_broker.credentials.vault import SECRET, VaultEntry
 from toolq_broker.mcp_clients import changes
 from toolq_core.errors import BrokerUnavailable, InvalidArguments, Overloaded, ServerUnavailable, ToolqError
 from toolq_core.fleet import UserNeeds
+from toolq_core.names import agent_as_actor
 from toolq_gateway.connect import pages
 from toolq_gateway.connect.browser import Browser
 from toolq_gateway.connect.layout import FORM_TOKEN, DeadEnd, Form, Page, redirect
@@ -107,7 +108,7 @@ class ConnectFlow:
 
     @property
     def _actor(self) -> str:
-        asker = f"agent {self._link.agent}" if self._link.agent else "a caller with no name"
+        asker = agent_as_actor(self._link.agent)
         return f"user {self._link.user}" if self._sign_in else f"a connect link of {asker}"
 
     async def _open(self, *, is_new_page: bool = False) -> Visit | None:
