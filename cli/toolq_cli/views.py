@@ -11,6 +11,7 @@ from toolq_broker.operate.status import NO_WORKER, FleetStatus, ServerStatus
 from toolq_cli.output import STYLE_OF_WORD, clock, table
 from toolq_core.events import Event
 from toolq_core.fleet import ServerState
+from toolq_core.names import first_few
 from toolq_core.results import TOOL_ERROR
 from toolq_core.text import one_line
 
@@ -78,7 +79,7 @@ def _notes_on_server(server: ServerStatus) -> list[str]:
     if server.paused:
         notes.append(f"it is paused, until `toolq resume {server.name}`")
     if server.withheld:
-        notes.append(f"withheld until `toolq accept {server.name}`: {', '.join(server.withheld[:10])}")
+        notes.append(f"withheld until `toolq accept {server.name}`: {first_few(server.withheld, 10)}")
     down = [replica for replica in server.replicas if not replica.state.is_ready]
     for replica in down:
         retry = f", next retry in {max(0, replica.next_retry - time.time()):.0f} s" if replica.next_retry else ""

@@ -4,6 +4,8 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
+from toolq_core.names import first_few
+
 
 def is_claude_code(document: dict[str, Any], path: Path) -> bool:
     return path.name == ".claude.json" or any("mcpServers" in project for project in _projects(document).values())
@@ -16,7 +18,7 @@ def for_this_folder(document: dict[str, Any], path: Path, warn: Callable[[str], 
     project = projects.get(folder, {})
     shared, own = (_servers(each) for each in (document, project))
     if not shared and not own and (others := [name for name, each in projects.items() if _servers(each)]):
-        warn(f"{path} has no servers for {folder}. Run toolq in a folder that has some: {', '.join(others[:5])}")
+        warn(f"{path} has no servers for {folder}. Run toolq in a folder that has some: {first_few(others, 5)}")
     # Claude Code starts a project's servers in the project's folder.
     own = {
         name: {"cwd": folder} | each if isinstance(each, dict) and "command" in each else each

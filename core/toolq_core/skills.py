@@ -10,6 +10,7 @@ from typing import Any, Self
 
 from toolq_core.errors import InvalidArguments, TooLarge
 from toolq_core.limits import Limits
+from toolq_core.names import first_few
 
 MANIFEST = "SKILL.md"
 
@@ -144,7 +145,7 @@ def shared_names(places: Iterable[tuple[str, str]]) -> dict[str, list[str]]:
 
 def refuse_shared_names(places: Iterable[tuple[str, str]]) -> None:
     for name, found in shared_names(places).items():
-        listed = ", ".join(found[:5])
+        listed = first_few(found, 5)
         raise InvalidArguments(f"{len(found)} of these skills are named {name}: {listed}. Rename all but one.")
 
 

@@ -9,6 +9,7 @@ from toolq_broker.catalog import manifests
 from toolq_broker.catalog.pins import read_pins, set_pin
 from toolq_broker.redis.link import Link
 from toolq_core.fleet import Listing
+from toolq_core.names import first_few
 from toolq_core.policy import by_remote_name, is_withheld
 
 log = logging.getLogger("toolq.registry")
@@ -50,5 +51,5 @@ class Pins:
             withheld = tuple(name for name, tool in offered.items() if is_withheld(tool, accepted))
             self._compared[server] = (pin, digest, withheld)
             if withheld:
-                log.warning("%s: new or changed tools wait for `toolq accept`: %s", server, ", ".join(withheld[:10]))
+                log.warning("%s: new or changed tools wait for `toolq accept`: %s", server, first_few(withheld, 10))
         return True

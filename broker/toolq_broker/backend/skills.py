@@ -21,7 +21,7 @@ from toolq_core.arguments import encode_arguments
 from toolq_core.backend import Json
 from toolq_core.computing import compute
 from toolq_core.errors import InvalidArguments, UnknownSkill
-from toolq_core.names import checked_name
+from toolq_core.names import checked_name, first_few
 from toolq_core.results import text_block
 from toolq_core.skill_catalog import SkillInfo, SkillSnapshot
 from toolq_core.skill_folders import read_tree
@@ -67,7 +67,7 @@ class RedisSkills:
         path = path.removeprefix("./")
         package, contents = await self._load(agent, name, path.__eq__, for_model=for_model)
         if not contents:
-            known = ", ".join(list(package.files)[:50])
+            known = first_few(list(package.files), 50)
             raise InvalidArguments(f"The skill {name} has no file {path[:200]!r}. It has: {known}.")
         return contents[path]
 

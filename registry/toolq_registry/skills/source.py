@@ -11,6 +11,7 @@ from toolq_broker.catalog import skills as stored
 from toolq_broker.redis.link import Link
 from toolq_core.errors import describe
 from toolq_core.limits import Limits
+from toolq_core.names import first_few
 from toolq_core.skill_catalog import SkillInfo, SkillProvider, SkillRef
 from toolq_core.skills import Skill, shared_names
 from toolq_core.text import one_line
@@ -111,7 +112,7 @@ def _warn_of_shared_names(listed: list[tuple[str, SkillInfo]]) -> list[SkillInfo
     def warned(info: SkillInfo) -> SkillInfo:
         if not (places := shared.get(f"{info.scope} {info.rank} {info.name}")):
             return info
-        warning = f"{len(places)} skills in {info.source} have this name, and only one is used: {', '.join(places[:5])}"
-        return replace(info, warnings=(*info.warnings, one_line(warning)))
+        warning = f"{len(places)} skills in {info.source} have this name, and only one is used: "
+        return replace(info, warnings=(*info.warnings, one_line(warning + first_few(places, 5))))
 
     return [warned(info) for _, info in listed]
