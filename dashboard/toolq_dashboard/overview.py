@@ -90,7 +90,7 @@ class FleetReader:
             "hasRegistry": status.registry,
             "workers": len(status.workers),
             "servers": len(status.servers),
-            "up": sum(map(_is_up, status.servers)),
+            "up": sum(server.is_up for server in status.servers),
             "queued": sum(server.queued for server in status.servers),
             "running": sum(worker.running for worker in status.workers),
             "waiting": status.waiting,
@@ -101,7 +101,7 @@ class FleetReader:
 
     async def _servers(self, status: FleetStatus, query: Query, now: int) -> Json:
         found = [server for server in status.servers if query.servers.finds(server.name, server.state)]
-        found.sort(key=lambda server: (_is_up(server), not self._is_troubled(server, now), not server.paused))
+        found.sort(key=lambda server: (server.is_up, not self._is_troubled(server, now), not server.paused))
         page = query.servers.page_of(found)
         details = (self._server(each, now, each.name == query.all_failures_of) for each in page["items"])
         return page | {"items": await asyncio.gather(*details), "all": len(status.servers)}
@@ -109,7 +109,7 @@ class FleetReader:
     def _is_troubled(self, server: ServerStatus, now: int) -> bool:
         is_partly_down = not all(replica.state.is_ready for replica in server.replicas)
         has_recent_faults = now - self._trends[server.name].latest.faulted_at < _RECENT_SECONDS
-        return not _is_up(server) or is_partly_down or has_recent_faults
+        return not server.is_up or is_partly_down or has_recent_faults
 
     async def _server(self, server: ServerStatus, now: int, with_all_failures: bool) -> Json:
         trend = self._trends[server.name]
@@ -121,7 +121,7 @@ class FleetReader:
         return {
             "name": server.name,
             "state": server.state,
-            "isUp": _is_up(server),
+            "isUp": server.is_up,
             "isTroubled": self._is_troubled(server, now),
             "isPaused": server.paused,
             "withheld": len(server.withheld),
@@ -146,10 +146,6 @@ class FleetReader:
 def _warnings(status: FleetStatus) -> list[str]:
     damage = (f"Damage was found in {each.subject}: {each.reason}" for each in status.damage[-3:])
     return [*status.warnings(), *damage]
-
-
-def _is_up(server: ServerStatus) -> bool:
-    return any(replica.state.is_ready for replica in server.replicas)
 
 
 def _describe(replica: Replica) -> Json:

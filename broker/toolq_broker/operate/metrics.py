@@ -24,12 +24,8 @@ from toolq_core.fleet import ServerState
 CONTENT_TYPE = "text/plain; version=0.0.4; charset=utf-8"
 
 
-def _can_run(server: ServerStatus) -> bool:
-    return server.state != UNREACHABLE and any(replica.state.is_ready for replica in server.replicas)
-
-
 _SERVER_GAUGES: dict[str, tuple[str, Callable[[ServerStatus], float]]] = {
-    "server_up": ("1 if a worker can run its calls", _can_run),
+    "server_up": ("1 if a worker can run its calls", lambda each: each.is_up),
     "server_paused": ("1 while it is paused", lambda each: each.paused),
     "backlog": ("Calls that wait for a worker", lambda each: each.queued),
     "oldest_wait_seconds": ("The age of the call that has waited longest", lambda each: each.oldest_wait_ms / 1000),

@@ -50,6 +50,11 @@ class ServerStatus(msgspec.Struct, rename="camel"):
     partition: int | None = None  # on a Cluster, with the master that has it
     node: str | None = None
 
+    @property
+    def is_up(self) -> bool:
+        """Whether a worker can run its calls."""
+        return self.state != UNREACHABLE and any(replica.state.is_ready for replica in self.replicas)
+
 
 class WorkerStatus(msgspec.Struct, rename="camel"):
     name: str
