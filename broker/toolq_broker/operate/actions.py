@@ -4,7 +4,7 @@ The script that carries an action out also audits it, under the operator's name 
 too, so the checks for those are the backend's.
 """
 
-from collections.abc import Iterator
+from collections.abc import Awaitable, Callable, Iterator
 from contextlib import contextmanager, suppress
 from typing import Literal, NamedTuple
 
@@ -101,13 +101,11 @@ class Retry(Action):
     despite_late_result: bool = False
 
     async def _carry_out(self, backend: RedisBackend, by: str) -> Receipt:
-        info = await backend.info(self.id)
-        if info.same_as:  # a Celery message that repeated a key
-            info = await backend.info(info.same_as)
+        info = await call_to_retry(self.id, backend.info)
         if info.retried_as:
             return Receipt(f"It had been retried already, as call {info.retried_as}.", new_call=info.retried_as)
-        if info.has_late_result and not self.despite_late_result:
-            raise ToolqError(f"It wasn't retried. {late_result_warning(info.id)}")
+        if (warning := late_result_warning(info)) and not self.despite_late_result:
+            raise ToolqError(f"It wasn't retried. {warning}")
         new_call = await backend.retry(self.id, by)
         return Receipt(f"Retried as call {new_call}.", new_call=new_call)
 
@@ -212,8 +210,17 @@ def parse(document: bytes) -> Action:
     return action
 
 
-def late_result_warning(call_id: str) -> str:
-    return f"The tool of call {call_id} did run: its worker came back with the result. A retry runs it a second time."
+async def call_to_retry(call_id: str, read_info: Callable[[str], Awaitable[CallInfo]]) -> CallInfo:
+    """For a Celery message that repeated a key, it is the call that has the key."""
+    info = await read_info(call_id)
+    return await read_info(info.same_as) if info.same_as else info
+
+
+def late_result_warning(info: CallInfo) -> str | None:
+    """What an operator must hear before a retry, if that would repeat a tool which is known to have run."""
+    if not info.has_late_result or info.retried_as:
+        return None
+    return f"The tool of call {info.id} did run: its worker came back with the result. A retry runs it a second time."
 
 
 def describe_cancelling(call_id: str, state: State | None) -> str:

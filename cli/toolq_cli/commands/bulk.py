@@ -7,7 +7,7 @@ from typing import Annotated
 import typer
 
 from toolq import AsyncCall, CallInfo, State, ToolqError
-from toolq_broker.operate.actions import late_result_warning
+from toolq_broker.operate.actions import call_to_retry, late_result_warning
 from toolq_cli import options
 from toolq_cli.output import clock, complain, confirm_on_a_terminal, print_json, print_table, remark_on, say
 from toolq_cli.target import AgentTarget, with_target
@@ -92,11 +92,10 @@ async def retry(
     chosen = [each.id for each in sorted(found, key=_oldest_first) if _awaits_retry(each, state)]
 
     async def check_and_retry(one: AsyncCall) -> AsyncCall:
-        if (info := await one.info()).same_as:  # a Celery message that repeated a key
-            info = await target.client().get(info.same_as).info()
-        if info.has_late_result and not info.retried_as:
+        info = await call_to_retry(one.id, lambda each: target.client().get(each).info())
+        if warning := late_result_warning(info):
             late = await target.client().get(info.id).late_result()
-            say(f"toolq: {late_result_warning(info.id)} The result:\n{late.text if late else ''}")
+            say(f"toolq: {warning} The result:\n{late.text if late else ''}")
             if not (force or dry_run or (call_id and confirm_on_a_terminal("Run it a second time?"))):
                 raise ToolqError(f"Call {one.id} wasn't retried. Run `toolq dismiss {one.id}`, or add --force.")
         return one if dry_run else await one.retry()
