@@ -19,7 +19,6 @@ from toolq_broker.redis.link import Link
 from toolq_broker.storage.retained import decode_entries
 from toolq_core.calls import TOOLS_CALL, State
 from toolq_core.limits import QueueLimits
-from toolq_core.names import SCRIPTS_SERVER
 
 _AT_ONCE = 250
 _SMALL_BYTES = 8192
@@ -183,9 +182,8 @@ def _as_saved(
         call.fingerprint = fingerprint(record) if record.key else None
         if record.checkpoints:  # the old fleet may have made later steps, which the backup lacks
             fields["state"] = State.RUNNING
-        elif record.state is State.RUNNING:
-            call.is_repeatable = "repeatable" in fields and record.server != SCRIPTS_SERVER
-        elif not record.session:
+        elif not record.session and (record.state is not State.RUNNING or "repeatable" in fields):
+            # A claim's word isn't enough. It also marks a call that can only go on from a checkpoint.
             call.is_repeatable = record.method != TOOLS_CALL or old.is_repeatable(record.tool)
     for name in _LEFT_BEHIND:
         fields.pop(name, None)
