@@ -38,6 +38,10 @@ class Target:
         if self.data_dir is not None:
             os.environ["TOOLQ_DATA_DIR"] = str(self.data_dir)
 
+    def namespace_or(self, default: str) -> str:
+        """For a local stack that isn't running, and so has no address."""
+        return os.environ.get("TOOLQ_NAMESPACE", default) if self.namespace is None else self.namespace
+
     @property
     def address(self) -> Address:
         url = self.redis or os.environ.get("TOOLQ_REDIS_URL") or None
@@ -72,8 +76,7 @@ class Target:
         except BrokerUnavailable:  # the local stack is stopped
             if not (folder := DataFolder(self.data_dir)).history.exists():
                 raise
-            given = os.environ.get("TOOLQ_NAMESPACE") if self.namespace is None else self.namespace
-            namespace = folder.read().namespace if given is None else given
+            namespace = self.namespace_or(folder.read().namespace)
             return HistoryReader(None, self.history_url or HistoryUrl.of_file(folder.history), namespace)
 
     async def whole_id(self, id_or_prefix: str, *, to_act: bool) -> str:

@@ -1,6 +1,5 @@
 """The Redis of a stack that isn't running, started alone for a backup or a restore."""
 
-import os
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager, suppress
 
@@ -30,7 +29,6 @@ async def address_of(target: Target, *, may_be_new: bool) -> AsyncIterator[Addre
         return
     folder.occupy()
     folder.write(note := replace(folder.read(), redis_url=""))
-    namespace = os.environ.get("TOOLQ_NAMESPACE", note.namespace) if target.namespace is None else target.namespace
     with Warden() as warden:
         # With a port and a password of its own, no client of the last stack can find it.
         server, port, url = await embedded_redis.prepare(folder.path / "redis", StackNote(), warden)
@@ -38,7 +36,7 @@ async def address_of(target: Target, *, may_be_new: bool) -> AsyncIterator[Addre
             async with anyio.create_task_group() as tasks:
                 tasks.start_soon(server.run)
                 await wait_for_listener(port)
-                yield locate(url, namespace)
+                yield locate(url, target.namespace_or(note.namespace))
                 await server.stop(_STOP_SECONDS)  # it writes its data to the disk first
         except Exception as error:
             if isinstance(cause := root_cause(error), FailedToStart):

@@ -107,7 +107,7 @@ class _Stack:
         for problem in plan.config.problems:
             if problem.level == "warning":
                 say(f"warning: {problem}")
-        note.namespace = os.environ.get("TOOLQ_NAMESPACE", "") if target.namespace is None else target.namespace
+        note.namespace = target.namespace_or("")
         note.redis_url = target.redis or os.environ.get("TOOLQ_REDIS_URL") or await self._start_redis(note)
         address = Address.parse(note.redis_url, note.namespace).with_celery_at(os.environ.get("TOOLQ_CELERY_URL"))
         environment = os.environ | {"TOOLQ_REDIS_URL": note.redis_url, "TOOLQ_NAMESPACE": note.namespace}
