@@ -1,25 +1,23 @@
 """Commands that make one call, or wait for one."""
 
-import asyncio
 import sys
-from collections.abc import Awaitable, Callable, Iterator
+from collections.abc import Iterator
 from importlib.util import decode_source
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated
 
 import msgspec
 import typer
 
-from toolq import AsyncCall, Forecast, Result, State, Tool, ToolqError
+from toolq import AsyncCall, Forecast, Tool, ToolqError
 from toolq_broker import tracing
 from toolq_broker.catalog import reports
 from toolq_broker.catalog.manifests import read_manifest
 from toolq_broker.redis.link import Link
 from toolq_cli import options
 from toolq_cli.assignments import read_arguments
-from toolq_cli.holds import say_how_to_approve, telling_if_held
+from toolq_cli.following import follow, say_how_to_approve
 from toolq_cli.output import print_json, print_text, say
-from toolq_cli.progress_bar import with_progress_bar
 from toolq_cli.target import AgentTarget, with_target
 from toolq_core.backend import Json
 from toolq_core.calls import CallOptions
@@ -82,7 +80,7 @@ async def call(
         print_json(forecast) if as_json else print_text("\n".join(_forecast_lines(forecast)))
         raise typer.Exit(int(forecast.outcome == "refused"))
     tracing.configure("cli")
-    await _follow(submit, wait=not no_wait, as_json=as_json, is_own=key is None)
+    await follow(submit, wait=not no_wait, as_json=as_json, is_own=key is None)
 
 
 @app.command()
@@ -113,7 +111,7 @@ async def run(
         return await _submit(target, agent, tool, {"code": code}, given, waits=not no_wait)
 
     tracing.configure("cli")
-    await _follow(submit, wait=not no_wait, as_json=as_json, is_own=key is None)
+    await follow(submit, wait=not no_wait, as_json=as_json, is_own=key is None)
 
 
 @app.command()
@@ -129,7 +127,7 @@ async def result(
     async def get() -> AsyncCall:
         return target.client().get(await target.whole_id(call_id, to_act=False))
 
-    await _follow(get, wait=not no_wait, as_json=as_json, is_own=None)
+    await follow(get, wait=not no_wait, as_json=as_json, is_own=None)
 
 
 @app.command("close-session")
@@ -175,48 +173,6 @@ def _forecast_lines(forecast: Forecast) -> Iterator[str]:
     if forecast.arguments is not None:
         yield f"Its arguments: {readable_json(msgspec.json.encode(forecast.arguments).decode())}"
     yield from (f"Caveat: {caveat}" for caveat in forecast.caveats)
-
-
-async def _follow(find: Callable[[], Awaitable[AsyncCall]], *, wait: bool, as_json: bool, is_own: bool | None) -> None:
-    """Prints a call's outcome, and exits.
-
-    `is_own` is True if this command made the call, and then Ctrl-C cancels it. It is False if the call has an
-    idempotency key, since others may share it, and None if the command only looked the call up.
-    """
-    report: dict[str, Any] = {"id": None, "state": State.FAILED, "result": None, "error": None}
-    outcome: Result | None = None
-    try:
-        one = await find()
-        report |= {"id": one.id, "state": None}
-        try:
-            report["state"] = await one.state()
-            if wait or (is_own is None and report["state"].final):
-                with telling_if_held(one):
-                    outcome = await (with_progress_bar(one) if sys.stderr.isatty() else one.result())
-                report |= {"state": State.COMPLETED, "result": outcome.raw}
-        except asyncio.CancelledError:
-            if is_own:
-                await one.cancel()
-            raise
-        except ToolqError as error:
-            if error.code not in ("unknown_call", "broker_unavailable"):
-                report["state"] = await one.state()
-                if late := await one.late_result():
-                    report["lateResult"] = late.raw
-                    say(f"toolq: its worker came back later with this result:\n{late.text}")
-                    error.args = (message := "The call was cut short, but its late result shows that the tool ran.",)
-                    error.message = message
-            raise
-    except ToolqError as error:
-        if not as_json:
-            raise
-        report |= {"id": report["id"] or error.call_id, "error": {"code": error.code, "message": error.message}}
-        report["error"] |= {"mayHaveRun": error.may_have_run, "retryAfter": error.retry_after}
-    if as_json:
-        print_json(report)
-    else:
-        print_text(outcome.text if outcome else str(report["state" if is_own is None else "id"]))
-    raise typer.Exit(int(bool(report["error"] or (outcome and outcome.is_error))))
 
 
 async def _has_worker(link: Link, server: str) -> bool:
