@@ -2,7 +2,6 @@
 
 import asyncio
 import json
-from pathlib import Path
 from typing import Annotated
 
 import typer
@@ -10,7 +9,6 @@ import typer
 from toolq_cli import options
 from toolq_cli.output import print_json, print_table, print_text, say
 from toolq_cli.target import Target, with_target
-from toolq_core.errors import UsageError
 
 app = typer.Typer()
 
@@ -26,12 +24,9 @@ def check(
     as_json: options.Json = False,
 ) -> None:
     """Read the config, and report its servers and its problems."""
-    from toolq_cli.diagnosis.of_tools import compare_tools
+    from toolq_cli.diagnosis.of_config import find_problems
     from toolq_config.documents import ConfigError
-    from toolq_config.history import history_of
-    from toolq_config.launch import LaunchError, resolve
     from toolq_config.loading import Problem, load
-    from toolq_config.webhook_settings import resolve_webhooks
 
     try:
         config = load(configs)
@@ -40,45 +35,7 @@ def check(
             print_json({"servers": [], "problems": [Problem(None, "error", str(error))._asdict()]})
         raise
     target.export_data_dir()
-    problems = list(config.problems)
-    launches = {}
-    for name, entry in config.enabled.items():
-        launch = None
-        try:
-            launch = resolve(entry) if entry.settings else None
-            if launch and launch.transport == "stdio":
-                launch.program()
-            if launch and launch.settings.sandbox:
-                from toolq_worker.sandbox.bubblewrap import try_sandbox
-
-                for note in try_sandbox(launch):
-                    problems.append(Problem(name, "warning", note))
-            if launch:
-                launches[name] = launch
-        except LaunchError as error:
-            # A missing program or sandbox is only a warning, since it may exist where the worker runs.
-            problems.append(Problem(name, "warning" if launch else "error", str(error)))
-    if any(launch.settings.sandbox for launch in launches.values()):
-        from toolq_cli.diagnosis.of_sandboxes import writable_programs
-
-        problems += writable_programs(launches)
-    mismatched, uncompared = asyncio.run(compare_tools(config, launches, target, connect=connect))
-    problems += mismatched
-    for read in (lambda: history_of(config), lambda: resolve_webhooks(config.fleet.webhooks, config.plugin_folder)):
-        try:
-            read()
-        except UsageError as error:
-            problems.append(Problem(None, "error", str(error)))
-    if config.fleet.jwt:
-        from toolq_gateway.issuer_keys import IssuerKeys
-
-        try:
-            IssuerKeys(config.fleet.jwt)
-        except UsageError as error:  # like a program, the file may exist where the gateway runs
-            problems.append(Problem(None, "warning", str(error)))
-    if isinstance(folder := config.fleet.search.source, Path) and not folder.is_dir():
-        # It may exist where the registry runs.
-        problems.append(Problem(None, "warning", f"search.model: {folder} is no folder, so search would go by words"))
+    problems, uncompared = asyncio.run(find_problems(config, target, connect=connect))
     servers = [
         {
             "name": name,
