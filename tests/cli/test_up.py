@@ -20,7 +20,7 @@ from tests.support.harness import ROOT, puppet
 from tests.support.matrix import exhaustive
 from tests.support.mcp_over_http import Wire
 from tests.support.postgres import FAST, Postgres
-from tests.support.processes import SCRIPTS, Process, clean_environment, is_alive, toolq_command
+from tests.support.processes import SCRIPTS, Process, clean_environment, is_alive, kill_warden, toolq_command
 from tests.support.waiting import PATIENCE, until
 from toolq_cli.stack.child import STOP_SECONDS
 
@@ -156,6 +156,7 @@ def test_each_part_that_dies_is_started_again_and_none_outlives_a_killed_up(stac
         until(lambda: up.log.count("starting it again") >= 5)
         assert fleet.call("mcp__p__echo").text == "{}"
         until(lambda: len(parts() - first) == 5)
+        kill_warden(up)
         family = descendants(up)
         up.kill()
         until(lambda: not [process for process in family if is_alive(process.pid)])

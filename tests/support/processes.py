@@ -15,7 +15,7 @@ from pathlib import Path
 
 import psutil
 
-from tests.support.waiting import PATIENCE
+from tests.support.waiting import PATIENCE, until
 from toolq_worker.process import warden_program
 
 ROOT = Path(__file__).parents[2]
@@ -40,7 +40,18 @@ def is_alive(pid):
 
 
 def warden_of(worker):
-    return next(child for child in psutil.Process(worker.pid).children() if warden_program.__name__ in child.cmdline())
+    """Returns None while a killed one has no successor."""
+    for child in psutil.Process(worker.pid).children():
+        with suppress(psutil.NoSuchProcess):
+            if warden_program.__name__ in child.cmdline():
+                return child
+    return None
+
+
+def kill_warden(owner):
+    """Returns once another has taken its place."""
+    (killed := warden_of(owner)).kill()
+    until(lambda: warden_of(owner) not in (None, killed))
 
 
 def clean_environment(**extra):

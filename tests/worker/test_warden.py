@@ -9,7 +9,7 @@ import pytest
 import toolq
 from tests.support.harness import DURABLE, Fleet, RedisServer, puppet
 from tests.support.matrix import exhaustive
-from tests.support.processes import is_alive, warden_of
+from tests.support.processes import is_alive, kill_warden, warden_of
 from tests.support.stored import redis_of
 from tests.support.waiting import until
 
@@ -53,6 +53,18 @@ def test_the_warden_ends_the_lease_that_replaced_a_lost_one(fleet):
     call = fleet.hold("orphan")
     fleet.workers[0].kill()
     assert is_interrupted(call)
+
+
+def test_a_killed_wardens_successor_ends_the_servers_and_the_lease(fleet):
+    servers = {"p": puppet(script={"stubborn": True})}
+    call = fleet.start(servers, leaseMs=AN_HOUR).hold("orphan")
+    [server] = fleet.server("p")["replicas"][0]["pids"]
+    kill_warden(fleet.workers[0])
+    fleet.configure(servers | {"later": puppet()}, leaseMs=AN_HOUR)
+    fleet.wait_for("later")  # the successor hears of this one only after all that came before
+    fleet.workers[0].kill()
+    assert is_interrupted(call)
+    assert not is_alive(server)
 
 
 def test_a_fork_that_holds_the_pipe_open_doesnt_hide_the_death(fleet):
