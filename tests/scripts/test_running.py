@@ -246,6 +246,12 @@ def test_a_timeout_names_the_steps(running):
     assert raised.value.may_have_run
 
 
+def test_a_timeout_before_any_step_says_that_nothing_ran(running):
+    with pytest.raises(toolq.Timeout, match=r"No step had run\.$") as raised:
+        run(running.client, "while True: pass", timeout=0.05)
+    assert not raised.value.may_have_run
+
+
 def test_a_retry_does_not_repeat_steps(running):
     script = submit(running.client, NEVER_WAITS, timeout=0.35)
     until(lambda: script.state() == "failed")

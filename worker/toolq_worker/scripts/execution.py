@@ -68,7 +68,9 @@ class Execution:
         except ScriptFailure as failure:
             return report.failure(failure)
         except (Interrupted, Overloaded, Timeout) as error:
-            raise type(error)(report.in_a_line(error.message), may_have_run=True) from None
+            # A script acts only through its steps. But one that is interrupted may have lost its notes of them.
+            may_have_run = isinstance(error, Interrupted) or any(step.may_have_run for step in self._state.steps)
+            raise type(error)(report.in_a_line(error.message), may_have_run=may_have_run) from None
 
     def _report(self, state: ScriptState) -> Report:
         return Report(state, partial(id_of, self._checkpoints.delivery))
