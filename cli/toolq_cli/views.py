@@ -50,9 +50,13 @@ def status_lines(fleet: FleetStatus, rates: Mapping[str, Rates] | None = None) -
     heads = ["SERVER", "STATE", "REPLICAS", "TOOLS", "QUEUED", "OLDEST"]
     if rates is not None:
         heads += ["CALLS/S", "FAILED/S"]
-    if is_placed := any(server.node for server in fleet.servers):
+    rows = [_server_row(server, rates) for server in fleet.servers]
+    if any(replica.is_sandboxed for server in fleet.servers for replica in server.replicas):
+        heads += ["SANDBOXED"]
+        rows = [[*row, _sandboxing_of(server)] for row, server in zip(rows, fleet.servers, strict=True)]
+    if any(server.node for server in fleet.servers):
         heads += ["PARTITION", "NODE"]
-    rows = (_server_row(each, rates) + [each.partition, each.node] * is_placed for each in fleet.servers)
+        rows = [[*row, server.partition, server.node] for row, server in zip(rows, fleet.servers, strict=True)]
     lines = [title, Text(), *table(heads, rows), Text()]
     workers = ((each.name, each.running, ", ".join(each.servers)) for each in fleet.workers)
     lines += table(("WORKER", "RUNNING", "SERVERS"), workers)
@@ -72,6 +76,12 @@ def _server_row(server: ServerStatus, rates: Mapping[str, Rates] | None) -> list
     if rates is not None:
         row += [f"{rate:,.1f}" for rate in rates[server.name]] if server.name in rates else [None, None]
     return row
+
+
+def _sandboxing_of(server: ServerStatus) -> str | None:
+    """Each worker has its own config, so they may differ."""
+    count, total = sum(replica.is_sandboxed for replica in server.replicas), len(server.replicas)
+    return {total: "yes", 0: "no"}.get(count, f"{count} of {total}") if total else None
 
 
 def _notes_on_server(server: ServerStatus) -> list[str]:

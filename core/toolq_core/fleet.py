@@ -81,6 +81,7 @@ class Replica(msgspec.Struct, frozen=True, rename="camel"):
     user_needs: UserNeeds | None = None  # None if all users share its connections
     listed_by: str | None = None  # the user whose connection gave its tool list
     validation: ValidationMode = "lenient"
+    is_sandboxed: bool = False
 
 
 class Listing(msgspec.Struct, frozen=True, rename="camel"):

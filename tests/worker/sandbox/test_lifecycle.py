@@ -7,7 +7,7 @@ import signal
 import pytest
 
 import toolq
-from tests.support.harness import Fleet
+from tests.support.harness import Fleet, puppet
 from tests.support.matrix import exhaustive
 from tests.support.processes import SCRIPTS, is_alive, toolq_command
 from tests.support.sandboxes import confined, error_of, inside, processes_of
@@ -41,6 +41,12 @@ def hold(fleet):
     call = fleet.client.submit("mcp__s__run", {"code": WAIT})
     until((fleet.folder / "out/began").exists)
     return call
+
+
+def test_the_status_says_which_servers_are_sandboxed(fleet):
+    fleet.start({"s": confined(), "p": puppet()})
+    heads, bare, sandboxed = (line.split() for line in fleet.run("status").stdout.splitlines()[2:5])
+    assert [heads[-1], bare[0], bare[-1], sandboxed[0], sandboxed[-1]] == ["SANDBOXED", "p", "no", "s", "yes"]
 
 
 def test_a_server_that_dies_takes_its_children_along_and_is_started_again(running):

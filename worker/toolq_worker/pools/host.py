@@ -7,7 +7,9 @@ from dataclasses import dataclass
 from functools import partial
 
 from anyio.abc import TaskGroup
+from msgspec.structs import replace
 
+from toolq_broker.catalog.reports import ToolList
 from toolq_broker.credentials.vault import VaultEntry
 from toolq_config.launch import Launch, LaunchError, resolve
 from toolq_config.loading import ServerEntry
@@ -161,14 +163,22 @@ class ServerHost:
             raise StartupFailure(f"Server {entry.name!r} didn't start: {error}")
         else:
             name, worker = entry.name, self._worker.name
-            self._report(name, Replica(name, worker, ServerState.DISABLED, transport=entry.transport, last_error=error))
+            report = Replica(name, worker, ServerState.DISABLED, transport=entry.transport, last_error=error)
+            self._report(name, replace(report, is_sandboxed=entry.is_sandboxed))
 
     def _report(self, name: str, source: ServerPool | Replica) -> None:
         if removal := self._removals.pop(name, None):
             removal.cancel()
-        self._reporter.sources[name] = source.report if isinstance(source, ServerPool) else lambda: (source, None)
+        self._reporter.sources[name] = partial(_report_of, source)
         self._reporter.changed(name)
 
     def _forget(self, name: str) -> None:
         del self._removals[name], self._reporter.sources[name]
         self._reporter.changed(name)
+
+
+def _report_of(source: ServerPool | Replica) -> tuple[Replica, ToolList | None]:
+    if isinstance(source, Replica):
+        return source, None
+    report, tools = source.report()
+    return replace(report, is_sandboxed=bool(source.launch.settings.sandbox)), tools
