@@ -33,13 +33,13 @@ lint: .programs/installed client-ts/node_modules/installed
 	@command -v luacheck >/dev/null || { echo 'This needs luacheck. On Debian: apt-get install lua-check'; exit 1; }
 	luacheck --quiet broker
 	$(NPM) run lint
-	$(NPM) exec -- biome ci --error-on-warnings --config-path ../dashboard ../dashboard
+	$(NPM) exec -- biome ci --error-on-warnings --config-path ../dashboard ../dashboard ../benchmarks/node
 
 format: .venv/installed client-ts/node_modules/installed
 	$(BIN)/ruff check --fix-only --quiet
 	$(BIN)/ruff format
 	$(NPM) run format
-	$(NPM) exec -- biome check --write --config-path ../dashboard ../dashboard
+	$(NPM) exec -- biome check --write --config-path ../dashboard ../dashboard ../benchmarks/node
 
 docs: .venv/installed
 	$(BIN)/python docs/stage_site.py
