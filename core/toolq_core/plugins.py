@@ -136,7 +136,7 @@ class PluginScope(Protocol):
     Example:
         def setup(scope: toolq.PluginScope, config: dict) -> None:
             def only_reads(call: toolq.ToolCall) -> None:
-                if call.tool.risk != "read":
+                if call.tool.risk != "read" or call.tool.risk_source == "guess":
                     raise toolq.Denied("Only reading is allowed.")
 
             scope.before(only_reads)
