@@ -134,7 +134,8 @@ class HttpApp:
 
     async def _identify(self, headers: Mapping[str, str], server: str | None = None) -> Identity:
         identity = await self._access.identify(headers, server)
-        if not self._fleet.manifest.policy.admits(agent := identity.agent):
+        # A gateway that started while Redis was down has no policy yet, and would take a user's call for another's.
+        if not self._fleet.manifest.policy.admits(agent := identity.agent) or not self._fleet.catalog.stamp:
             await self._fleet.catalog.fresh(recheck=True)
             if not self._fleet.manifest.policy.admits(agent):
                 refusal = f"denied: the agent {agent!r} isn't in the fleet's `agents`, which has no `default`."

@@ -214,3 +214,17 @@ def test_without_redis_calls_fail_clearly_and_it_recovers_by_itself(tmp_path, re
             until(lambda: wire.get(f"{gateway.url}/readyz").status_code == 200)
             assert said(wire.call("mcp__p__echo")) == {}
         assert "Traceback" not in gateway.log
+
+
+def test_one_that_started_without_redis_knows_a_users_call_as_soon_as_redis_is_back(tmp_path, redis_kind):
+    agents = {"app": {"allow": ["*"], "token": "token-of-app", "actsFor": ["ann"]}}
+    with redis_kind(tmp_path, *DURABLE) as redis, Fleet(tmp_path, redis) as fleet:
+        call = fleet.start({"p": puppet()}, agents=agents).client_of("app").submit("mcp__p__echo", user="ann")
+        call.result()
+        redis.kill()
+        gateway = fleet.start_gateway()
+        with toolq.Client(gateway.url, token="token-of-app", outage_timeout=0) as client:
+            with pytest.raises(toolq.BrokerUnavailable):
+                client.get(call.id).info()
+            redis.start()
+            assert client.get(call.id).info().user == "ann"
