@@ -12,11 +12,12 @@ from celery import chain, chord, current_app
 
 import toolq
 from tests.dashboard.test_flower import Flower
+from tests.support.cluster import replication_of
 from tests.support.harness import ROOT, Fleet, RedisServer, puppet
 from tests.support.matrix import exhaustive
 from tests.support.ports import free_port
 from tests.support.producers import USES_CELERY
-from tests.support.replicas import Shard, UnderSentinels, replication_of
+from tests.support.replicas import Shard, UnderSentinels
 from tests.support.waiting import PATIENCE, until
 from toolq.celery import signature
 from toolq_broker.celery.app import make_app

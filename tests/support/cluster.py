@@ -1,13 +1,23 @@
 """A real Redis Cluster on loopback, with the plain Redis that Celery needs beside it."""
 
 import subprocess
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
+
+from redis import BusyLoadingError
 
 from tests.support.harness import RedisServer
 from tests.support.ports import free_port
 from tests.support.programs import redis_program
 from tests.support.waiting import PATIENCE, until
 from toolq_broker.redis.nodes import SLOTS, slot_of
+
+_NODE_TIMEOUT_MS = 2000
+_MANUAL_FAILOVER_SECONDS = 10  # Redis gives up on one after five
+_KEYS_AT_ONCE = 2000
+
+
+def replication_of(node):
+    return node.client.info("replication")
 
 
 class ServerGroup(ExitStack):
@@ -51,6 +61,14 @@ class Cluster(ServerGroup):
             node.start()
         self.wait_until_agreed()
 
+    @property
+    def masters(self):
+        return [node for node in self.nodes if node.process.poll() is None and replication_of(node)["role"] == "master"]
+
+    def replicas_of(self, master):
+        living = (node for node in self.nodes if node.process.poll() is None)
+        return [node for node in living if replication_of(node).get("master_port") == master.port]
+
     def master_of(self, tag):
         living = next(node for node in self.nodes if node.process.poll() is None)
         slots = self.ask(living, "SLOTS")
@@ -63,8 +81,29 @@ class Cluster(ServerGroup):
         self.wait_until_agreed()
         if replica_of:
             self.ask(node, "REPLICATE", replica_of.id)
-            until(lambda: node.client.info("replication").get("master_link_status") == "up")
+            until(lambda: replication_of(node).get("master_link_status") == "up")
         return node
+
+    def fail_over(self, master):
+        """A planned failover. It returns once the replica has taken over."""
+        replica = self.replicas_of(master)[0]
+        self.ask(replica, "FAILOVER")
+        until(lambda: replica in self.masters, _MANUAL_FAILOVER_SECONDS)
+
+    def kill_master(self, master):
+        """Returns once the other masters have elected one of its replicas."""
+        replicas = self.replicas_of(master)
+        master.kill()
+        until(lambda: {*replicas} & {*self.masters})
+
+    @contextmanager
+    def without_failovers(self):
+        """Meanwhile, the nodes give up on a master only after a minute."""
+        try:
+            self._set_node_timeout(60_000)
+            yield
+        finally:
+            self._set_node_timeout(_NODE_TIMEOUT_MS)
 
     def move_slot(self, tag, target):
         with self.slot_half_moved(tag, target):
@@ -84,16 +123,20 @@ class Cluster(ServerGroup):
         self.ask(source, "SETSLOT", slot, "MIGRATING", target.id)
         move_keys(self.ask(source, "COUNTKEYSINSLOT", slot) // 2)
         yield
-        while move_keys(100):
+        while move_keys(_KEYS_AT_ONCE):
             pass
-        for node in dict.fromkeys([target, source, *self.nodes]):
+        for node in dict.fromkeys([target, source, *self.masters]):
             self.ask(node, "SETSLOT", slot, "NODE", target.id)
+
+    def finish_moves(self):
+        """Has redis-cli finish with the slots that were left half moved, if there are any."""
+        if any(b"[" in self.ask(node, "NODES") for node in self.masters):
+            self._run_redis_cli("fix", self.masters[0])
 
     def reshard(self, source, target, count):
         """Has redis-cli move the source's first slots."""
-        command = [redis_program("redis-8").with_name("redis-cli"), "--cluster", "reshard", f"127.0.0.1:{source.port}"]
-        command += ["--cluster-from", source.id, "--cluster-to", target.id, "--cluster-slots", str(count)]
-        subprocess.run([*command, "--cluster-yes"], check=True, timeout=2 * PATIENCE)
+        ends = ["--cluster-from", source.id, "--cluster-to", target.id]
+        self._run_redis_cli("reshard", source, *ends, "--cluster-slots", str(count))
 
     def wait_until_agreed(self):
         def agrees(node):
@@ -103,17 +146,47 @@ class Cluster(ServerGroup):
 
         until(lambda: all(agrees(node) for node in self.nodes if node.process.poll() is None))
 
+    def wait_until_replicated(self):
+        """All nodes agree on every node's role and slots, and each replica has all that was written before."""
+
+        def view_of(node):
+            lines = [line.replace("myself,", "").split() for line in self.ask(node, "NODES").decode().splitlines()]
+            return frozenset((name, flags, master, *slots) for name, _, flags, master, _, _, _, _, *slots in lines)
+
+        def is_agreed():
+            with suppress(BusyLoadingError):
+                view, *others = set(map(view_of, self.nodes))
+                return not others and all(flags in ("master", "slave") for _, flags, *_ in view)
+
+        def has_reached(master, offset):
+            info = replication_of(master)
+            replicas = [info[f"slave{number}"] for number in range(info["connected_slaves"])]
+            return sum(each["state"] == "online" and each["offset"] >= offset for each in replicas) >= self.shape[1]
+
+        until(is_agreed)
+        offsets = {master: replication_of(master)["master_repl_offset"] for master in self.masters}
+        until(lambda: all(has_reached(*each) for each in offsets.items()))
+
     @staticmethod
     def ask(node, *words):
         return node.client.execute_command("CLUSTER", *words)
 
     def _start_node(self):
-        options = ["--cluster-enabled", "yes", "--cluster-port", bus := free_port(), "--cluster-node-timeout", 2000]
-        options += ["--repl-diskless-sync-delay", 0, *self.options]
+        options = ["--cluster-enabled", "yes", "--cluster-port", bus := free_port()]
+        options += ["--cluster-node-timeout", _NODE_TIMEOUT_MS, "--repl-diskless-sync-delay", 0, *self.options]
         node = self.enter_context(RedisServer(self.folder, *options, program=self.program))
         node.bus, node.id = bus, self.ask(node, "MYID").decode()
         self.nodes.append(node)
         return node
+
+    def _set_node_timeout(self, ms):
+        for node in self.nodes:
+            if node.process.poll() is None:
+                node.client.config_set("cluster-node-timeout", ms)
+
+    def _run_redis_cli(self, verb, node, *options):
+        command = [redis_program("redis-8").with_name("redis-cli"), "--cluster", verb, f"127.0.0.1:{node.port}"]
+        subprocess.run([*command, *options, "--cluster-yes"], check=True, timeout=2 * PATIENCE)
 
     def _introduce(self, node):
         for other in self.nodes:

@@ -1,11 +1,13 @@
 """What the fork server imports once, and how a fork of it becomes a `toolq` command."""
 
 import atexit
+import ctypes
 import gc
 import os
 import signal
 import sys
 from importlib import import_module
+from pathlib import Path
 
 from toolq_cli.__main__ import main
 
@@ -23,8 +25,10 @@ _OWN_PATH = list(filter(None, sys.path))  # without the working folder, as the i
 gc.freeze()  # or each fork would copy the pages that a collection touches
 
 
-def become(command, env, folder, streams):
+def become(command, env, folder, streams, network_of):
     """`streams` are the paths of its stdin, stdout and stderr."""
+    if network_of:
+        _join_network(network_of)
     for descriptor, (path, mode) in enumerate(zip(streams, ("rb", "ab", "ab"), strict=True)):
         with path.open(mode) as file:
             os.dup2(file.fileno(), descriptor)
@@ -39,3 +43,9 @@ def become(command, env, folder, streams):
         main()
     finally:
         atexit._run_exitfuncs()  # multiprocessing leaves by os._exit
+
+
+def _join_network(pid):
+    with Path(f"/proc/{pid}/ns/net").open() as namespace:
+        if ctypes.CDLL(None, use_errno=True).setns(namespace.fileno(), 0):  # `os` has it from Python 3.12
+            raise OSError(ctypes.get_errno(), f"Can't join the network of process {pid}")

@@ -1,7 +1,8 @@
 """The processes that tests start.
 
-Importing its libraries is most of the CPU time of a short-lived `toolq`. So under pytest, a command is a fork of a
-process that has imported them. It is otherwise the real thing, with a pid, an environment and signals of its own.
+Importing its libraries is most of the CPU time of a short-lived `toolq`. So under pytest and in the chaos run, a
+command is a fork of a process that has imported them. It is otherwise the real thing, with a pid, an environment and
+signals of its own.
 """
 
 import multiprocessing
@@ -58,11 +59,13 @@ def clean_environment(**extra):
     return {name: value for name, value in os.environ.items() if not name.startswith("TOOLQ_")} | extra
 
 
-def start_toolq(arguments, log, env, prefix=(), **options):
+def start_toolq(arguments, log, env, prefix=(), network_of=None, **options):
+    """`network_of` is the pid of a process whose network namespace it joins."""
     command = [*prefix, SCRIPTS / "toolq", *arguments]
     if prefix or options or not _can_fork(env):
-        return Process(command, log, env=env, **options)
-    return Fork(command, env, (Path(os.devnull), log, log))
+        entering = ["nsenter", "--target", network_of, "--net"] if network_of else []
+        return Process([*entering, *command], log, env=env, **options)
+    return Fork(command, env, (Path(os.devnull), log, log), network_of)
 
 
 def toolq_command(*arguments, env=None, input=None, **options):
@@ -128,10 +131,10 @@ class Process(_Logged, subprocess.Popen):
 class Fork(_Logged):
     """A forked `toolq` command, which is used like a `Process`."""
 
-    def __init__(self, command, env, streams):
+    def __init__(self, command, env, streams, network_of=None):
         self.args, self.log_path = list(map(str, command)), streams[-1]
         self.log_path.touch()
-        self._process = _forks.Process(target=_become, args=(self.args, dict(env), Path.cwd(), streams))
+        self._process = _forks.Process(target=_become, args=(self.args, dict(env), Path.cwd(), streams, network_of))
         self._process.start()
         self.pid = self._process.pid
 

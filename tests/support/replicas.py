@@ -6,7 +6,7 @@ from contextlib import suppress
 
 import redis
 
-from tests.support.cluster import Cluster, ServerGroup
+from tests.support.cluster import Cluster, ServerGroup, replication_of
 from tests.support.harness import RedisServer, default_redis_program, is_listening
 from tests.support.ports import free_port
 from tests.support.processes import Process
@@ -68,10 +68,6 @@ def _close(*sockets):
         with suppress(OSError):
             each.shutdown(socket.SHUT_RDWR)
         each.close()
-
-
-def replication_of(node):
-    return node.client.info("replication")
 
 
 class Replicated(ServerGroup):
