@@ -1,4 +1,6 @@
 PYTHON ?= python3
+# Of each of the two long runs of `make chaos`.
+CALLS ?= 1000000
 BIN := .venv/bin
 PARTS := broker cli client config core dashboard gateway registry worker
 NPM := cd client-ts && PATH="$(CURDIR)/.programs/tools/bin:$$PATH" npm --loglevel error
@@ -50,8 +52,8 @@ bench: .programs/installed
 
 chaos: .programs/installed
 	$(BIN)/python -m tests.chaos --calls 100000
-	$(BIN)/python -m tests.chaos --calls 100000 --sentinel with-others
-	$(BIN)/python -m tests.chaos --calls 100000 --cluster
+	$(BIN)/python -m tests.chaos --calls $(CALLS) --sentinel with-others
+	$(BIN)/python -m tests.chaos --calls $(CALLS) --cluster
 
 lock: $(BIN)/uv
 	$(BIN)/uv pip compile --quiet --universal --python-version 3.11 --no-header --no-annotate \

@@ -1,114 +1,92 @@
-"""A fleet, and a seeded schedule of things that go wrong with it."""
+"""A seeded schedule of things that go wrong with a fleet."""
 
-import asyncio
-import itertools
-import signal
+import time
+import traceback
 from collections import Counter
-from contextlib import suppress
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 
-import psutil
-
+from tests.chaos.evidence import clock
 from toolq_broker.delivery import lease
 
-WORKER_FAULTS = ("kill worker", "lose machine", "crash server", "freeze worker", "restart worker", "partition")
-PLAIN_FAULTS = (*WORKER_FAULTS, "kill registry", "restart Redis")
-FAILOVERS = ("planned failover", "kill master")
-SENTINEL_FAULTS = (*WORKER_FAULTS, "kill registry", *FAILOVERS)
-# Shorter than a lease's life, and longer.
-DURATIONS = (1.5, lease.LIFE + 2.5)
-_URL_VARIABLES = ("TOOLQ_REDIS_URL", "TOOLQ_CELERY_URL")
+# By the kind of part: each fault's name, and the part's method that inflicts it.
+OF_WORKERS = {
+    "kill worker": "kill",
+    "lose machine": "lose_machine",
+    "crash server": "crash_servers",
+    "freeze worker": "freeze",
+    "restart worker": "stop",
+    "partition": "cut_off",
+}
+OF_GATEWAYS = {"kill gateway": "kill", "restart gateway": "stop"}
+OF_REGISTRY = {"kill registry": "kill"}
+RESTARTS = {"restart Redis": "restart"}
+FAILOVERS = {"planned failover": "fail_over", "kill master": "kill_master"}
+MOVES = {"move busy slot": "move_busy_slot", "move catalog's slot": "move_home_slot"}
+
+# Longer than a lease's life, and shorter.
+DURATIONS = (lease.LIFE + 2.5, 1.5)
+_MOST_MISSES = 3
 
 
 class Faults:
-    def __init__(self, fleet, redis, hosts, random, command):
-        self.done = Counter()
-        self.processes = set()
-        self._fleet, self._redis, self._hosts, self._random, self._command = fleet, redis, hosts, random, command
-        self._workers = [self._start_worker(host) for host in hosts]
-        self._registry = fleet.start_registry()
-        self._busy = {}
+    """Each kind comes as often as the others, as far as it finds a part that isn't suffering another."""
 
-    async def run(self, kinds, enough):
-        """Every kind once per round, each on a part that isn't suffering another."""
-        for turn in itertools.count():
-            for fault in self._random.sample(kinds, len(kinds)):
-                await asyncio.sleep(self._random.uniform(1, 2.5))
-                part = self._random.randrange(len(self._hosts)) if fault in WORKER_FAULTS else fault
-                part = "Sentinel" if fault in FAILOVERS else part
-                seconds, one_way = DURATIONS[(turn + 1) % 2], self._random.random() < 0.5
-                if part in self._busy:
-                    await self._busy[part]
-                self._busy[part] = asyncio.create_task(self._inflict(fault, part, seconds, one_way))
-                self.done[fault] += 1
-            if enough():
-                await asyncio.gather(*self._busy.values())
-                return
+    def __init__(self, targets, random, log, pauses=(1, 3)):
+        """`targets` are pairs of some faults and the parts that they happen to. `log` is a file's path."""
+        self._kinds = {name: (method, parts) for faults, parts in targets for name, method in faults.items()}
+        self.done = Counter(dict.fromkeys(self._kinds, 0))
+        self.missed = Counter()  # the harness failed to inflict these
+        self.unmended = []  # these parts get no more faults
+        self.timeline = []  # of times and words
+        self._random, self._log, self._pauses = random, log, pauses
+        self._begun = Counter()
+        self._suffering = {}  # a part, to its latest fault's future
 
-    def stop_all(self):
-        self._note_processes()
-        return [process.stop() for process in (*self._workers, self._registry)]
+    @property
+    def never_done(self):
+        return [name for name, count in self.done.items() if not count]
 
-    async def _inflict(self, fault, part, seconds, one_way):
-        self._note_processes()
-        match fault:
-            case "kill worker" | "restart worker":
-                await asyncio.to_thread(
-                    self._workers[part].stop, signal.SIGKILL if fault == "kill worker" else signal.SIGTERM
-                )
-                self._workers[part] = self._start_worker(self._hosts[part])
-                await self._revive(part)
-            case "lose machine":
-                await self._revive(part)  # one that is still starting has no warden yet
-                await asyncio.to_thread(self._workers[part].lose_machine)
-                self._workers[part] = self._start_worker(self._hosts[part])
-                await self._revive(part)
-            case "freeze worker":
-                self._workers[part].send_signal(signal.SIGSTOP)
-                await asyncio.sleep(seconds)
-                self._workers[part].send_signal(signal.SIGCONT)
-            case "crash server":
-                for child in psutil.Process(self._workers[part].pid).children():
-                    with suppress(psutil.Error):
-                        if "ledger_server" in " ".join(child.cmdline()):
-                            child.kill()
-            case "partition":
-                self._hosts[part].cut(["output"] if one_way else ["input", "output"])
-                await asyncio.sleep(seconds)
-                self._hosts[part].mend()
-            case "kill registry":
-                await asyncio.to_thread(self._registry.stop, signal.SIGKILL)
-                await asyncio.sleep(seconds / 2)
-                self._registry = self._fleet.start_registry()
-                while "now publishes" not in self._registry.log:
-                    if self._registry.poll() is not None:
-                        self._registry = self._fleet.start_registry()
-                    await asyncio.sleep(0.1)
-            case "restart Redis":
-                node = self._redis.nodes[self.done[fault] % len(self._redis.nodes)]  # on a Cluster, each in turn
-                await asyncio.to_thread(node.kill)
-                await asyncio.sleep(seconds / 2)
-                await asyncio.to_thread(node.start)
-            case "planned failover":
-                await asyncio.to_thread(self._redis.wait_until_replicated)
-                await asyncio.to_thread(self._redis.fail_over)
-            case "kill master":
-                await asyncio.to_thread(self._redis.wait_until_replicated)
-                killed = await asyncio.to_thread(self._redis.kill_master)
-                await asyncio.to_thread(killed.start)
+    @property
+    def has_tried_all(self):
+        return bool(self.unmended) or all(self.missed[name] >= _MOST_MISSES for name in self.never_done)
 
-    async def _revive(self, part):
-        """As an orchestrator would: a worker that starts while Redis is down says so and exits."""
-        while "connected" not in self._workers[part].log:
-            if self._workers[part].poll() is not None:
-                self._workers[part] = self._start_worker(self._hosts[part])
-            await asyncio.sleep(0.1)
+    def run(self, is_enough, is_spared):
+        """Blocks until it `is_enough` and every part is whole again. A part gets no new fault while it `is_spared`."""
+        choices = [(name, part) for name, (_, parts) in self._kinds.items() for part in parts]
+        with ThreadPoolExecutor(len(choices)) as threads:
+            while True:
+                time.sleep(self._random.uniform(*self._pauses))
+                if is_enough():
+                    return
+                self._random.shuffle(choices)
+                if free := [(name, part) for name, part in choices if self._is_free(part) and not is_spared(part)]:
+                    name, part = min(free, key=lambda choice: self._begun[choice[0]])
+                    self._suffering[part] = threads.submit(self._inflict, name, part, DURATIONS[self._begun[name] % 2])
+                    self._begun[name] += 1
 
-    def _start_worker(self, host):
-        urls = {name: value for name, value in self._fleet.env.items() if name in _URL_VARIABLES}
-        env = {name: url.replace("127.0.0.1", host.gateway) for name, url in urls.items()}
-        return self._fleet.start_worker(prefix=[*host.enter.split(), *self._command], env=env)
+    def _is_free(self, part):
+        return part not in self.unmended and (part not in self._suffering or self._suffering[part].done())
 
-    def _note_processes(self):
-        for worker in self._workers:
-            with suppress(psutil.Error):
-                self.processes.update(psutil.Process(worker.pid).children(recursive=True))
+    def _inflict(self, name, part, seconds):
+        self._note(f"{name} begins on {part}")
+        was_inflicted = self._attempt(name, partial(getattr(part, self._kinds[name][0]), seconds))
+        (self.done if was_inflicted else self.missed)[name] += 1
+        if any(self._attempt(f"mending after {name}", part.mend) for _ in range(_MOST_MISSES)):
+            self._note(f"{name} is over on {part}")
+        else:
+            self.unmended.append(part)
+
+    def _attempt(self, what, action):
+        try:
+            action()
+        except Exception:
+            self._note(words := f"The harness failed at {what}, and goes on:\n{traceback.format_exc()}")
+            print(words, flush=True)
+            return False
+        return True
+
+    def _note(self, words):
+        self.timeline.append((now := time.time(), words))
+        with self._log.open("a") as log:
+            print(clock(now), words, file=log)

@@ -37,7 +37,7 @@ def host(number, folder):
 class Host:
     def __init__(self, number, pid):
         self.cable, self.gateway, self.enter = f"cable{number}", f"10.77.{number}.1", f"nsenter --target {pid} --net"
-        self.address = f"10.77.{number}.2"
+        self.address, self.pid = f"10.77.{number}.2", pid
         run(f"ip link add name {self.cable} type veth peer name eth0 netns {pid}")
         run(f"ip address add {self.gateway}/24 dev {self.cable}")
         run(f"ip link set {self.cable} up")
