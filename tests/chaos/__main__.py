@@ -9,6 +9,7 @@ import gc
 import logging
 import os
 import random
+import resource
 import shutil
 import signal
 import sys
@@ -41,6 +42,8 @@ GATEWAYS = 2
 RETENTION_SECONDS = 30
 AUDIT_ENTRIES = 30_000
 PROGRESS_SECONDS = 60
+# The fleet keeps two pipes for each process that it has ever forked.
+OPEN_FILES = 16_384
 
 
 def make_redis(options, folder, hosts):
@@ -161,6 +164,8 @@ def run(options, folder):
 def main(options):
     os.environ["NO_PROXY"] = os.environ["no_proxy"] = "*"
     signal.signal(signal.SIGTERM, lambda *_: signal.raise_signal(signal.SIGINT))  # so the fleet is stopped then too
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, min(hard, OPEN_FILES)), hard))
     folder = Path(tempfile.mkdtemp(prefix="chaos-", dir=options.folder)).absolute()
     print(f"The logs, the ledger, the calls and the faults go to {folder}, which stays if the run fails.", flush=True)
     logging.getLogger("toolq").addHandler(handler := logging.FileHandler(folder / "callers.log"))
@@ -176,7 +181,7 @@ def main(options):
 
 parser = argparse.ArgumentParser(description=__doc__)
 parser.add_argument("--calls", type=int, default=100_000, help="at least; it goes on until it has had every fault")
-parser.add_argument("--in-flight", type=int, default=1200, help="the open calls to each busy server; 50 or more")
+parser.add_argument("--in-flight", type=int, default=2000, help="the open calls to each busy server; 100 or more")
 parser.add_argument("--seed", type=int, default=1)
 parser.add_argument("--folder", type=Path, help="where to make the run's folder; by default, among the temporary ones")
 kinds_of_redis = parser.add_mutually_exclusive_group()

@@ -27,7 +27,7 @@ BUSY = ("busy-1", "busy-2")
 QUIET = "quiet"
 SERVERS = (*BUSY, QUIET)
 TOKEN = "token-of-remote"
-AGENTS = {"default": {"allow": ["*"], "weight": 4}, "remote": {"allow": ["*"], "actsFor": ["user-*"], "token": TOKEN}}
+AGENTS = {"default": {"allow": ["*"], "weight": 6}, "remote": {"allow": ["*"], "actsFor": ["user-*"], "token": TOKEN}}
 
 CLIENT = "client on Redis"
 CELERY = "Celery producer"
@@ -86,16 +86,17 @@ class Callers(AsyncExitStack):
         self.link = await self.enter_async_context(aclosing(Link(self._address)))
         await self.link.confirm()
         await self.link.celery.command("PING")
-        busy, quiet = [await self._connect() for _ in range(2)]
+        quiet, for_celery, *busy = [await self._connect() for _ in range(4)]
         self._add(CLIENT, partial(self._submit_and_wait, quiet), on_quiet=6)
-        self._add(CLIENT, partial(self._call_or_submit, busy), share=0.68)
-        self._add(CELERY, partial(self._send_message, busy), share=0.14, on_quiet=1)
+        for client in busy:  # one alone would hold the backlog itself, since it has one batch under way at a time
+            self._add(CLIENT, partial(self._call_or_submit, client), share=0.79 / len(busy))
+        self._add(CELERY, partial(self._send_message, for_celery), share=0.1, on_quiet=1)
         self._loops += [partial(self._keep_running_scripts, SCRIPT, quiet, user) for user in _SCRIPTS_FOR * 2]
         for url in self._gateway_urls:
             patient, hasty = await self._connect(url), await self._connect(url, outage_timeout=0)
             part = 1 / len(self._gateway_urls)
-            self._add(HTTP, partial(self._call_or_submit, patient), share=0.14 * part, on_quiet=1)
-            self._add(HASTY, partial(self._submit_hastily, hasty), share=0.04 * part)
+            self._add(HTTP, partial(self._call_or_submit, patient), share=0.08 * part, on_quiet=1)
+            self._add(HASTY, partial(self._submit_hastily, hasty), share=0.03 * part)
             self._loops += [partial(self._keep_running_scripts, HTTP_SCRIPT, patient, user) for user in _SCRIPTS_FOR]
         return self
 

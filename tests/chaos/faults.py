@@ -32,7 +32,7 @@ _MOST_MISSES = 3
 class Faults:
     """Each kind comes as often as the others, as far as it finds a part that isn't suffering another."""
 
-    def __init__(self, targets, random, log, pauses=(1, 3)):
+    def __init__(self, targets, random, log, pauses=(1, 3.5)):
         """`targets` are pairs of some faults and the parts that they happen to. `log` is a file's path."""
         self._kinds = {name: (method, parts) for faults, parts in targets for name, method in faults.items()}
         self.done = Counter(dict.fromkeys(self._kinds, 0))

@@ -12,6 +12,8 @@ import pytest
 import toolq
 from tests.chaos import accounts, faults
 from tests.chaos.callers import CALLERS, as_outcome
+from tests.chaos.parts import ClusterStore
+from tests.support.cluster import Cluster
 from tests.support.harness import ROOT, default_redis_program
 
 WHOLE_RUN = pytest.mark.timeout(400)
@@ -19,7 +21,7 @@ WHOLE_RUN = pytest.mark.timeout(400)
 
 def chaos(folder, *flags):
     default_redis_program()  # installed now, if need be: the run has no network
-    command = [sys.executable, "-m", "tests.chaos", "--calls", "3000", "--in-flight", "150", "--folder", folder, *flags]
+    command = [sys.executable, "-m", "tests.chaos", "--calls", "3000", "--in-flight", "200", "--folder", folder, *flags]
     done = subprocess.run(command, cwd=ROOT, capture_output=True, text=True)
     print(done.stdout, done.stderr)
     return done
@@ -64,6 +66,18 @@ def test_without_the_claim_it_fails_and_keeps_the_evidence(tmp_path):
     assert re.search(r"[1-9]\d*  unrepeatable calls that ran twice", done.stdout)
     assert done.stdout.count("it ran under the worker") >= 2
     assert list(tmp_path.glob("*/worker-0.log"))
+
+
+@pytest.mark.exhaustive
+def test_a_move_that_the_harness_broke_off_is_finished(tmp_path):
+    with Cluster(tmp_path, replicas=1) as cluster:
+        source = cluster.master_of("{tag}")
+        source.client.mset({f"{{tag}}{number}": number for number in range(10)})
+        target = next(node for node in cluster.masters if node is not source)
+        with pytest.raises(TimeoutError), cluster.slot_half_moved("{tag}", target):
+            raise TimeoutError
+        ClusterStore(cluster, [], []).mend()
+        assert cluster.master_of("{tag}").client.dbsize() == 10
 
 
 def result(text):
