@@ -32,6 +32,7 @@ log = logging.getLogger("toolq")
 
 CONTEXT_KEYS = ("traceparent", "tracestate", "baggage")
 
+_IS_PROVIDER_NAMED = "OTEL_PYTHON_TRACER_PROVIDER" in os.environ
 _switch = SimpleNamespace(is_off=False)
 
 
@@ -62,7 +63,8 @@ def configure(service: str) -> None:
 
 def is_on() -> bool:
     trace = None if _switch.is_off else sys.modules.get("opentelemetry.trace")
-    if trace is None:
+    # Until a provider is set, asking for it reads the environment, which would be 4% of a caller's work.
+    if trace is None or (getattr(trace, "_TRACER_PROVIDER", True) is None and not _IS_PROVIDER_NAMED):
         return False
     return not isinstance(trace.get_tracer_provider(), (trace.ProxyTracerProvider, trace.NoOpTracerProvider))
 

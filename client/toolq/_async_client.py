@@ -175,7 +175,8 @@ class AsyncClient:
                 `may_have_run` is false, it is safe to make the call again.
         """
         user = self.user if user is None else user
-        request = CallRequest(self.agent, name, arguments, CallOptions.among(locals()))
+        options = CallOptions(key, timeout, queue_timeout, priority, session, user)
+        request = CallRequest(self.agent, name, arguments, options)
         return await self._backend.call(request, owns=key is None)
 
     async def submit(
@@ -213,7 +214,8 @@ class AsyncClient:
                 error's `call_id` before you send it again.
         """
         user = self.user if user is None else user
-        request = CallRequest(self.agent, name, arguments, CallOptions.among(locals()))
+        options = CallOptions(key, timeout, queue_timeout, priority, session, user)
+        request = CallRequest(self.agent, name, arguments, options)
         if answers:
             request.context = CallContext.answering(answers, {})
         return AsyncCall(self._backend, self.agent, *await self._backend.submit(request), user=user)
@@ -250,7 +252,7 @@ class AsyncClient:
             UnknownTool: The fleet's config has no `scripts`.
             ToolqError: The script was refused, or ended without a result. The subclass says why.
         """
-        return await self.call(RUN_SCRIPT, {"code": code}, **CallOptions.among(locals())._asdict())
+        return await self.call(RUN_SCRIPT, {"code": code}, **CallOptions.among(locals()))
 
     async def dry_run(
         self,
@@ -274,7 +276,8 @@ class AsyncClient:
             ToolqError: The fleet couldn't be asked, or the agent may not act for the user.
         """
         user = self.user if user is None else user
-        return await self._backend.dry_run(CallRequest(self.agent, name, arguments, CallOptions.among(locals())))
+        options = CallOptions(key, session=session, user=user)
+        return await self._backend.dry_run(CallRequest(self.agent, name, arguments, options))
 
     def get(self, call_id: str) -> AsyncCall:
         """Returns a handle on a call that any process submitted. Whether it exists shows when the handle is used.

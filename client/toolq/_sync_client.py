@@ -161,7 +161,7 @@ class Client:
             ToolqError: The call was refused, or ended without a result. The subclass says why. If the error's
                 `may_have_run` is false, it is safe to make the call again.
         """
-        return self._portal.run(self._client.call(name, arguments, **CallOptions.among(locals())._asdict()))
+        return self._portal.run(self._client.call(name, arguments, **CallOptions.among(locals())))
 
     def submit(
         self,
@@ -197,7 +197,7 @@ class Client:
                 `KeyConflict`. After `BrokerUnavailable` with `may_have_run`, it may have been accepted: ask for the
                 error's `call_id` before you send it again.
         """
-        submitted = self._client.submit(name, arguments, **CallOptions.among(locals())._asdict(), answers=answers)
+        submitted = self._client.submit(name, arguments, **CallOptions.among(locals()), answers=answers)
         return Call(self._portal.run(submitted), self._portal)
 
     def run(
@@ -232,7 +232,7 @@ class Client:
             UnknownTool: The fleet's config has no `scripts`.
             ToolqError: The script was refused, or ended without a result. The subclass says why.
         """
-        return self._portal.run(self._client.run(code, **CallOptions.among(locals())._asdict()))
+        return self._portal.run(self._client.run(code, **CallOptions.among(locals())))
 
     def dry_run(
         self,

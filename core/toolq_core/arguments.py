@@ -3,7 +3,7 @@
 import hashlib
 import json
 from collections.abc import Mapping
-from typing import Any, NamedTuple
+from typing import Any
 
 import msgspec
 
@@ -22,7 +22,7 @@ class NotAnObject(InvalidArguments):
     """The arguments can't be read as a JSON object. Only a tool without parameters may run with them."""
 
 
-class Arguments(NamedTuple):
+class Arguments(msgspec.Struct, frozen=True, gc=False):
     json: bytes
     digest: str  # the same for any order of keys
 

@@ -17,6 +17,7 @@ from toolq_core.names import checked_name
 
 TOOLS_CALL = "tools/call"
 
+_PRIORITIES = range(10)
 _LONGEST_SECONDS = 366 * 86_400
 _START_OF_A_UUID = re.compile(r"[0-9a-f]{4,8}(-[0-9a-f-]{0,26})?")
 
@@ -95,7 +96,7 @@ class CallContext(msgspec.Struct, frozen=True, rename="camel", omit_defaults=Tru
 
     capabilities: dict[str, Any] = {}
     log_level: str | None = None
-    is_legacy: bool = False  # an MCP client of a 2025 revision
+    is_legacy: bool = False  # it has capabilities, and is an MCP client of a 2025 revision
     takes_rounds: bool = False  # the caller itself sends the request again after an `input_required` result
     wants_defaults: bool = False  # toolq completes its answers to forms, which an MCP client does for itself
     round_params: dict[str, Any] = {}
@@ -110,7 +111,7 @@ class CallContext(msgspec.Struct, frozen=True, rename="camel", omit_defaults=Tru
 DEFAULT_CONTEXT = CallContext(log_level="info")
 
 
-class CallOptions(NamedTuple):
+class CallOptions(msgspec.Struct, frozen=True, gc=False):
     """What a caller may say about a call. `AsyncClient.submit` describes each option."""
 
     key: str | None = None
@@ -121,20 +122,21 @@ class CallOptions(NamedTuple):
     user: str | None = None
 
     @classmethod
-    def among(cls, parameters: Mapping[str, Any]) -> Self:
+    def among(cls, parameters: Mapping[str, Any]) -> dict[str, Any]:
         """Picks the options out of the `locals()` of a function whose parameters have the same names."""
-        return cls._make(map(parameters.get, cls._fields, cls._field_defaults.values()))
+        return {name: parameters[name] for name in cls.__struct_fields__}
 
     def check(self) -> None:
         """Raises `InvalidArguments`, naming the option that is wrong."""
-        if self.priority not in range(10):
+        if self.priority not in _PRIORITIES:
             raise InvalidArguments("`priority` must be a whole number from 0, the first, to 9.")
         if self.key is not None:
             checked_key(self.key)
         if self.user is not None:
             checked_name("user", self.user)
-        milliseconds("timeout", self.timeout)
-        milliseconds("queue_timeout", self.queue_timeout)
+        if self.timeout is not None or self.queue_timeout is not None:
+            milliseconds("timeout", self.timeout)
+            milliseconds("queue_timeout", self.queue_timeout)
 
 
 def checked_key(key: object) -> str:
@@ -151,7 +153,7 @@ def milliseconds(name: str, seconds: object) -> int | None:
     return math.ceil(seconds * 1000)
 
 
-class CallRequest(msgspec.Struct):
+class CallRequest(msgspec.Struct, gc=False):
     """A call as its caller asks for it. Nothing in it has been checked yet.
 
     A request for a resource or a prompt is a call too. Its `name` is then the MCP method, and it names its `server`.

@@ -123,14 +123,11 @@ class AgentPolicy(msgspec.Struct, frozen=True, dict=True, rename="camel", omit_d
         return Verdict(True, f"it matches `{granted}` in `allow`")
 
     def rules_for(self, tool: Tool) -> list[Rule]:
-        return [rule for rule, tools in self._rules if tools.first_for(tool)]
+        return [rule for rule, tools in self._rules if tools.first_for(tool)] if self.rules else []
 
     def may_reach(self, server: str) -> bool:
         """Whether the agent could be allowed anything on this server. If not, it isn't told that the server exists."""
-        prefix_denials = (pattern for pattern in self.deny if pattern.endswith("*"))
-        if any(fnmatch.fnmatchcase(prefix, pattern) for pattern in prefix_denials for prefix in _prefixes(server)):
-            return False
-        return any(could_match(pattern, server) for pattern in self.allow)
+        return _may_reach(self.allow, self.deny, server)
 
     def may_act_for(self, user: str) -> bool:
         return self._users.matches(user)
@@ -186,6 +183,14 @@ def _head(pattern: str) -> str:
 
 
 @lru_cache(maxsize=4096)
+@lru_cache(maxsize=1024)
+def _may_reach(allow: tuple[str, ...], deny: tuple[str, ...], server: str) -> bool:
+    prefix_denials = (pattern for pattern in deny if pattern.endswith("*"))
+    if any(fnmatch.fnmatchcase(prefix, pattern) for pattern in prefix_denials for prefix in _prefixes(server)):
+        return False
+    return any(could_match(pattern, server) for pattern in allow)
+
+
 def _prefixes(server: str) -> tuple[str, str]:
     return f"mcp__{server}__", public_prefix(server)
 

@@ -63,7 +63,7 @@ class Result:
         place of any other block. A resource's note is followed by its URI. If that gives nothing, it is the structured
         content as JSON, or a note that there is no text. It is cut at the server's `maxOutputBytes`; `raw` stays whole.
         """
-        text = "\n".join(filter(None, map(render_block, self.content)))
+        text = "\n".join(filter(None, map(render_block, self.raw["content"])))
         if not text and self.structured is not None:
             text = msgspec.json.encode(self.structured).decode()
         text = text or f"({self.summary.renamed_to or self.summary.remote_tool_name} returned no text content)"

@@ -262,6 +262,7 @@ def _digest(token: str) -> bytes:
 _is_loopback = lru_cache(maxsize=64)(is_loopback)
 
 
+@lru_cache(maxsize=64)
 def _host_name(url: str) -> str:
     try:
         return urlsplit(url).hostname or ""

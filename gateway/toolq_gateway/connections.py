@@ -1,15 +1,55 @@
 """Where the gateway's HTTP connections differ from uvicorn's. No other module uses uvicorn's private parts."""
 
+import asyncio
 import socket
 from contextlib import suppress
+from typing import Any, cast
 
 import httptools
-from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
+from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol, RequestResponseCycle
 
 _CLOSING_POLL_SECONDS = 0.1
 
 
+class _HeadWithBody:
+    """Stands in for a response's transport, to send its head and the start of its body in one system call."""
+
+    def __init__(self, transport: asyncio.Transport) -> None:
+        self.is_closing = transport.is_closing
+        self._transport = transport
+        self._head = b""
+
+    def write(self, data: bytes) -> None:
+        if self._head:
+            head, self._head = self._head, b""
+            self._transport.writelines((head, data))
+        elif data.startswith(b"HTTP/1.1 200 "):  # a `Reply` always follows it with some of the body at once
+            self._head = data
+        else:
+            self._transport.write(data)
+
+    def flush(self) -> None:
+        if self._head and not self.is_closing():
+            self.write(b"")
+
+    def close(self) -> None:
+        self.flush()
+        self._transport.close()
+
+
 class HttpConnection(HttpToolsProtocol):
+    def connection_made(self, transport: Any) -> None:
+        super().connection_made(transport)
+        self._writer = _HeadWithBody(transport)
+
+    def on_response_complete(self) -> None:
+        self._writer.flush()  # the response to HEAD has no body
+        super().on_response_complete()
+
+    def _start_asgi_task(self, cycle: RequestResponseCycle, app: Any) -> None:
+        cycle.transport = cast(asyncio.Transport, self._writer)
+        super()._start_asgi_task(cycle, app)
+
     def data_received(self, data: bytes) -> None:
         """Parses as uvicorn does, but starts over on a request that offers an upgrade, with the offer left out.
 

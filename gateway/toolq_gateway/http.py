@@ -63,6 +63,8 @@ class HttpApp:
             await reply.finish(200)
         except Disconnected:
             pass
+        finally:
+            reply.close()
 
     async def _route(self, scope: Message, reply: Reply) -> None:
         path, method = scope["path"], scope["method"]

@@ -9,7 +9,7 @@ from mcp_types import INVALID_PARAMS, INVALID_REQUEST
 from toolq_broker import tracing
 from toolq_broker.calls.submit import key_digest, session_digest
 from toolq_broker.mcp_clients.sessions import McpSessions
-from toolq_core.calls import CallContext, CallRequest
+from toolq_core.calls import DEFAULT_CONTEXT, CallContext, CallRequest
 from toolq_core.errors import BrokerUnavailable, SessionLost, Timeout
 from toolq_core.results import TOOL_ERROR, Result
 from toolq_core.wakeup import Wakeup
@@ -142,18 +142,21 @@ class _Relay:
         self._call_id = self._exchange.accepted_id = info.id
         return info.id
 
-    def _context(self, request: CallRequest) -> CallContext:
+    def _context(self, request: CallRequest) -> CallContext | None:
         exchange, headers = self._exchange, self._exchange.headers or {}
         round_params = {name: exchange.params[name] for name in ROUND_PARAMS if name in exchange.params}
-        return CallContext(
-            capabilities=forwarded_capabilities(exchange.capabilities),
+        capabilities = forwarded_capabilities(exchange.capabilities)
+        context = CallContext(
+            capabilities=capabilities,
             log_level=exchange.log_level,
-            is_legacy=not exchange.is_modern,
+            is_legacy=bool(capabilities) and not exchange.is_modern,
             # A task or a key names one call, so that call must stay open while it waits for answers.
             takes_rounds=exchange.is_modern and not self._may_become_task and not request.options.key,
             round_params=round_params,
             meta=trace_context(exchange.meta, headers) or trace_context(headers, headers),
         )
+        # The default needn't be stored. With a key, though, a context tells Redis to pass the call to this session.
+        return None if context == DEFAULT_CONTEXT and not request.options.key else context
 
     async def _wait_while_asking(self, result: Awaitable[Result]) -> Result:
         exchange, asked = self._exchange, Wakeup()

@@ -52,6 +52,10 @@ class Reply:
         self._helpers: Sequence[asyncio.Task[NoReturn] | asyncio.TimerHandle] = ()
         self._helper_error: BaseException | None = None
 
+    def close(self) -> None:
+        """Lets go of what refers back to it. A cycle would keep the whole request until the next garbage collection."""
+        self.late_helper, self.before_each_write, self.as_event, self._helpers = None, None, plain_event, ()
+
     async def read_body(self, max_bytes: int) -> bytes | None:
         """Returns the request's body, or None as soon as the body exceeds `max_bytes`."""
         chunks, size = [], 0

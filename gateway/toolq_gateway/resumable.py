@@ -2,7 +2,6 @@
 
 import asyncio
 import secrets
-import weakref
 from typing import NoReturn
 
 from toolq_gateway.event_ids import EventId, OpenRequest
@@ -25,8 +24,7 @@ class ResumableStream:
     __slots__ = ("_leaving", "_open", "_ready", "_reply", "_revision", "has_ids")
 
     def __init__(self, reply: Reply, leaving: asyncio.Event) -> None:
-        # The reply refers to this too, and a cycle would keep each request's body until the next garbage collection.
-        self._reply: Reply = weakref.proxy(reply)
+        self._reply = reply
         self._leaving = leaving
         self._open: dict[object, Exchange] = {}  # by request id, until the response is written
         self._ready: list[Json] = []  # a batch's responses, while they may yet go out together

@@ -6,6 +6,7 @@ import secrets
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from msgspec.structs import replace
 
 from tests.support.stored import changing, on_one_link, partition_at
 from toolq_broker.calls import control, records
@@ -161,7 +162,7 @@ async def submit_some(link, count, *, in_sessions):
     tool = Tool("mcp__s__t", "s", "stdio", "read", "guess", False, {"name": "t"})
     for _ in range(count):
         call = Submission(CallRequest(None, tool.name, {}), tool, encode_arguments({}, Limits()), QueueLimits())
-        await submit(link, call._replace(session=call.request.id if in_sessions else None), None)
+        await submit(link, replace(call, session=call.request.id if in_sessions else None), None)
         await link.command(*changing(link.keys.record + call.request.id, created=2**42))  # it stays young
 
 

@@ -8,6 +8,7 @@ from contextlib import suppress
 import msgspec
 import psutil
 import pytest
+from msgspec.structs import replace
 
 import toolq
 from tests.support.harness import ROOT, SECRET_KEY, Fleet, puppet
@@ -221,7 +222,7 @@ class TestWithLittleStorage:
         async def send_late(link):
             request = CallRequest(None, "mcp__p__echo", {"tag": "stale"}, id=call.id, parent="a script")
             prepared = await prepare(short.operator._client._backend.catalog, request)
-            await submitting.submit(link, prepared._replace(as_step=submitting.AsStep(saved_at, True, 0)), None)
+            await submitting.submit(link, replace(prepared, as_step=submitting.AsStep(saved_at, True, 0)), None)
 
         with pytest.raises(toolq.BrokerUnavailable):
             short.on_link(send_late)

@@ -79,7 +79,7 @@ def test_a_docstring_is_there_and_names_every_parameter(name):
 )
 def test_each_option_of_a_call_is_a_named_parameter(method):
     defaults = {name: parameter.default for name, parameter in parameters(method).items()}
-    assert CallOptions.among(defaults) == CallOptions()
+    assert CallOptions(**CallOptions.among(defaults)) == CallOptions()
 
 
 def test_importing_toolq_loads_neither_celery_nor_the_sdk_nor_a_framework():

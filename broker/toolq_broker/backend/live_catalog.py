@@ -7,7 +7,8 @@ from typing import Any
 
 import msgspec
 
-from toolq_broker.calls.listener import RECHECK_SECONDS, Listener
+from toolq_broker.calls.listener import Listener
+from toolq_broker.calls.rechecks import RECHECK_SECONDS
 from toolq_broker.catalog.manifests import CatalogCache, Published
 from toolq_broker.partitions import placement
 from toolq_broker.redis.link import Link

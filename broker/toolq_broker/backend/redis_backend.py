@@ -1,10 +1,12 @@
 """Each operation of `toolq_core.backend.Backend`, on Redis."""
 
 import asyncio
-from collections.abc import AsyncGenerator, Collection, Mapping
+from collections.abc import AsyncGenerator, Awaitable, Collection, Mapping
 from functools import cached_property
 from typing import TYPE_CHECKING
 from weakref import WeakValueDictionary
+
+from msgspec.structs import replace
 
 from toolq_broker import tracing
 from toolq_broker.backend import events
@@ -183,7 +185,7 @@ class RedisBackend:
         called = decode_summary(stored.summary)
         if called.transport and again.tool.transport and called.remote_tool_name != again.tool.remote_name:
             raise name_has_moved(info.tool)
-        again = again._replace(session=stored.session, key_mark=stored.key_mark, retry_of=call_id, retried_by=by)
+        again = replace(again, session=stored.session, key_mark=stored.key_mark, retry_of=call_id, retried_by=by)
         return await self._submit(again)
 
     async def aclose(self) -> None:
@@ -195,7 +197,10 @@ class RedisBackend:
         with tracing.calling(submission):
             return (await submit(self.link, submission, None))[0]
 
-    async def _run(self, submission: Submission, on_update: OnUpdate | None = None) -> Result:
+    def _run(self, submission: Submission, on_update: OnUpdate | None = None) -> Awaitable[Result]:
+        return (self._run_traced if tracing.is_on() else self.listener.submit_and_wait)(submission, on_update)
+
+    async def _run_traced(self, submission: Submission, on_update: OnUpdate | None) -> Result:
         with tracing.calling(submission) as span:
             result = await self.listener.submit_and_wait(submission, on_update)
             if span and result.is_error:

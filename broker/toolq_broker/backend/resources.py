@@ -7,6 +7,8 @@ from contextlib import asynccontextmanager, suppress
 from functools import partial
 from typing import Any, TypeVar
 
+from msgspec.structs import replace
+
 from toolq_broker.backend.live_catalog import LiveCatalog
 from toolq_broker.backend.requests import audit_refusal, prepare
 from toolq_broker.calls import linked_resources
@@ -238,11 +240,11 @@ class ResourceRouter:
         context: CallContext | None,
         is_prepaid: bool = False,
     ) -> list[Json]:
-        options = _LIST_OPTIONS._replace(user=user)
+        options = replace(_LIST_OPTIONS, user=user)
 
         async def fetch(params: Json) -> Json:
             call = await prepare(self._catalog, CallRequest(agent, method, params, options, server, context))
-            return (await self._run(call._replace(is_prepaid=is_prepaid or bool(params)))).raw
+            return (await self._run(replace(call, is_prepaid=is_prepaid or bool(params)))).raw
 
         pages = Pages(LISTS[method][1])
         with suppress(EndlessList):

@@ -4,11 +4,12 @@ import asyncio
 import secrets
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
+from functools import partial
 
 import msgspec
 
 from toolq_broker.calls import records
+from toolq_broker.calls.rechecks import Rechecks
 from toolq_broker.calls.submit import Submission, submit
 from toolq_broker.partitions import placement
 from toolq_broker.redis.link import Link
@@ -20,18 +21,21 @@ from toolq_core.errors import BrokerUnavailable, Expired
 from toolq_core.results import Result
 from toolq_core.wakeup import Wakeup
 
-RECHECK_SECONDS = 3.0
 
-
-@dataclass(slots=True, eq=False)
-class Waiter:
+class Waiter(msgspec.Struct, eq=False):
     """One wait for a call. `ended` gets what came with the notice of its end: the outcome, its size, or empty bytes."""
 
+    call_id: str
     ended: asyncio.Future[bytes]
     on_update: OnUpdate | None
     link: Link
     connects: int  # the link's, when the wait began
+    subscriptions: int  # the listener's, likewise
     is_known_to_redis: bool = False  # Redis has the request for notice, so the call may be rechecked
+
+    @property
+    def is_pending(self) -> bool:
+        return self.is_known_to_redis and not self.ended.done()
 
 
 class Listener:
@@ -45,7 +49,7 @@ class Listener:
         self._link = link
         self._waiters: dict[str, list[Waiter]] = {}
         self._watchers: set[Wakeup] = set()
-        self._rechecks: dict[Link, Wakeup] = {}
+        self._rechecks: dict[Link, Rechecks] = {}
         self._tasks: list[asyncio.Task[None]] = []
 
     @property
@@ -56,30 +60,32 @@ class Listener:
 
     async def submit_and_wait(self, submission: Submission, on_update: OnUpdate | None) -> Result:
         """The submission itself asks for notice of the call's end, so waiting takes no second request."""
-        subscriptions, summary = self.subscriptions, submission.summary
         link = await placement.of_server(self._link, submission.tool.server)
-        with self._expecting(link, submission.request.id, on_update) as waiter:
+        waiter = self._expect(link, submission.request.id, on_update)
+        try:
             call_id, is_new = await submit(link, submission, self._channel)
             if on_update:
                 on_update(call_id, {"type": "accepted"})
             if is_new:
-                return await self._result(call_id, waiter, subscriptions, summary)
-        return await self.wait(call_id, on_update, summary)
+                return await self._result(waiter, submission.summary)
+        finally:
+            self._forget(waiter)
+        return await self.wait(call_id, on_update, submission.summary)
 
     async def wait(self, call_id: str, on_update: OnUpdate | None, summary: ToolSummary | None) -> Result:
-        subscriptions = self.subscriptions
         try:
             link = await placement.of_call(self._link, call_id)
         except BrokerUnavailable as error:
             raise _lost_sight_of(call_id, error.message) from None
-        with self._expecting(link, call_id, on_update) as waiter:
+        waiter = self._expect(link, call_id, on_update)
+        try:
             try:
                 has_ended = await self._ask(link, call_id)
             except BrokerUnavailable as error:
                 raise _lost_sight_of(call_id, error.message) from None
-            if has_ended:
-                return await _read_end(link, call_id, b"", summary)
-            return await self._result(call_id, waiter, subscriptions, summary)
+            return await (_read_end(link, call_id, b"", summary) if has_ended else self._result(waiter, summary))
+        finally:
+            self._forget(waiter)
 
     @contextmanager
     def watching(self) -> Iterator[Wakeup]:
@@ -107,25 +113,25 @@ class Listener:
     def _subscribe(self, link: Link) -> None:
         """Each partition has a subscription and a recheck of its own, so that one which is down holds up no other."""
         if link not in self._rechecks:
-            due = self._rechecks[link] = Wakeup()
+            rechecks = Rechecks(link, partial(self._awaited, link), partial(self._recheck, link), self._give_up)
+            self._rechecks[link] = rechecks
             channels = {link.keys.client_channel + self._channel: self._on_notices}
             channels |= {link.keys.catalog_channel: self._on_catalog_changed}
-            subscriber = Subscriber(link, channels, on_connect=lambda: self._on_connect(due))
-            self._tasks += map(asyncio.create_task, (subscriber.run(), self._recheck_waiters(link, due)))
+            subscriber = Subscriber(link, channels, on_connect=lambda: self._on_connect(rechecks))
+            self._tasks += map(asyncio.create_task, (subscriber.run(), rechecks.run()))
 
-    @contextmanager
-    def _expecting(self, link: Link, call_id: str, on_update: OnUpdate | None) -> Iterator[Waiter]:
+    def _expect(self, link: Link, call_id: str, on_update: OnUpdate | None) -> Waiter:
         self._start()
         self._subscribe(link)
-        waiter = Waiter(asyncio.get_running_loop().create_future(), on_update, link, link.connects)
-        waiters = self._waiters.setdefault(call_id, [])
-        waiters.append(waiter)
-        try:
-            yield waiter
-        finally:
-            waiters.remove(waiter)
-            if not waiters:
-                del self._waiters[call_id]
+        ended = self._tasks[0].get_loop().create_future()
+        waiter = Waiter(call_id, ended, on_update, link, link.connects, self.subscriptions)
+        self._waiters.setdefault(call_id, []).append(waiter)
+        return waiter
+
+    def _forget(self, waiter: Waiter) -> None:
+        (waiters := self._waiters[waiter.call_id]).remove(waiter)
+        if not waiters:
+            del self._waiters[waiter.call_id]
 
     async def _ask(self, link: Link, call_id: str) -> bool:
         """Asks for notice of the call's end. If it has ended, or is unknown, this wakes its waiters and is True."""
@@ -133,19 +139,19 @@ class Listener:
             self._on_notice(call_id, b"")
         return bool(has_ended)
 
-    async def _result(self, call_id: str, waiter: Waiter, subscriptions: int, summary: ToolSummary | None) -> Result:
-        waiter.is_known_to_redis = True
-        if subscriptions != self.subscriptions:  # the notice may have come while nobody was subscribed
-            self._rechecks[waiter.link].set()
-        return await _read_end(waiter.link, call_id, await self._confirmed_end(call_id, waiter), summary)
+    async def _result(self, waiter: Waiter, summary: ToolSummary | None) -> Result:
+        link, waiter.is_known_to_redis = waiter.link, True
+        if waiter.subscriptions != self.subscriptions:  # the notice may have come while nobody was subscribed
+            self._rechecks[link].ask_about_all()
+        outcome = await waiter.ended
+        if link.has_replicas or link.connects != waiter.connects:
+            outcome = await self._confirm(waiter, outcome)
+        return await _read_end(link, waiter.call_id, outcome, summary)
 
-    async def _confirmed_end(self, call_id: str, waiter: Waiter) -> bytes:
+    async def _confirm(self, waiter: Waiter, outcome: bytes) -> bytes:
         """A notice leaves Redis before the replicas have the end that it tells of, so a failover may undo that end."""
-        link = waiter.link
+        link, call_id = waiter.link, waiter.call_id
         while True:
-            outcome = await waiter.ended
-            if not link.has_replicas and link.connects == waiter.connects:
-                return outcome
             # While this future is pending, a recheck that fails would set an error that nobody reads.
             waiter.ended, waiter.is_known_to_redis = asyncio.get_running_loop().create_future(), False
             try:
@@ -155,10 +161,11 @@ class Listener:
             if has_ended:
                 return outcome if link.connects == waiter.connects else b""
             waiter.is_known_to_redis = True
+            outcome = await waiter.ended
 
-    def _on_connect(self, recheck: Wakeup) -> None:
+    def _on_connect(self, rechecks: Rechecks) -> None:
         self.subscriptions += 1
-        recheck.set()
+        rechecks.ask_about_all()
         self._on_catalog_changed(b"")
 
     def _on_notices(self, message: bytes) -> None:
@@ -179,22 +186,23 @@ class Listener:
         for watcher in self._watchers:
             watcher.set()
 
-    async def _recheck_waiters(self, link: Link, due: Wakeup) -> None:
-        while True:
-            await due.wait(RECHECK_SECONDS)
-            ids = [
-                call_id
-                for call_id, waiters in self._waiters.items()
-                if any(waiter.is_known_to_redis and waiter.link is link for waiter in waiters)
-            ]
-            replies = await asyncio.gather(*(self._ask(link, call_id) for call_id in ids), return_exceptions=True)
-            for call_id, reply in zip(ids, replies, strict=True):
-                if isinstance(reply, BrokerUnavailable):
-                    self._give_up(call_id, reply.message)
+    def _awaited(self, link: Link) -> Iterator[str]:
+        """The ids of a partition's calls that are waited for. It skips each whose wait ends before its turn."""
+        for call_id in list(self._waiters):
+            if any(waiter.is_pending and waiter.link is link for waiter in self._waiters.get(call_id, ())):
+                yield call_id
+
+    async def _recheck(self, link: Link, call_id: str) -> bool:
+        """Returns whether the call has ended unannounced."""
+        has_ended = await link.run("calls/await", id=call_id, notify=self._channel) != 0
+        was_missed = has_ended and any(waiter.is_pending for waiter in self._waiters.get(call_id, ()))
+        if has_ended:
+            self._on_notice(call_id, b"")
+        return was_missed
 
     def _give_up(self, call_id: str, cause: str) -> None:
         for waiter in self._waiters.get(call_id, ()):
-            if waiter.is_known_to_redis and not waiter.ended.done():
+            if waiter.is_pending:
                 waiter.ended.set_exception(_lost_sight_of(call_id, cause))
 
 

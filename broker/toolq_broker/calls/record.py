@@ -1,13 +1,13 @@
 """A call's record as Redis stores it, and reading it with its payloads."""
 
-from contextlib import suppress
 from functools import lru_cache
+from itertools import compress, repeat
 from typing import Any
 
 import msgspec
 
 from toolq_broker.partitions import placement
-from toolq_broker.redis import large_values
+from toolq_broker.redis import large_values, scripts
 from toolq_broker.redis.link import Link
 from toolq_broker.redis.replication import Needs
 from toolq_core.calls import TOOLS_CALL, CallInfo, State, ToolSummary
@@ -21,7 +21,7 @@ _PLAIN_SUMMARY_FIELDS = 5
 _COMMON = ("server", "tool", "agent", "user", "method", "priority", "timeout_ms", "wait", "is_task", "is_bridged")
 
 
-class Record(msgspec.Struct, omit_defaults=True, kw_only=True):
+class Record(msgspec.Struct, omit_defaults=True, kw_only=True, gc=False):
     """A call, as calls/lib/layout.lua stores it. A caller's new field is added here, and needs no Lua.
 
     Lua keeps numbers to 14 digits. Scripts have a few more fields for themselves. Times are in milliseconds.
@@ -121,9 +121,9 @@ class Record(msgspec.Struct, omit_defaults=True, kw_only=True):
     def has_payload(self, name: str) -> bool:
         return name in self.apart or getattr(self, name) is not None
 
-    def as_given(self) -> dict[str, Any]:
+    def as_given(self) -> msgspec.Raw:
         """A new call's fields, as a script takes them."""
-        return with_common(msgspec.to_builtins(self))
+        return msgspec.Raw(scripts.encode(with_common(msgspec.to_builtins(self))))
 
     def info(self, call_id: str) -> CallInfo:
         fields = {name: getattr(self, name) for name in CallInfo.__struct_fields__[1:]}
@@ -134,7 +134,7 @@ class Record(msgspec.Struct, omit_defaults=True, kw_only=True):
 
 def with_common(fields: dict[str, Any]) -> dict[str, Any]:
     """Moves the fields that many calls have alike into one, as a script takes them."""
-    fields["common"] = _encode_common(*[fields.pop(name, None) for name in _COMMON])
+    fields["common"] = _encode_common(*map(fields.pop, _COMMON, repeat(None)))
     if "key_mark" in fields:  # it shares a field, since one of its own would cost Lua time
         fields["digest"] = f"{fields.get('digest', '')} {fields.pop('key_mark')}"
     return fields
@@ -154,7 +154,9 @@ def _decode_common(text: str) -> dict[str, Any]:
 def unpack_fields(packed: bytes) -> dict[str, Any]:
     """Has those that only scripts know, too. The first tier's are text. Raises ValueError if the record is damaged."""
     *values, others = packed.decode(errors="replace").split("\0")
-    fields = {name: value for name, value in zip(_IN_ORDER, values, strict=True) if value}
+    if len(values) != len(_IN_ORDER):
+        raise ValueError("it has the wrong number of fields")
+    fields: dict[str, Any] = dict(compress(zip(_IN_ORDER, values, strict=False), values))
     fields |= _decode_common(fields.get("common", ""))
     if " " in fields.get("digest", ""):
         digest, fields["key_mark"] = fields.pop("digest").split(" ")
@@ -177,9 +179,11 @@ def unpack_record(packed: bytes) -> Record:
 
 
 def decode_record(call_id: str, packed: bytes) -> Record:
-    with suppress(ValueError):
+    try:
         if (record := unpack_record(packed)).state:
             return record
+    except ValueError:
+        pass
     message = f"The record of call {call_id} is damaged, and its tool may have run. See `toolq doctor`."
     raise Interrupted(message, call_id=call_id, may_have_run=True)
 

@@ -2,8 +2,9 @@
 
 import hashlib
 from base64 import b64encode
+from collections.abc import Awaitable, Mapping
 from contextlib import suppress
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import msgspec
 
@@ -35,7 +36,7 @@ class AsStep(NamedTuple):
     patience_ms: int  # if a limit refuses it for no longer than this, it will be sent again
 
 
-class Submission(NamedTuple):
+class Submission(msgspec.Struct, frozen=True, gc=False):
     """A request that has been checked against the catalog, with what was looked up there."""
 
     request: CallRequest
@@ -62,51 +63,12 @@ async def submit(link: Link, call: Submission, notify: str | None) -> tuple[str,
     If the idempotency key was used before, the id is the earlier call's. Redis announces a new call's end on the
     channel `notify`.
     """
-    request, options = call.request, call.request.options
-    options.check()
-    record = Record(
-        server=call.tool.server,
-        tool=call.tool.name,
-        agent=request.agent,
-        user=options.user,
-        method=request.method,
-        summary=encode_summary(call.tool.summary),
-        digest=call.arguments.digest,
-        key=key_digest(request.agent, options.key, options.user),
-        key_mark=key_mark(options.key) if options.key else call.key_mark,
-        session=call.session,
-        priority=int(options.priority),
-        timeout_ms=milliseconds("timeout", options.timeout),
-        wait=milliseconds("queue_timeout", options.queue_timeout) or call.queue_limits.queue_timeout_ms,
-        is_firm=bool(options.queue_timeout),
-        owner=request.owner,
-        waiters=notify,
-        retry_of=call.retry_of,
-        retried_by=call.retried_by,
-        parent=request.parent,
-        is_kept=call.as_step is not None,
-        session_name=session_for_steps(call.tool.server, options.session),
-    )
-    payloads: dict[str, Parts] = {"arguments": (call.arguments.json,)}
-    if request.context:
-        payloads["context"] = (msgspec.json.encode(request.context),)
+    request, record = call.request, _new_record(call, notify)
     link = await placement.of_server(link, call.tool.server)
     placement.note_call(link, request.id)
     charged = await quotas.charge(link, request.id, record, call.agent_policy, is_prepaid=call.is_prepaid)
     try:
-        reply = await large_values.run(
-            link,
-            "calls/submit",
-            payloads,
-            id=request.id,
-            call=record.as_given(),
-            fingerprint=fingerprint(record) if record.key or record.retry_of else None,
-            max_queued=call.queue_limits.max_queued,
-            by=call.retried_by,
-            earlier_ms=request.resent_after_ms or None,
-            step=call.as_step and call.as_step._asdict(),
-            **charged,
-        )
+        reply = await _send(link, call, record, charged)
     except Unanswered as error:
         raise _maybe_accepted(request.id, error.message) from None
     if reply == b"accepted":
@@ -130,6 +92,53 @@ async def submit(link: Link, call: Submission, notify: str | None) -> tuple[str,
     seconds = retry_after and float(retry_after)
     raise kind(
         words.decode(errors="replace"), call_id=call_id.decode(), may_have_run=kind is Expired, retry_after=seconds
+    )
+
+
+def _new_record(call: Submission, notify: str | None) -> Record:
+    request, options = call.request, call.request.options
+    options.check()
+    return Record(
+        server=call.tool.server,
+        tool=call.tool.name,
+        agent=request.agent,
+        user=options.user,
+        method=request.method,
+        summary=encode_summary(call.tool.summary),
+        digest=call.arguments.digest,
+        key=key_digest(request.agent, options.key, options.user),
+        key_mark=key_mark(options.key) if options.key else call.key_mark,
+        session=call.session,
+        priority=int(options.priority),
+        timeout_ms=milliseconds("timeout", options.timeout),
+        wait=milliseconds("queue_timeout", options.queue_timeout) or call.queue_limits.queue_timeout_ms,
+        is_firm=bool(options.queue_timeout),
+        owner=request.owner,
+        waiters=notify,
+        retry_of=call.retry_of,
+        retried_by=call.retried_by,
+        parent=request.parent,
+        is_kept=call.as_step is not None,
+        session_name=session_for_steps(call.tool.server, options.session),
+    )
+
+
+def _send(link: Link, call: Submission, record: Record, charged: Mapping[str, Any]) -> Awaitable[Any]:
+    payloads: dict[str, Parts] = {"arguments": (call.arguments.json,)}
+    if context := call.request.context:
+        payloads["context"] = (msgspec.json.encode(context),)
+    return large_values.run(
+        link,
+        "calls/submit",
+        payloads,
+        id=call.request.id,
+        call=record.as_given(),
+        fingerprint=fingerprint(record) if record.key or record.retry_of else None,
+        max_queued=call.queue_limits.max_queued,
+        by=call.retried_by,
+        earlier_ms=call.request.resent_after_ms or None,
+        step=call.as_step and call.as_step._asdict(),
+        **charged,
     )
 
 

@@ -13,7 +13,7 @@ import hashlib
 import secrets
 import time
 import zlib
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple, NoReturn
 
 from toolq_broker.celery.messages import TaskMessage, read_message
@@ -97,7 +97,7 @@ class Bridge:
         """Each message replaces one of the marks with the next. Returns 1 for each that was adopted, and then 0."""
         queue_limits, limits, policy = self._terms_of(server)
 
-        async def charge(read: TaskMessage) -> dict[str, Any]:
+        async def charge(read: TaskMessage) -> Mapping[str, Any]:
             own = policy.of(read.call.agent)
             return await quotas.charge(link, read.id, read.call, own) if read.id and not read.error else {}
 
@@ -105,7 +105,7 @@ class Bridge:
         charges = await asyncio.gather(*map(charge, reads)) if link.tag else [{}] * len(reads)
         for number, (message, read, charged) in enumerate(zip(messages, reads, charges, strict=True)):
             read.call.priority, read.call.is_bridged = priority, "inlet" not in place
-            fields: dict[str, Any] = place | charged
+            fields: dict[str, Any] = place | dict(charged)
             adoption = large_values.run(
                 link,
                 "celery/adopt",

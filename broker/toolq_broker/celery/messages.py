@@ -128,11 +128,11 @@ def _read_call(headers: Json, args: list[Any], kwargs: Json, limits: Limits, mes
         raise InvalidArguments("`raise_on_error` must be true or false.")
     call.raise_on_error = bool(kwargs.get("raise_on_error"))
     try:
-        arguments, call.digest = encode_arguments(args[1] if len(args) == 2 else {}, limits)
+        arguments = encode_arguments(args[1] if len(args) == 2 else {}, limits)
     except NotAnObject:
         # Whether they are refused depends on the tool's schema, so the worker that runs the call decides.
-        arguments, call.digest = encode_value(args[1], limits)
-    message.payloads["arguments"] = (arguments,)
+        arguments = encode_value(args[1], limits)
+    call.digest, message.payloads["arguments"] = arguments.digest, (arguments.json,)
 
 
 def _epoch_ms(text: object) -> int | None:

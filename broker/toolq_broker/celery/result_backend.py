@@ -24,7 +24,7 @@ class ResultBackend(RedisBackend):
         request = {"name": scripts.as_text(key), "outcome": value, "life_s": int(expires or self.expires)}
         script = scripts.build("celery/store_unsent", options["global_keyprefix"])
         try:
-            [reply] = self.client.eval(script.source, 0, scripts.encode_requests([request]))
+            [reply] = self.client.eval(script.source, 0, scripts.encode([request]))
             if isinstance(reply, ResponseError):
                 raise reply
         except ResponseError as error:

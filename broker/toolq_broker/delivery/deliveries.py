@@ -3,7 +3,6 @@
 import asyncio
 import math
 from collections.abc import Awaitable, Callable
-from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import msgspec
@@ -26,6 +25,7 @@ from toolq_core.tools import Tool
 _OUTCOME_HEAD = b'{"task_id":%b,"status":"%b","traceback":null,"children":[],"date_done":null,"result":'
 _LONGEST_QUOTED_RESULT = 1_000_000
 _LONGEST_DELAY = 86_400
+_STATES = {state.encode(): state for state in State}
 _decode_context = msgspec.json.Decoder(CallContext).decode
 
 
@@ -42,8 +42,7 @@ class SessionSlot(NamedTuple):
         return bool(await link.run("delivery/end_session", id=self.session, **fields))
 
 
-@dataclass(slots=True)
-class Delivery:
+class Delivery(msgspec.Struct, gc=False):
     """A call that a worker has taken.
 
     Each request carries the lease and the delivery number, so Redis refuses it once the call has been delivered again.
@@ -54,7 +53,7 @@ class Delivery:
     id: str
     record: Record
     session: SessionSlot | None
-    arguments: bytes = b""  # like the context, set by `load`
+    arguments: bytes = b""  # empty if they, or the context, have yet to be read by `load`
     context: CallContext = DEFAULT_CONTEXT
 
     @property
@@ -79,13 +78,13 @@ class Delivery:
         self.arguments = arguments or b""
         return arguments is not None
 
-    async def claim(self, tool: Tool, policy: str, *, is_resumable: bool = False) -> bool:
+    def claim(self, tool: Tool, policy: str, *, is_resumable: bool = False) -> Awaitable[int]:
         """Asks Redis whether the call may go to its server. `policy` is the stamp of the policy that allowed it.
 
         A call that `is_resumable` saves a checkpoint before each effect, so it too is sent again after a crash.
         """
         summary = encode_summary(tool.summary)
-        claimed = await self._step(
+        return self._step(
             "delivery/claim",
             worker=self.worker,
             # Never repeat a session's call: the crash also destroyed the session's state.
@@ -97,7 +96,6 @@ class Delivery:
             session=self.session.session if self.session else None,
             connection_id=self.session.connection_id if self.session else None,
         )
-        return bool(claimed)
 
     async def hold(self, tool: Tool, arguments: Arguments, life_ms: int, reason: str | None = None) -> State | None:
         """Leaves the call to wait for approval of these arguments."""
@@ -136,7 +134,8 @@ class Delivery:
         return {name: msgspec.json.decode(answer) for name, answer in answers.items() if answer}
 
     def _step(self, script: str, **fields: object) -> asyncio.Future[Any]:
-        return self.link.run(script, id=self.id, lease=self.record.lease, delivery=self.record.deliveries, **fields)
+        fields["id"], fields["lease"], fields["delivery"] = self.id, self.record.lease, self.record.deliveries
+        return self.link.run_with(script, fields)
 
     def _step_with(self, script: str, values: dict[str, Parts], **fields: Any) -> Awaitable[Any]:
         lease, number = self.record.lease, self.record.deliveries
@@ -245,7 +244,8 @@ def _delivery(
         report.add_done_callback(silence)
         return None
     session = SessionSlot(record.session, slot[0].decode(), bool(slot[1])) if slot and record.session else None
-    return Delivery(link, worker, call_id, record, session)
+    has_more = record.apart or record.approved or record.context
+    return Delivery(link, worker, call_id, record, session, b"" if has_more else (record.arguments or "").encode())
 
 
 def _as_exception(record: Record, result: bytes) -> bytes:
@@ -261,4 +261,4 @@ def _as_float(number: float) -> float:
 
 
 def _state(reply: bytes | None) -> State | None:
-    return State(reply.decode()) if reply else None
+    return _STATES[reply] if reply else None

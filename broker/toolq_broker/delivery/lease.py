@@ -94,6 +94,9 @@ class Lease:
     async def call_ids(self, lease_id: str) -> set[str]:
         return {call_id.decode() for call_id in await self.link.command("SMEMBERS", self.link.keys.taken + lease_id)}
 
+    async def count_calls(self, lease_id: str) -> int:
+        return int(await self.link.command("SCARD", self.link.keys.taken + lease_id))
+
     def disown(self, lease_id: str, call_id: str) -> Awaitable[object]:
         """Gives up a call that Redis lists under this lease, but that the worker doesn't have.
 

@@ -2,6 +2,7 @@
 
 import asyncio
 import heapq
+from collections.abc import Mapping
 from contextlib import suppress
 from typing import Any, Protocol
 
@@ -16,6 +17,8 @@ _COUNTING_SECONDS = 1.0
 _MOST_COPIED = 1000  # of agents, and of users
 _CALLS = "calls\t"  # + agent (+ tab + user): a field of `open_counts`
 _NO_LIMITS = UserLimits()
+_NOTHING: Mapping[str, Any] = {}
+_PREPAID: Mapping[str, Any] = {"is_prepaid": True}
 
 
 class Charged(Protocol):
@@ -27,11 +30,11 @@ class Charged(Protocol):
 
 async def charge(
     link: Link, call_id: str, call: Charged, limits: AgentPolicy | None, *, is_prepaid: bool = False
-) -> dict[str, Any]:
+) -> Mapping[str, Any]:
     """Returns what the script that admits the call to this partition must know of the other partitions."""
-    fields: dict[str, Any] = {"is_prepaid": True} if is_prepaid else {}
     if link.partition is None or not limits:
-        return fields
+        return _PREPAID if is_prepaid else _NOTHING
+    fields = dict(_PREPAID if is_prepaid else _NOTHING)
     field, users = _CALLS + (call.agent or ""), limits.per_user if call.user and limits.per_user else _NO_LIMITS
     if limits.max_pending:
         fields["pending_elsewhere"] = await _count_elsewhere(link, field)
@@ -48,7 +51,7 @@ async def charge(
     return fields
 
 
-async def refund(link: Link, call_id: str, call: Charged, charged: dict[str, Any]) -> None:
+async def refund(link: Link, call_id: str, call: Charged, charged: Mapping[str, Any]) -> None:
     """For a call that was refused, or turned out to repeat another."""
     if "is_charged" in charged:
         with suppress(BrokerUnavailable):

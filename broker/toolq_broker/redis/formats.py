@@ -73,7 +73,7 @@ class Upgrader:
             name: scripts.as_text(value) if isinstance(value, bytes) else list(map(scripts.as_text, value))
             for name, value in fields.items()
         }
-        [[reply]] = await self.ask_each(("EVAL", built.source, 0, scripts.encode_requests([request])))
+        [[reply]] = await self.ask_each(("EVAL", built.source, 0, scripts.encode([request])))
         if isinstance(reply, ReplyError):
             raise self._stopped(built.locate(str(reply)))
         return reply

@@ -30,7 +30,9 @@ def run(
     for parts in values.values():
         if sum(map(len, parts)) >= BULK_BYTES:
             return _run_staged(link, script, values, fields, in_order)
-    return link.run(script, **fields, **{name: b"".join(parts) for name, parts in values.items()})
+    for name, parts in values.items():
+        fields[name] = b"".join(parts)
+    return link.run_with(script, fields)
 
 
 def _run_staged(

@@ -109,6 +109,10 @@ class Link:
 
     def run(self, script: str, /, **fields: object) -> asyncio.Future[Any]:
         """Runs a script, such as `calls/submit`, even if nobody awaits the reply. Fields that are None are left out."""
+        return self.run_with(script, fields)
+
+    def run_with(self, script: str, fields: dict[str, Any]) -> asyncio.Future[Any]:
+        """Like `run`, for a caller that has gathered the fields already."""
         given: dict[str, object] = {}
         size = 0
         for name, value in fields.items():

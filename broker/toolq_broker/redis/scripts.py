@@ -10,7 +10,7 @@ from collections import Counter
 from collections.abc import Callable, Iterator
 from functools import cache
 from importlib.resources import files
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import msgspec
 
@@ -64,12 +64,12 @@ def build(name: str, prefix: str, tag: str = "") -> Script:
     return Script(source, hashlib.sha1(source.encode(), usedforsecurity=False).hexdigest(), line_counts)
 
 
-def encode_requests(requests: list[dict[str, Any]], name_of: Callable[[keys.Key], str] = str) -> bytes:
-    """A script's one argument. Give it bytes through `as_text`."""
+def encode(value: object, name_of: Callable[[keys.Key], str] = str) -> bytes:
+    """A script's one argument, which is its list of requests, or a part of one. Give it bytes through `as_text`."""
     try:
-        return msgspec.msgpack.encode(requests, enc_hook=name_of)
+        return msgspec.msgpack.encode(value, enc_hook=name_of)
     except UnicodeEncodeError:  # half a surrogate pair in one request mustn't fail its batch
-        return msgspec.msgpack.encode(_without_surrogates(requests), enc_hook=name_of)
+        return msgspec.msgpack.encode(_without_surrogates(value), enc_hook=name_of)
 
 
 def as_text(value: bytes) -> msgspec.Raw:

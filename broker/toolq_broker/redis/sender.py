@@ -13,8 +13,9 @@ import time
 from collections import deque
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
 from typing import Any, Protocol
+
+import msgspec
 
 from toolq_broker.redis import replication, scripts
 from toolq_broker.redis.address import Address
@@ -48,8 +49,7 @@ _CLOSE_SECONDS = 0.2
 _QUIET_REDIRECTS = 15  # a slot's move is routine, unless it takes more than some seconds
 
 
-@dataclass(slots=True, eq=False)
-class _QueuedRequest:
+class _QueuedRequest(msgspec.Struct, eq=False, gc=False):
     script: str | None
     subject: object  # the id of the call or the session that it is about, if any
     values: Any  # a script's fields, or a command's words
@@ -127,7 +127,7 @@ class Sender:
         needs: Needs | None,
         pieces: Sequence[Buffer] = (),
     ) -> asyncio.Future[Any]:
-        loop = asyncio.get_running_loop()
+        loop = self._pump.get_loop() if self._pump else asyncio.get_running_loop()  # which makes a system call
         request = _QueuedRequest(script, subject, values, size, loop.create_future(), time.monotonic(), needs, pieces)
         self._waiting.append(request)
         if self._pump is None:
@@ -225,7 +225,7 @@ class Sender:
         command = ("EVALSHA", script.sha) if name in self._loaded else ("EVAL", script.source)
         self._loaded.add(name)
         declared = (1, self._to.name_of(self._address.keys.absent)) if self._to.tag else (0,)
-        return pack_command((*command, *declared, scripts.encode_requests(requests, self._to.name_of)))
+        return pack_command((*command, *declared, scripts.encode(requests, self._to.name_of)))
 
     def _with_tag(self, words: tuple[Value, ...]) -> tuple[Value, ...]:
         if not self._to.tag:

@@ -62,7 +62,7 @@ async def call(
 
     --timeout is the seconds that it may run, and --queue-timeout the seconds that it may wait.
     """
-    given = CallOptions.among(locals())._asdict()
+    given = CallOptions.among(locals())
 
     async def read() -> tuple[Tool | str, Json]:
         if tool == SKILL_TOOL:
@@ -102,7 +102,7 @@ async def run(
 
     --timeout is the seconds that it may run, without those in which it waits for its steps.
     """
-    given = CallOptions.among(locals())._asdict()
+    given = CallOptions.among(locals())
     if not (code := _read_script(file)).strip():
         raise UsageError("The script is empty.")
 

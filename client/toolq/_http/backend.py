@@ -5,6 +5,7 @@ from collections.abc import AsyncGenerator, Collection, Mapping
 from contextlib import aclosing
 
 import msgspec
+from msgspec.structs import asdict
 
 from toolq._http import events
 from toolq._http.accounts import HttpAccounts
@@ -187,7 +188,7 @@ class HttpBackend:
             arguments = read_object(request.arguments, WIDEST_LIMITS)
         except NotAnObject:  # that is fine for a tool without parameters
             arguments = read_object(request.arguments, WIDEST_LIMITS, (await self._catalog.read())[name].input_schema)
-        new = NewCall(name, msgspec.Raw(as_json(arguments, WIDEST_LIMITS)), request_id=new_id(), **options._asdict())
+        new = NewCall(name, msgspec.Raw(as_json(arguments, WIDEST_LIMITS)), request_id=new_id(), **asdict(options))
         new.priority = int(options.priority)
         if options.session is not None:
             checked_name("session", options.session)

@@ -25,7 +25,7 @@ from toolq_gateway.ownership import cancel_own, is_own, own_call
 
 routes = Routes()
 
-_options_of = attrgetter(*CallOptions._fields)
+_options_of = attrgetter(*CallOptions.__struct_fields__)
 
 
 class CallQuery(Parameters):
@@ -58,7 +58,7 @@ class SessionQuery(Parameters):
 
 def as_call_request(call: NewCall, agent: str | None, headers: Mapping[str, str]) -> CallRequest:
     """The call's `user` hasn't been checked. `Waits.call` does that."""
-    options = CallOptions._make(_options_of(call))
+    options = CallOptions(*_options_of(call))
     request = CallRequest(agent, call.tool, bytes(call.arguments), options)
     if call.request_id:
         request.id = api.call_id_for(call.request_id, call.tool)

@@ -10,6 +10,7 @@ from contextlib import contextmanager
 from typing import Any, Protocol
 
 import anyio
+from msgspec.structs import replace
 
 from toolq_broker.calls.record import read_record
 from toolq_core.arguments import WIDEST_LIMITS, encode_arguments
@@ -154,7 +155,7 @@ class Waits:
         try:
             identity = await with_user(self._fleet, identity, request.options.user, request.name)
             if identity.user is not None:
-                request.options = request.options._replace(user=identity.user)
+                request.options = replace(request.options, user=identity.user)
             try:
                 if waits:
                     result = await self._fleet.call(request, lambda *update: self._on_update(followed, *update))

@@ -17,8 +17,8 @@ from toolq_broker.redis.link import BULK_BYTES
 from toolq_core.calls import State, current_call
 from toolq_core.errors import BrokerUnavailable, LoginRequired, ToolqError
 from toolq_core.limits import Limits, QueueLimits
-from toolq_worker.calls.job import Job
-from toolq_worker.calls.pipeline import Pipeline, Recording
+from toolq_worker.calls.job import Job, Recording
+from toolq_worker.calls.pipeline import Pipeline
 from toolq_worker.calls.policy import PolicyCache
 from toolq_worker.calls.user_calls import admit
 from toolq_worker.mcp.interface import Unsent

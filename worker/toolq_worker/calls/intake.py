@@ -14,6 +14,9 @@ from toolq_core.wakeup import Wakeup
 from toolq_worker.calls.dispatcher import Dispatcher
 from toolq_worker.calls.policy import PolicyCache
 
+# Listing more calls than this every few seconds would be most of the cost of holding them.
+_COMPARED_BY_COUNT = 1000
+
 
 class Intake:
     watch_queue: Callable[[str, int], None]  # the subscriber's, which needs the intake to exist first
@@ -31,6 +34,7 @@ class Intake:
         self._timers: set[str] = set()
         self._reconciled_connects = 0
         self._reconcile_due = False
+        self._may_have_missed = False  # whether messages may have been lost since it last reconciled
         self._is_resting = False
 
     def consume(self, server: str, is_on: bool) -> None:
@@ -59,6 +63,10 @@ class Intake:
             self._dispatcher.accept(delivery)
         else:
             self._dispatcher.decline(delivery)
+
+    def resubscribed(self) -> None:
+        self._may_have_missed = True
+        self.recheck(reconcile=True)
 
     def recheck(self, *, reconcile: bool = False) -> None:
         self._maybe_waiting.update(self.servers)
@@ -122,9 +130,12 @@ class Intake:
 
     async def _reconcile(self) -> None:
         """Compares the calls that this worker has with those under its lease, in case a reply or a message was lost."""
-        self._reconcile_due, self._reconciled_connects = False, self._link.connects
+        is_routine = not self._may_have_missed and self._reconciled_connects == self._link.connects
+        self._reconcile_due, self._may_have_missed, self._reconciled_connects = False, False, self._link.connects
         lease = self._lease.id
         here = set(self._dispatcher.holding(lease))
+        if is_routine and len(here) >= _COMPARED_BY_COUNT and len(here) == await self._lease.count_calls(lease):
+            return
         there = await self._lease.call_ids(lease)
         # A hand-over may have arrived meanwhile. One that arrives later still will have its claim refused.
         missing = there.difference(self._dispatcher.holding(lease))

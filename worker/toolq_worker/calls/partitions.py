@@ -123,7 +123,7 @@ class Partition:
 
     def _on_subscribed(self) -> None:
         self._owner.policies.wakeup.set()
-        self.intake.recheck(reconcile=True)
+        self.intake.resubscribed()
 
 
 class Partitions:

@@ -13,20 +13,17 @@ import logging
 import math
 import time
 from collections.abc import Awaitable, Callable
-from dataclasses import dataclass
 from functools import partial
-from typing import Any, NoReturn
+from typing import Any
 
 import anyio
 import msgspec
 
 from toolq_broker import tracing
-from toolq_broker.calls.record import decode_summary
-from toolq_broker.catalog import manifests, reports
 from toolq_broker.delivery.deliveries import Delivery
-from toolq_broker.delivery.lease import Lease, inbox_of
+from toolq_broker.delivery.lease import Lease
 from toolq_core.arguments import encode_arguments, read_object
-from toolq_core.calls import TOOLS_CALL, State
+from toolq_core.calls import TOOLS_CALL
 from toolq_core.computing import compute
 from toolq_core.errors import (
     BrokerUnavailable,
@@ -35,7 +32,6 @@ from toolq_core.errors import (
     ServerError,
     Timeout,
     ToolqError,
-    UnknownTool,
     describe,
     error_class,
 )
@@ -44,9 +40,9 @@ from toolq_core.plugins import RawResult, ToolCall
 from toolq_core.reshaping import Reshaping, canonical
 from toolq_core.results import TOOL_ERROR, is_input_required, normalize
 from toolq_core.rules.judging import judge
-from toolq_core.tools import Tool, session_required, unknown_tool
-from toolq_worker.calls import reshaped_calls
-from toolq_worker.calls.job import Job
+from toolq_core.tools import Tool, session_required
+from toolq_worker.calls import reshaped_calls, rollouts
+from toolq_worker.calls.job import HandBack, Job, Recording
 from toolq_worker.calls.policy import PolicySnapshot
 from toolq_worker.mcp.conversation import Conversation
 from toolq_worker.mcp.interface import Lost, ServerRequest, Suspended, Unsent
@@ -66,15 +62,6 @@ _LONGEST_CHECKED_ON_LOOP = 4_000_000  # checking a larger result would hold up o
 _CONTENT_METHODS = {"resources/read", "prompts/get"}
 _READ_METHODS = {*_CONTENT_METHODS, "resources/list", "resources/templates/list", "prompts/list", "completion/complete"}
 
-Recording = Callable[[], Awaitable[State | None]]
-
-
-class _HandBack(Exception):
-    """This worker won't run the call. `step` returns it to Redis, for another worker or to await approval."""
-
-    def __init__(self, step: Recording) -> None:
-        self.step = step
-
 
 async def load(delivery: Delivery) -> Recording | None:
     """Reads the call's arguments and context. If they are damaged, it returns a function that sets the call aside."""
@@ -86,8 +73,7 @@ async def load(delivery: Delivery) -> Recording | None:
         return partial(delivery.set_aside, "Its context could not be read.")
 
 
-@dataclass(slots=True, eq=False, repr=False)
-class Pipeline:
+class Pipeline(msgspec.Struct, eq=False):
     """Runs one job on the pooled connection where it has a slot."""
 
     job: Job
@@ -99,44 +85,57 @@ class Pipeline:
     limits: Limits
     account: Account | None = None  # if the connection is one user's own
     _sent: bool = False  # whether the request may have reached the server
+    _hooked: ToolCall | None = None  # the call, if there are hooks to run around it or after it
     _hidden: dict[str, Any] | None = None  # the values of the fixed arguments that are placeholders in the call
 
-    async def work(self) -> Recording:
+    __repr__ = object.__repr__  # which shows no arguments
+
+    def work(self) -> Awaitable[Recording]:
         """Runs the call, and returns a function that records its outcome in Redis.
 
         Recording is left to the dispatcher, so that it can free the connection's slot first.
         """
-        delivery = self.job.delivery
-        if damaged := await load(delivery):
+        return self._work_traced() if tracing.is_on() else self._work()
+
+    async def _work_traced(self) -> Recording:
+        job = self.job
+        if damaged := await load(job.delivery):
             return damaged
-        if not tracing.is_on():
-            return await self._work()
-        with tracing.running(delivery) as span:
+        with tracing.running(job.delivery) as span:
             step = await self._work()
-            if cause := self.job.error.code if self.job.error else self.job.abandoned and "abandoned":
+            if cause := job.error.code if job.error else job.abandoned and "abandoned":
                 tracing.note_error(span, cause)
-            elif self.job.is_error:
+            elif job.is_error:
                 tracing.note_error(span, TOOL_ERROR)
             return step
 
     async def _work(self) -> Recording:
         job, delivery = self.job, self.job.delivery
-        shown = self.snapshot.policy.flower
+        if not delivery.arguments and (damaged := await load(delivery)):
+            return damaged
+        shown, is_tool_call = self.snapshot.policy.flower, delivery.record.method == TOOLS_CALL
         if shown.arguments:
-            job.shown["arguments"] = delivery.arguments[:_LONGEST_SHOWN].decode(errors="ignore")
+            job.shown_arguments = delivery.arguments[:_LONGEST_SHOWN].decode(errors="ignore")
         try:
             with job.scope:
-                result = await self._result()
+                entry, arguments = await self._check_call() if is_tool_call else self._check_read()
+                if is_tool_call and delivery.record.attempt > 1:
+                    async with (self.account or self.pool).suspects:
+                        await self._claim(entry)
+                        result = await self._execute(entry, arguments)
+                else:
+                    await self._claim(entry)
+                    result = await self._execute(entry, arguments)
                 job.result_bytes = len(result)
                 if shown.results:
-                    job.shown["results"] = result[:_LONGEST_SHOWN].decode(errors="ignore")
+                    job.shown_result = result[:_LONGEST_SHOWN].decode(errors="ignore")
                 return partial(delivery.complete, result, is_error=job.is_error)
             if job.abandoned:
                 return partial(delivery.abandon, job.abandoned) if self._sent else delivery.release
             if job.conversation and job.conversation.is_asking:
                 return self._failure(Timeout("The server's question got no answer within its answerTimeoutMs."))
             return self._failure(Timeout("The call ran past its timeout, and was cancelled. Allow it more time."))
-        except _HandBack as hand_back:
+        except HandBack as hand_back:
             return hand_back.step
         except Suspended as suspended:
             return suspended.recorded
@@ -158,14 +157,14 @@ class Pipeline:
                 job.conversation.close()
                 job.conversation = None
 
-    async def _result(self) -> bytes:
+    async def _check_call(self) -> tuple[ToolEntry, bytes]:
+        """Takes the steps before the claim. Returns the call's tool, and the arguments to send."""
         job, hooks = self.job, self.hooks
         delivery = job.delivery
-        if delivery.record.method != TOOLS_CALL:
-            return await self._read()
-        entry = self.pooled.tools.by_name.get(delivery.record.tool) or await self._find_on_another_worker()
+        if not (entry := self.pooled.tools.by_name.get(delivery.record.tool)):
+            await rollouts.find_elsewhere(delivery, self.pool, self.pooled, self.snapshot.policy, self.account)
         if delivery.record.summary != entry.summary:
-            await self._require_as_called(entry.tool)
+            await rollouts.require_as_called(delivery, self.pooled, entry.tool)
         tool = job.tool = entry.tool
         # Check permission first: a validation error would describe the tool to an agent that may not see it.
         verdict = self.snapshot.require(delivery.record.agent, tool)
@@ -173,10 +172,8 @@ class Pipeline:
             raise session_required(tool.server)
         arguments = delivery.arguments
         call = ToolCall(delivery.id, tool, delivery.record.agent, msgspec.json.decode(arguments), delivery.record.user)
-        if entry.reshaping:
-            arguments = await self._complete(entry, entry.reshaping, call, was_complete=delivery.is_approved)
-        elif not isinstance(call.arguments, dict) or not entry.check.passes(call.arguments):
-            arguments = await self._convert(entry, call)
+        if _needs_fitting(entry, call):
+            arguments = await self._fit(entry, call, was_complete=delivery.is_approved)
         if hooks.before and not delivery.is_approved and not delivery.record.checkpoints:
             self._start_clock(entry)
             for before in hooks.before:
@@ -184,10 +181,8 @@ class Pipeline:
             job.scope.deadline = math.inf
             arguments = encode_arguments(call.arguments, self.limits, tool.input_schema).json
             call.arguments = msgspec.json.decode(arguments)
-            if entry.reshaping:
-                arguments = await self._complete(entry, entry.reshaping, call, was_complete=True)
-            elif not entry.check.passes(call.arguments):
-                arguments = await self._convert(entry, call)
+            if _needs_fitting(entry, call):
+                arguments = await self._fit(entry, call, was_complete=True)
         held_reason = None
         if rules := self.snapshot.policy.of(call.agent).rules_for(tool):
             ruling = await judge(rules, call.arguments | (self._hidden or {}))
@@ -198,10 +193,14 @@ class Pipeline:
             raise self._hold_for_approval(tool, arguments.decode(), held_reason)
         if self._hidden:
             arguments = encode_arguments(call.arguments | self._hidden, self.limits).json
-        if delivery.record.attempt > 1:
-            async with (self.account or self.pool).suspects:
-                return await self._claim_and_execute(entry, call, arguments)
-        return await self._claim_and_execute(entry, call, arguments)
+        if hooks.around or hooks.after:
+            self._hooked = call
+        return entry, arguments
+
+    def _fit(self, entry: ToolEntry, call: ToolCall, *, was_complete: bool) -> Awaitable[bytes]:
+        if entry.reshaping:
+            return self._complete(entry, entry.reshaping, call, was_complete=was_complete)
+        return self._convert(entry, call)
 
     async def _convert(self, entry: ToolEntry, call: ToolCall) -> bytes:
         """Gives the call arguments that fit its tool, and returns them as JSON. It raises if there are none."""
@@ -223,8 +222,8 @@ class Pipeline:
             raise InvalidArguments(f"{entry.tool.name} would now get arguments that nobody approved. Call it again.")
         return encode_arguments(call.arguments, self.limits).json
 
-    async def _read(self) -> bytes:
-        """Runs a request for a resource, a prompt or a list of them. These have no hooks and no schema to check."""
+    def _check_read(self) -> tuple[ToolEntry, bytes]:
+        """The same for a request for a resource, a prompt or a list of them. These have no hooks and no schema."""
         job, delivery = self.job, self.job.delivery
         if delivery.record.method not in _READ_METHODS:
             raise InvalidArguments(f"toolq doesn't run {delivery.record.method[:80]!r}.")
@@ -233,14 +232,12 @@ class Pipeline:
         verdict = policy.require_method(delivery.record.agent, delivery.record.server, delivery.record.method, params)
         if verdict.needs_approval and not delivery.is_approved and delivery.record.method in _CONTENT_METHODS:
             raise self._hold_for_approval(job.tool, params)
-        entry = ToolEntry(job.tool, self.pool.launch.settings.tool_call_timeout_ms)
-        await self._claim(entry)
-        return await self._execute(entry, delivery.arguments)
+        return ToolEntry(job.tool, self.pool.launch.settings.tool_call_timeout_ms), delivery.arguments
 
-    def _hold_for_approval(self, tool: Tool, arguments: object, reason: str | None = None) -> _HandBack:
+    def _hold_for_approval(self, tool: Tool, arguments: object, reason: str | None = None) -> HandBack:
         life_ms = self.snapshot.policy.of(self.job.delivery.record.agent).approval_timeout_ms
         held = encode_arguments(arguments, self.limits)
-        return _HandBack(partial(self.job.delivery.hold, tool, held, life_ms, reason))
+        return HandBack(partial(self.job.delivery.hold, tool, held, life_ms, reason))
 
     async def _claim(self, entry: ToolEntry) -> None:
         stamp, is_resumable = self.snapshot.stamp, self.pool.launch.settings.is_resumable
@@ -249,16 +246,16 @@ class Pipeline:
         self.job.started_at = time.time()
         self._start_clock(entry)
 
-    async def _claim_and_execute(self, entry: ToolEntry, call: ToolCall, arguments: bytes) -> bytes:
+    def _execute(self, entry: ToolEntry, arguments: bytes) -> Awaitable[bytes]:
+        return self._send_in_hooks(entry, self._hooked, arguments) if self._hooked else self._request(entry, arguments)
+
+    async def _send_in_hooks(self, entry: ToolEntry, call: ToolCall, arguments: bytes) -> bytes:
         hooks = self.hooks
-        await self._claim(entry)
-        if not hooks.around and not hooks.after:
-            return await self._execute(entry, arguments)
 
         async def execute() -> RawResult:
             if self._sent:
                 raise ServerError("A hook tried to run the tool a second time.")
-            return dict(msgspec.json.decode(await self._execute(entry, arguments)))
+            return dict(msgspec.json.decode(await self._request(entry, arguments)))
 
         proceed: Callable[[], Awaitable[RawResult]] = execute
         for around in reversed(hooks.around):
@@ -268,7 +265,7 @@ class Pipeline:
             result = await self._run_hook(after, call, result) or result
         return self._from_hook(result)
 
-    def _execute(self, entry: ToolEntry, arguments: bytes) -> Awaitable[bytes]:
+    def _request(self, entry: ToolEntry, arguments: bytes) -> Awaitable[bytes]:
         return self._send_traced(entry, arguments) if tracing.is_on() else self._send(entry, arguments)
 
     async def _send_traced(self, entry: ToolEntry, arguments: bytes) -> bytes:
@@ -313,60 +310,6 @@ class Pipeline:
         if not (delivery.context.takes_rounds and is_input_required(result)):
             result, self.job.is_error = normalize(result)  # after hooks it comes here again, and the last time counts
         return result
-
-    async def _require_as_called(self, tool: Tool) -> None:
-        """Handles a call that was made, or approved, when its tool was reshaped in another way than it is here.
-
-        During a rollout, it goes to a worker whose config is the one that its caller saw.
-        """
-        delivery = self.job.delivery
-        called = decode_summary(delivery.record.summary)
-        # A Celery producer, or the first caller of a server that lists no tools yet, saw no catalog.
-        if not called.transport or reshaped_calls.is_as_called(tool, called):
-            return
-        refusal = reshaped_calls.refusal(tool, called)
-        if (refusal or called.shape or delivery.is_approved) and not delivery.session:
-            fits = partial(reshaped_calls.is_as_called, called=called)
-            await self._hand_to_a_replica(fits, may_wait=bool(refusal) or delivery.is_approved)
-        if refusal:
-            raise refusal
-
-    async def _find_on_another_worker(self) -> NoReturn:
-        """Handles a call whose tool this connection doesn't have. It always raises.
-
-        During a rolling upgrade, another connection or worker may have the tool, and then the call is handed back for
-        it. Otherwise the call fails with `UnknownTool`.
-        """
-        delivery, policy = self.job.delivery, self.snapshot.policy
-        policy.require_agent(delivery.record.agent)
-        tools = self.pooled.tools.by_name.items()
-        allowed = (name for name, each in tools if policy.decide(delivery.record.agent, each.tool).is_allowed)
-        unknown = unknown_tool(delivery.record.tool, allowed)
-        if self.account:
-            name, user = delivery.record.tool[:200], self.account.user
-            raise UnknownTool(f"Server {delivery.record.server!r} offers user {user!r} no tool named {name!r}.")
-        if delivery.session:
-            raise unknown
-        if self.pool.has(delivery.record.tool):
-            await anyio.sleep(0.05)  # the connection that has the tool is busy
-            raise Unsent("no connection that has the tool was free")
-        await self._hand_to_a_replica(lambda _: True, may_wait=True)
-        raise unknown
-
-    async def _hand_to_a_replica(self, fits: Callable[[Tool], bool], *, may_wait: bool) -> None:
-        """Hands the call back for another worker that has its tool in a form that fits. Returns if there is none."""
-        delivery = self.job.delivery
-        _, replicas = await reports.read_reports(delivery.link.home, delivery.record.server)
-        own, inbox = self.pooled.tools.published.digest, inbox_of(delivery.record.lease)
-        for digest in {replica.digest for replica in replicas if replica.digest} - {own}:
-            theirs = (await manifests.read_tool_list(delivery.link.home, digest) or {}).get(delivery.record.tool)
-            if theirs and fits(theirs):
-                others = [each for each in replicas if each.digest == digest and inbox_of(each.lease) != inbox]
-                if live := [replica for replica in others if replica.state.is_ready]:
-                    raise _HandBack(partial(delivery.release, to=live[delivery.record.deliveries % len(live)].lease))
-                if others and may_wait:
-                    await anyio.sleep(0.25)
-                    raise Unsent("the only replica that has the tool was reconnecting")
 
     async def _run_hook(self, hook: Callable[..., Any], *arguments: object) -> Any:
         try:
@@ -416,3 +359,7 @@ class Pipeline:
                 "data": error.upstream.get("data") if may_keep else None,
             }
         return partial(job.delivery.fail, job.error, job.tool)
+
+
+def _needs_fitting(entry: ToolEntry, call: ToolCall) -> bool:
+    return bool(entry.reshaping) or not isinstance(call.arguments, dict) or not entry.check.passes(call.arguments)

@@ -13,8 +13,8 @@ import msgspec
 from toolq_core.calls import TOOLS_CALL
 from toolq_core.errors import BrokerUnavailable, ServerError, ToolqError
 from toolq_core.tools import session_required, unknown_tool
-from toolq_worker.calls.job import Job
-from toolq_worker.calls.pipeline import Recording, load
+from toolq_worker.calls.job import Job, Recording
+from toolq_worker.calls.pipeline import load
 from toolq_worker.calls.policy import PolicySnapshot
 from toolq_worker.pools.users.accounts import Account, MustWait
 from toolq_worker.pools.users.per_user_pool import PerUserPool

@@ -5,8 +5,8 @@ A short call only gets its events. Past the fleet's rate of events, a successful
 """
 
 import time
-from collections import deque
-from typing import TYPE_CHECKING, Any
+from collections import OrderedDict, deque
+from typing import Any
 
 import msgspec
 from celery import bootsteps
@@ -22,11 +22,6 @@ from toolq_worker.calls.dispatcher import Dispatcher
 from toolq_worker.calls.job import Job
 from toolq_worker.celery.pool import LoopThread
 
-if TYPE_CHECKING:
-    _Request = Any
-else:
-    _Request = Request
-
 _TICK_SECONDS = 0.1
 _EVENTS_PER_MESSAGE = 600
 _MESSAGES_KEPT_OFFLINE = 16
@@ -36,22 +31,26 @@ _TOTALS_SECONDS = 2.0
 _HIDDEN = "(not shown)"
 
 
-class ActiveRequest(_Request):  # type: ignore[misc]
-    """A running call in `celery inspect` and Flower. It writes no result."""
+class ActiveRequest:
+    """A running call in `celery inspect` and Flower. Celery's own request is large, and is made only when asked for."""
+
+    __slots__ = ("__weakref__", "_consumer", "_job", "id", "name")
 
     def __init__(self, job: Job, consumer: Any) -> None:
+        self.id, self.name = job.delivery.id, _name(job)
+        self._job = job
+        self._consumer = consumer
+
+    def __getattr__(self, name: str) -> Any:
+        job, consumer = self._job, self._consumer
         message = Message(delivery_info={"exchange": "", "routing_key": QUEUE_PREFIX + job.delivery.record.server})
-        headers = {
-            "id": job.delivery.id,
-            "task": TASK_NAME,
-            "shadow": _name(job),
-            "argsrepr": job.shown.get("arguments", _HIDDEN),
-            "kwargsrepr": "{}",
-        }
-        super().__init__(
+        shown = {"argsrepr": job.shown_arguments or _HIDDEN, "kwargsrepr": "{}"}
+        headers = {"id": self.id, "task": TASK_NAME, "shadow": self.name, **shown}
+        request: Any = Request(
             message, app=consumer.app, hostname=consumer.hostname, body=((), {}, {}), headers=headers, decoded=True
         )
-        self.time_start, self.worker_pid = job.started_at, consumer.pid
+        request.time_start, request.worker_pid = job.started_at, consumer.pid
+        return getattr(request, name)
 
     def terminate(self, pool: Any, signal: object = None) -> None:
         pool.thread.submit(pool.thread.runtime.revoke([self.id], terminate=True))
@@ -87,7 +86,8 @@ class Mirror(bootsteps.StartStopStep):
         self._queues: frozenset[str] = frozenset()
         self._waiting: list[Job] = []
         self._active: dict[Job, ActiveRequest] = {}
-        self._unreported: dict[Job, None] = {}  # the active ones whose start wasn't sent, the oldest first
+        self._ended: deque[Job] = deque()  # the active ones that have ended since the last tick
+        self._unreported = OrderedDict[Job, None]()  # the active ones whose start wasn't sent, the oldest first
         self._allowance = _Allowance()
         self._left_out = 0
         self._reported_at = self._totals_at = 0.0
@@ -135,10 +135,11 @@ class Mirror(bootsteps.StartStopStep):
         """The jobs that have ended: those whose start was sent, and the others."""
         reported: list[Job] = []
         unreported: list[Job] = []
-        for job in [job for job in self._active if job.ended_at]:
-            state.task_ready(self._active.pop(job))
-            (unreported if job in self._unreported else reported).append(job)
-            self._unreported.pop(job, None)
+        while self._ended:
+            if request := self._active.pop(job := self._ended.popleft(), None):
+                state.task_ready(request)
+                (unreported if job in self._unreported else reported).append(job)
+                self._unreported.pop(job, None)
         unseen, ripe = self._thread.runtime.dispatcher.unseen, time.time() - _TICK_SECONDS
         jobs, self._waiting = self._waiting + [unseen.popleft() for _ in range(len(unseen))], []
         for job in jobs:
@@ -151,6 +152,7 @@ class Mirror(bootsteps.StartStopStep):
             elif job.started_at and job.started_at <= ripe:
                 state.task_accepted(self._active.setdefault(job, ActiveRequest(job, self._consumer)))
                 self._unreported[job] = None
+                job.join_when_ended(self._ended)
             else:
                 self._waiting.append(job)
         return reported, unreported
@@ -166,9 +168,7 @@ class Mirror(bootsteps.StartStopStep):
                 _send_start(send, job)
                 _send_end(send, job)
         while self._unreported and self._allowance.spend():
-            job = next(iter(self._unreported))
-            del self._unreported[job]
-            _send_start(send, job)
+            _send_start(send, self._unreported.popitem(last=False)[0])
         while successes and self._allowance.spend():
             _send_start(send, job := successes.pop())
             _send_end(send, job)
@@ -197,7 +197,7 @@ def _send_start(send: Any, job: Job) -> None:
         uuid=delivery.id,
         timestamp=job.received_at,
         name=_name(job),
-        args=job.shown.get("arguments", _HIDDEN),
+        args=job.shown_arguments or _HIDDEN,
         routing_key=QUEUE_PREFIX + delivery.record.server,
         kwargs="{}",
         retries=delivery.record.attempt,
@@ -215,7 +215,7 @@ def _send_end(send: Any, job: Job) -> None:
         kind, fields = "task-failed", {"exception": TOOL_ERROR, "traceback": None}
     elif job.state is State.COMPLETED:
         runtime = job.ended_at - (job.started_at or job.ended_at)
-        result = (f"{TOOL_ERROR}: " if job.is_error else "") + job.shown.get("results", _HIDDEN)
+        result = (f"{TOOL_ERROR}: " if job.is_error else "") + (job.shown_result or _HIDDEN)
         kind, fields = "task-succeeded", {"result": result, "runtime": runtime}
     elif job.state is State.CANCELLED:
         kind, fields = "task-revoked", {"terminated": bool(job.started_at), "signum": None, "expired": False}

@@ -199,7 +199,7 @@ class McpConnection:
         self._failed_calls, self.answered_at = 0, time.monotonic()
         return result
 
-    async def _call(self, request: ServerRequest) -> bytes:
+    def _call(self, request: ServerRequest) -> Awaitable[bytes]:
         context = request.context
         if request.method == "tools/call":
             params: dict[str, Any] = {"name": request.tool.remote_name, "arguments": msgspec.Raw(request.arguments)}
@@ -208,14 +208,14 @@ class McpConnection:
         if self.protocol != MODERN:
             params["_meta"] = context.meta
             if server_tasks.is_required(request.tool) and server_tasks.is_offered_in_2025(self.capabilities):
-                return await server_tasks.run_2025_task(self._peer, params, request.conversation)
-            return await self._peer.request(request.method, params, None, request.conversation)
-        if self.legacy and _needs_legacy_connection(request) and (legacy := await self.legacy()):
-            return await legacy.call(request)
-        return await self._call_2026(request, params)
+                return server_tasks.run_2025_task(self._peer, params, request.conversation)
+            return self._peer.request(request.method, params, None, request.conversation)
+        return self._call_2026(request, params)
 
     async def _call_2026(self, request: ServerRequest, params: dict[str, Any]) -> bytes:
         """Calls a 2026 server. If it has the tasks extension, it decides for each call whether to make a task of it."""
+        if self.legacy and _needs_legacy_connection(request) and (legacy := await self.legacy()):
+            return await legacy.call(request)
         context, capabilities = request.context, request.context.capabilities
         may_be_task = request.method == "tools/call" and (
             server_tasks.has_extension(self.capabilities) or server_tasks.is_required(request.tool)

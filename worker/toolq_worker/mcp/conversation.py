@@ -3,7 +3,6 @@
 import asyncio
 import logging
 from collections.abc import Callable
-from dataclasses import dataclass, field
 from typing import Any
 
 import anyio
@@ -28,8 +27,7 @@ NO_ROOM = {"error": {"code": -32603, "message": _NO_ROOM}}
 Answer = dict[str, Any]  # the `result` or the `error` of a JSON-RPC response
 
 
-@dataclass(slots=True, eq=False, repr=False)
-class Conversation:
+class Conversation(msgspec.Struct, eq=False):
     delivery: Delivery
     scope: anyio.CancelScope  # its deadline is the call's timeout
     mask: Callable[[str], str]
@@ -41,9 +39,11 @@ class Conversation:
     _latest: tuple[float, float | None, str | None] | None = None  # progress that isn't written yet
     _timer: asyncio.TimerHandle | None = None
     _writing: asyncio.Future[object] | None = None
-    _open: dict[str, asyncio.Future[Answer]] = field(default_factory=dict)  # unanswered questions, by name
-    _defaults: dict[str, dict[str, Any]] = field(default_factory=dict)  # of the open forms that toolq completes
+    _open: dict[str, asyncio.Future[Answer]] = {}  # unanswered questions, by name
+    _defaults: dict[str, dict[str, Any]] = {}  # of the open forms that toolq completes
     _time_left: float = 0.0  # of the call's timeout, while a question is open
+
+    __repr__ = object.__repr__  # which shows no arguments
 
     @property
     def is_asking(self) -> bool:

@@ -2,7 +2,9 @@
 
 import asyncio
 from collections.abc import Awaitable, Callable, Mapping
-from typing import Any, NamedTuple, Protocol
+from typing import Any, Protocol
+
+import msgspec
 
 from toolq_config.launch import Launch
 from toolq_config.tool_settings import ToolSettings
@@ -13,7 +15,7 @@ from toolq_core.wakeup import Wakeup
 from toolq_worker.mcp.conversation import Conversation
 
 
-class ServerRequest(NamedTuple):
+class ServerRequest(msgspec.Struct, frozen=True):
     method: str
     tool: Tool  # as its server lists it
     arguments: bytes  # for a method other than tools/call, its params

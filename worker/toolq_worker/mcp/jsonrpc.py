@@ -88,14 +88,11 @@ class Peer:
         number = next(self._ids)
         reply: asyncio.Future[bytes] = self._loop.create_future()
         self._pending[number] = reply
-        meta = self.meta | params.get("_meta", {})
         if conversation:
             self._conversations[number] = conversation
-            meta.setdefault("progressToken", number)
-        params = {**params, "_meta": meta} if meta else params
         try:
-            message = _encode({"jsonrpc": "2.0", "id": number, "method": method, "params": params})
-            self.transport.send(message, number, self.headers | dict(headers) if headers else self.headers)
+            headers = self.headers | dict(headers) if headers else self.headers
+            self.transport.send(self._encode_request(number, method, params), number, headers)
             return await reply
         except asyncio.CancelledError:
             if self.take_back(number):
@@ -173,6 +170,13 @@ class Peer:
         self.end(Lost(cause))
         for request_id in self._pending:
             self.fail(request_id, Unsent(cause) if self.take_back(request_id) else Lost(cause))
+
+    def _encode_request(self, number: int, method: str, params: Mapping[str, Any]) -> bytes:
+        meta = self.meta | params.get("_meta", {})
+        if number in self._conversations:
+            meta.setdefault("progressToken", number)
+        params = {**params, "_meta": meta} if meta else params
+        return _encode({"jsonrpc": "2.0", "id": number, "method": method, "params": params})
 
     def _fail_by_id(self, head: bytes, tail: bytes, error: Any) -> None:
         error.may_have_run = True

@@ -12,6 +12,7 @@ from contextlib import suppress
 from typing import Any
 
 import msgspec
+from msgspec.structs import replace
 from pydantic_monty import ExternalSettledResult
 
 from toolq_broker import tracing
@@ -154,7 +155,7 @@ class Steps:
         # While it has steps open, it may be only those that keep this one out.
         waited = time.time() - state.refused_since if is_only_one and state.refused_since else 0
         patience_ms = submission.queue_limits.queue_timeout_ms - round(waited * 1000)
-        submission = submission._replace(as_step=AsStep(saved_at, is_only_one, patience_ms))
+        submission = replace(submission, as_step=AsStep(saved_at, is_only_one, patience_ms))
         self._unseen.add(number)  # in case this is cancelled before Redis has answered
         try:
             with tracing.calling(submission):
