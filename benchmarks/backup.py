@@ -4,7 +4,7 @@ import asyncio
 import os
 import time
 
-from benchmarks.contenders import DURABLE, IN_FLIGHT, echo_entry
+from benchmarks.contenders import EVERYSEC, IN_FLIGHT, echo_entry
 from benchmarks.measuring import longest_command_ms
 from tests.support.harness import Fleet, RedisServer, puppet
 from tests.support.waiting import until
@@ -49,11 +49,11 @@ def measured(fleet, *arguments):
 
 async def round_trip(folder, fill):
     path, figures = folder / "fleet.backup", {}
-    with RedisServer(folder, *DURABLE) as redis, Fleet(folder, redis.url) as old:
+    with RedisServer(folder, *EVERYSEC) as redis, Fleet(folder, redis.url) as old:
         old.redis, calls = redis, await fill(old)
         figures["the backup"] = measured(old, "backup", path)
     for name, flags in {"the restore": [], "the restore with --stopped": ["--stopped"]}.items():
-        with RedisServer(folder, *DURABLE) as redis, Fleet(folder, redis.url) as new:
+        with RedisServer(folder, *EVERYSEC) as redis, Fleet(folder, redis.url) as new:
             new.redis = redis
             figures[name] = measured(new, "restore", path, *flags)
             if (found := len(redis.client.keys("*toolq:record:*"))) != calls:

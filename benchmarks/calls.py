@@ -3,7 +3,7 @@
 from functools import partial
 
 from benchmarks import chart
-from benchmarks.contenders import DURABLE, NO_LOG, compare, with_sdk, with_stock_celery, with_toolq
+from benchmarks.contenders import EVERYSEC, NO_LOG, compare, with_sdk, with_stock_celery, with_toolq
 from benchmarks.engines import with_bullmq
 
 # Every kind of check is made, and no limit is reached.
@@ -41,7 +41,7 @@ async def run(folder):
     """The targets are for a Redis with no append-only log."""
     bare = await measure(folder / "bare", ON_A_REDIS | VARIANTS, NO_LOG)
     print("\nWith the append-only log:")
-    logged = await measure(folder / "logged", ON_A_REDIS, DURABLE)
+    logged = await measure(folder / "logged", ON_A_REDIS, EVERYSEC)
     shown = {name: (own["calls/s"], own["lone median ms"]) for name, own in bare.items() if name not in VARIANTS}
     chart.PANELS["From a client"] = shown
     return [

@@ -4,7 +4,7 @@ import asyncio
 from contextlib import AsyncExitStack
 from functools import partial
 
-from benchmarks.contenders import DURABLE, echo_entry
+from benchmarks.contenders import EVERYSEC, echo_entry
 from benchmarks.measuring import interleaved, load
 from tests.support.cluster import Cluster
 from tests.support.harness import Fleet, RedisServer
@@ -41,7 +41,7 @@ async def run(folder):
     async with AsyncExitStack() as stack:
         rounds = {}
         for name, kind in KINDS.items():
-            redis = stack.enter_context(kind(folder / name, *DURABLE))
+            redis = stack.enter_context(kind(folder / name, *EVERYSEC))
             fleet = stack.enter_context(Fleet(folder / name, redis))
             fleet.start(dict.fromkeys(SERVERS, echo_entry(concurrency=IN_FLIGHT)))
             rounds[name] = partial(measure, redis.nodes, await stack.enter_async_context(fleet.async_client()))

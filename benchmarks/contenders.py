@@ -24,7 +24,7 @@ ECHO_SERVER = str(ROOT / "benchmarks/echo_server.py")
 ECHO_COMMAND = (sys.executable, ECHO_SERVER)
 IN_FLIGHT = 256
 # As the embedded Redis runs.
-DURABLE = ("--appendonly", "yes", "--appendfsync", "everysec")
+EVERYSEC = ("--appendonly", "yes", "--appendfsync", "everysec")
 NO_LOG = ("--appendonly", "no")
 NODE_PEERS = ROOT / "benchmarks/node"
 
@@ -64,14 +64,14 @@ def install_node_peers():
 
 
 @contextmanager
-def durable_fleet(folder, redis_options=DURABLE):
+def durable_fleet(folder, redis_options=EVERYSEC):
     """On a Redis of its own, which is its `redis`."""
     with RedisServer(folder, *redis_options) as server, Fleet(folder, server) as fleet:
         yield fleet
 
 
 @asynccontextmanager
-async def with_toolq(folder, redis_options=DURABLE, token=None, is_keyed=False, **settings):
+async def with_toolq(folder, redis_options=EVERYSEC, token=None, is_keyed=False, **settings):
     """With a token, its client goes through a gateway."""
     with durable_fleet(folder, redis_options) as fleet:
         fleet.start({"echo": echo_entry(concurrency=IN_FLIGHT)}, **settings)

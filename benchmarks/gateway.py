@@ -8,8 +8,8 @@ import msgspec
 
 from benchmarks import chart
 from benchmarks.contenders import (
-    DURABLE,
     ECHO_COMMAND,
+    EVERYSEC,
     NO_LOG,
     NODE_PEERS,
     durable_fleet,
@@ -89,7 +89,7 @@ async def run(folder):
     """The targets are for a Redis with no append-only log."""
     with ExitStack() as stack:
         rounds = {}
-        for name, redis_options in {"toolq": NO_LOG, WITH_LOG: DURABLE}.items():
+        for name, redis_options in {"toolq": NO_LOG, WITH_LOG: EVERYSEC}.items():
             fleet = stack.enter_context(durable_fleet(folder / str(len(rounds)), redis_options))
             gateway = fleet.start({"echo": echo_entry()}).start_gateway()
             pids = {"gateway": gateway.pid, "worker": fleet.workers[0].pid, "Redis": fleet.redis.process.pid}

@@ -3,7 +3,7 @@
 from contextlib import AsyncExitStack
 from functools import partial
 
-from benchmarks.contenders import DURABLE, IN_FLIGHT, echo_entry
+from benchmarks.contenders import EVERYSEC, IN_FLIGHT, echo_entry
 from benchmarks.measuring import Caller, checked, interleaved, load, throughput_and_latency
 from tests.support.harness import Fleet
 from tests.support.replicas import Replicated
@@ -21,7 +21,7 @@ async def run(folder):
         rounds = {}
         for name, (replicas, settings) in KINDS.items():
             own = folder / str(len(rounds))
-            redis = stack.enter_context(Replicated(own, *DURABLE, replicas=replicas))
+            redis = stack.enter_context(Replicated(own, *EVERYSEC, replicas=replicas))
             fleet = stack.enter_context(Fleet(own, redis))
             fleet.start({"echo": echo_entry(concurrency=IN_FLIGHT)}, **settings)
             await checked(call := partial(echo, await stack.enter_async_context(fleet.async_client())))

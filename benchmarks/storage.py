@@ -5,7 +5,7 @@ import json
 import subprocess
 from contextlib import ExitStack
 
-from benchmarks.contenders import DURABLE, IN_FLIGHT, durable_fleet, echo_entry
+from benchmarks.contenders import EVERYSEC, IN_FLIGHT, durable_fleet, echo_entry
 from benchmarks.measuring import interleaved
 from tests.support.harness import ROOT, RedisServer
 from tests.support.processes import SCRIPTS, Process, clean_environment
@@ -93,6 +93,6 @@ async def keys_and_budget(folder):
 async def run(folder):
     return [
         *await costs(folder, "with no log", ()),
-        *await costs(folder, "with the append-only log", DURABLE),
+        *await costs(folder, "with the append-only log", EVERYSEC),
         *await keys_and_budget(folder),
     ]

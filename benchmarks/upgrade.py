@@ -2,7 +2,7 @@
 
 import time
 
-from benchmarks.contenders import DURABLE, IN_FLIGHT, echo_entry
+from benchmarks.contenders import EVERYSEC, IN_FLIGHT, echo_entry
 from benchmarks.measuring import longest_command_ms
 from tests.formats.old_fleet import old_fleet
 from tests.support.harness import puppet
@@ -40,7 +40,7 @@ def large_calls(fleet):
 
 
 def upgrade(folder, fill):
-    with old_fleet(folder, *DURABLE) as fleet:
+    with old_fleet(folder, *EVERYSEC) as fleet:
         calls, redis = fill(fleet), fleet.redis.client
         fleet.old_worker.stop()
         until(lambda: not redis.info("persistence")["aof_rewrite_in_progress"])

@@ -11,7 +11,7 @@ import anyio
 from anyio.abc import TaskGroup
 
 from toolq_broker.catalog import reports
-from toolq_broker.celery.inlets import Terms
+from toolq_broker.celery.inlets import Admission
 from toolq_broker.celery.revocations import follow_revocations
 from toolq_broker.history.keeper import HistoryKeeper
 from toolq_broker.maintenance.janitor import Janitor
@@ -76,20 +76,20 @@ async def run_registry(config: Config, address: Address, default_history: Path |
         tasks.start_soon(keep_running, "Reporting on the config", report)
         if link.celery:
             tasks.start_soon(keep_running, "Following Celery's revocations", follow_revocations, link, link.celery)
-        keeper = QueueKeeper(link, partial(_terms_of, publisher))
+        keeper = QueueKeeper(link, partial(_admission_to, publisher))
         tasks.start_soon(keep_running, "Tending the queues", _repeat_as_leader, publisher, keeper.adopt_messages)
         closing = keeper.fail_calls_of_closed_servers
         tasks.start_soon(keep_running, "Failing the calls of closed servers", _repeat_as_leader, publisher, closing)
         tasks.start_soon(keep_running, "Following the partitions", _keep_janitors, link, tasks, set[Link]())
 
 
-def _terms_of(publisher: Publisher, server: str) -> Terms:
+def _admission_to(publisher: Publisher, server: str) -> Admission:
     manifest, entry = publisher.manifest, publisher.config.servers.get(server)
     if published := manifest.queue_limits_of(server):
-        return Terms(published, manifest.limits, manifest.policy)
+        return Admission(published, manifest.limits, manifest.policy)
     # If in doubt, keep a call's session. A worker can ignore one that it doesn't need, but can't bring one back.
     queue_limits = entry.settings.queue_limits if entry and entry.settings else QueueLimits(has_sessions=True)
-    return Terms(queue_limits, manifest.limits, manifest.policy)
+    return Admission(queue_limits, manifest.limits, manifest.policy)
 
 
 async def _repeat_as_leader(publisher: Publisher, step: Callable[[Manifest], Awaitable[bool]]) -> None:

@@ -15,7 +15,8 @@ from toolq_core.errors import Interrupted
 
 _IN_ORDER = (
     *("lane", "lease", "deliveries", "deadline", "state", "attempt", "started", "worker", "repeatable", "summary"),
-    *("common", "created", "finished", "generation", "outcome_bytes", "waiters", "key", "digest", "arguments"),
+    *("common", "created", "finished", "generation", "outcome_bytes", "waiters", "owner"),
+    *("key", "digest", "arguments"),
 )
 _PLAIN_SUMMARY_FIELDS = 5
 _COMMON = ("server", "tool", "agent", "user", "method", "priority", "timeout_ms", "wait", "is_task", "is_bridged")
@@ -117,6 +118,11 @@ class Record(msgspec.Struct, omit_defaults=True, kw_only=True, gc=False):
     @property
     def has_late_result(self) -> bool:
         return "late_result" in self.apart
+
+    @property
+    def arguments_to_send(self) -> str:
+        """The name of that payload. Hooks may have changed the arguments of a call that was held."""
+        return "approved" if self.has_payload("approved") else "arguments"
 
     def has_payload(self, name: str) -> bool:
         return name in self.apart or getattr(self, name) is not None

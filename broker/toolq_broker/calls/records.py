@@ -76,7 +76,7 @@ async def read_arguments(link: Link, call_id: str, *, as_given: bool = False) ->
     """Returns the arguments that the server would get, unless `as_given`. Hooks may have changed a held call's."""
     if not (record := await read_record(link, call_id)):
         return None
-    name = "approved" if record.has_payload("approved") and not as_given else "arguments"
+    name = "arguments" if as_given else record.arguments_to_send
     return await read_payload(link, call_id, record, name)
 
 

@@ -119,7 +119,7 @@ async def listen_for_queries(link: Link, on_query: Callable[[MeaningQuery], obje
         with suppress(msgspec.DecodeError):
             on_query(msgspec.msgpack.decode(message, type=MeaningQuery))
 
-    await Subscriber(link, {link.keys.search_channel: on_message}, on_connect=lambda: None).run()
+    await Subscriber(link, {link.keys.search_channel: on_message}).run()
 
 
 async def answer(link: Link, query: MeaningQuery, lists: dict[str, bytes], least: float) -> None:

@@ -34,7 +34,7 @@ _LONGEST_KEPT = 4096
 _RECHECK_SECONDS = 1.0
 
 
-class Terms(NamedTuple):
+class Admission(NamedTuple):
     """What a server's messages are judged by."""
 
     queue_limits: QueueLimits
@@ -43,9 +43,9 @@ class Terms(NamedTuple):
 
 
 class Bridge:
-    def __init__(self, link: Link, terms_of: Callable[[str], Terms]) -> None:
+    def __init__(self, link: Link, admission_to: Callable[[str], Admission]) -> None:
         self._link = link.home
-        self._terms_of = terms_of
+        self._admission_to = admission_to
         self._count = 4  # how many messages to read at once; it grows while they are small
 
     async def adopt_some(self, server: str, celery: Link, *, is_stray: bool = False) -> bool:
@@ -95,7 +95,7 @@ class Bridge:
         self, link: Link, server: str, priority: int, messages: list[bytes], marks: list[bytes], **place: str
     ) -> list[int]:
         """Each message replaces one of the marks with the next. Returns 1 for each that was adopted, and then 0."""
-        queue_limits, limits, policy = self._terms_of(server)
+        queue_limits, limits, policy = self._admission_to(server)
 
         async def charge(read: TaskMessage) -> Mapping[str, Any]:
             own = policy.of(read.call.agent)

@@ -29,7 +29,7 @@ async def follow_revocations(link: Link, celery: Link) -> None:
 
     channel = Key(f"{link.keys.prefix}/{celery.address.db}.celery.pidbox")
     async with anyio.create_task_group() as tasks:
-        tasks.start_soon(Subscriber(celery, {channel: on_broadcast}, on_connect=lambda: None).run)
+        tasks.start_soon(Subscriber(celery, {channel: on_broadcast}).run)
         while True:
             call_id, terminate = await pending.get()
             await control.cancel(link, call_id, spare_running=not terminate)

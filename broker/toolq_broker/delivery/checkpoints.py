@@ -33,7 +33,7 @@ class Checkpoints(NamedTuple):
         """Returns None if the call was never saved. Raises `Undecryptable` unless a worker saved it, for this call."""
         if not self.delivery.record.checkpoints:
             return None
-        with suppress(Undecryptable):  # `toolq secrets rotate` may have replaced it between two of its pieces
+        with suppress(Undecryptable):  # `toolq secret rotate` may have replaced it between two of its pieces
             return await self._read()
         return await self._read()
 

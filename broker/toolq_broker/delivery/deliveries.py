@@ -68,9 +68,7 @@ class Delivery(msgspec.Struct, gc=False):
     async def load(self) -> bool:
         """Reads the arguments and the context. Returns False if the call's payloads have gone, as when it has ended."""
         link, record = self.link, self.record
-        arguments = await read_payload(
-            link, self.id, record, "approved" if record.has_payload("approved") else "arguments"
-        )
+        arguments = await read_payload(link, self.id, record, record.arguments_to_send)
         if record.has_payload("context"):
             if not (context := await read_payload(link, self.id, record, "context")):
                 return False

@@ -22,7 +22,7 @@ async def add(link: Link, story: CallStory, record: Record) -> None:
             story.warnings.append(f"Redis has its {what}, but about {size:,} bytes are too many to show here.")
         return size <= _LARGEST_SHOWN
 
-    name = "approved" if record.has_payload("approved") else "arguments"
+    name = record.arguments_to_send
     if fits("arguments", sizes.get(name, 0)) and (arguments := await records.read_arguments(link, call_id)):
         with suppress(ValueError, RecursionError):
             story.arguments = msgspec.json.decode(arguments)

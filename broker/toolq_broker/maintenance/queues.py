@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from contextlib import suppress
 
-from toolq_broker.celery.inlets import Bridge, Terms
+from toolq_broker.celery.inlets import Admission, Bridge
 from toolq_broker.partitions import placement
 from toolq_broker.redis.link import Link
 from toolq_core.errors import Overloaded
@@ -14,9 +14,9 @@ _KEYS_PER_SCAN = 500  # a longer SCAN would hold up the calls that come meanwhil
 
 
 class QueueKeeper:
-    def __init__(self, link: Link, terms_of: Callable[[str], Terms]) -> None:
+    def __init__(self, link: Link, admission_to: Callable[[str], Admission]) -> None:
         self._link = link
-        self._bridge = Bridge(link, terms_of)
+        self._bridge = Bridge(link, admission_to)
         self._cursor = b"0"
         self._strays: set[str] = set()  # inlets of servers that nobody has configured, as after a typo
 

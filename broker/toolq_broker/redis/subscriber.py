@@ -28,7 +28,7 @@ class Subscriber:
         link: Link,
         channels: Mapping[Key, Callable[[bytes], object]],
         *,
-        on_connect: Callable[[], object],
+        on_connect: Callable[[], object] = lambda: None,
         on_queue_write: Callable[[str], object] | None = None,
     ) -> None:
         self._tracked: RedisProtocol | None = None

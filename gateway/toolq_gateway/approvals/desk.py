@@ -42,7 +42,7 @@ class Desk:
             return approval
         if self._approver.may_have_made(record):  # hooks may have added what its maker mustn't see
             return Approval(call_id, "held", _OWN_CALL)
-        payload = "approved" if record.has_payload("approved") else "arguments"
+        payload = record.arguments_to_send
         if (arguments := await read_payload(self._link, call_id, record, payload)) is None:  # it has just ended
             return _approval(call_id, *await self._find(call_id))
         approval.info, approval.digest = _without_replies(record.info(call_id)), record.held_digest

@@ -10,7 +10,7 @@ from typing import cast
 import anyio
 from msgspec.structs import replace
 
-from toolq_broker.celery.inlets import Terms
+from toolq_broker.celery.inlets import Admission
 from toolq_broker.delivery.deliveries import Capacity, Delivery, SessionSlot
 from toolq_broker.delivery.lease import Leases
 from toolq_broker.redis.link import BULK_BYTES
@@ -132,10 +132,12 @@ class Dispatcher:
         if pool := self._pools.get(server):
             pool.backlog_seen(waiting)
 
-    def terms_of(self, server: str) -> Terms:
+    def admission_to(self, server: str) -> Admission:
         limits = pool.launch.settings.queue_limits if (pool := self._pools.get(server)) else QueueLimits()
         policy = self._policies.current.policy
-        return Terms(replace(limits, has_sessions=True) if server in policy.stateful else limits, self.limits, policy)
+        return Admission(
+            replace(limits, has_sessions=True) if server in policy.stateful else limits, self.limits, policy
+        )
 
     def has(self, call_id: str) -> bool:
         return call_id in self._by_id

@@ -29,7 +29,7 @@ class Intake:
         self._dispatcher = dispatcher
         self.servers: set[str] = set()
         self._maybe_waiting: set[str] = set()
-        self.bridge = Bridge(lease.link, dispatcher.terms_of)
+        self.bridge = Bridge(lease.link, dispatcher.admission_to)
         self._with_messages: set[str] = set()
         self._timers: set[str] = set()
         self._reconciled_connects = 0

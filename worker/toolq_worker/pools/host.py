@@ -178,7 +178,4 @@ class ServerHost:
 
 
 def _report_of(source: ServerPool | Replica) -> tuple[Replica, ToolList | None]:
-    if isinstance(source, Replica):
-        return source, None
-    report, tools = source.report()
-    return replace(report, is_sandboxed=bool(source.launch.settings.sandbox)), tools
+    return (source, None) if isinstance(source, Replica) else source.report()

@@ -222,6 +222,7 @@ class ServerPool:
             instructions=latest.instructions if latest else None,
             queue_limits=settings.queue_limits,
             is_pinned=settings.pin,
+            is_sandboxed=bool(settings.sandbox),
             validation=settings.validation,
             user_needs=self.launch.user_needs,
         ), tools.published if tools else None

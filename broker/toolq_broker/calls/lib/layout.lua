@@ -4,7 +4,7 @@
 --   these two steps can leave the rest unread.
 -- * `common` is a JSON object of what many calls have alike, such as the server and the agent. A run decodes it once.
 -- * Last comes a JSON object of any other fields, if there are some. Lua passes on those that it doesn't know.
--- The first tier has only JSON, digests and checked names, which hold no zero byte. There, an absent field is false.
+-- The first tier has only JSON, digests and checked names, which hold no zero byte. There, an absent field is falsy.
 
 local packed_records = {}
 
@@ -74,7 +74,8 @@ end
 local IN_ORDER = {
   lane = true, lease = true, deliveries = true, deadline = true, state = true, attempt = true, started = true,
   worker = true, repeatable = true, summary = true, common = true, created = true, finished = true, generation = true,
-  outcome_bytes = true, waiters = true, key = true, digest = true, arguments = true, id = true, has_others = true,
+  outcome_bytes = true, waiters = true, owner = true, key = true, digest = true, arguments = true, id = true,
+  has_others = true,
 }
 
 local function set_other(call, name, value)
@@ -95,14 +96,14 @@ end})
 
 local function unpack_call(id, packed)
   local lane, lease, deliveries, deadline, state, attempt, started, worker, repeatable, summary, common, created,
-    finished, generation, outcome_bytes, waiters, digest_of_key, digest, arguments, rest =
-    struct.unpack('sssssssssssssssssss', packed)
+    finished, generation, outcome_bytes, waiters, owner, digest_of_key, digest, arguments, rest =
+    struct.unpack('ssssssssssssssssssss', packed)
   local call = setmetatable({
     id = id, lane = lane ~= '' and lane, lease = lease ~= '' and lease, deliveries = numbers[deliveries],
     deadline = numbers[deadline], state = state, attempt = numbers[attempt], started = numbers[started],
     worker = worker ~= '' and worker, repeatable = repeatable ~= '', summary = summary ~= '' and summary,
     common = common, created = numbers[created], finished = numbers[finished], generation = numbers[generation],
-    outcome_bytes = numbers[outcome_bytes], waiters = waiters ~= '' and waiters,
+    outcome_bytes = numbers[outcome_bytes], waiters = waiters ~= '' and waiters, owner = owner ~= '' and owner or nil,
     key = digest_of_key ~= '' and digest_of_key, digest = digest ~= '' and digest,
     arguments = arguments ~= '' and arguments, has_others = false,
   }, commons[common])
@@ -133,8 +134,8 @@ local function pack(call, is_bare)
     .. '\0' .. digits[call.started or false] .. '\0' .. (call.worker or '') .. (call.repeatable and '\0001\0' or '\0\0')
     .. (call.summary or '') .. '\0' .. call.common .. '\0' .. digits[call.created]
     .. '\0' .. digits[call.finished or false] .. '\0' .. digits[call.generation or false]
-    .. '\0' .. digits[call.outcome_bytes or false] .. '\0' .. (call.waiters or '') .. '\0' .. (call.key or '')
-    .. '\0' .. (call.digest or '') .. '\0' .. (not is_bare and call.arguments or '')
+    .. '\0' .. digits[call.outcome_bytes or false] .. '\0' .. (call.waiters or '') .. '\0' .. (call.owner or '')
+    .. '\0' .. (call.key or '') .. '\0' .. (call.digest or '') .. '\0' .. (not is_bare and call.arguments or '')
     .. '\0' .. (call.has_others and pack_others(call, is_bare) or '')
 end
 

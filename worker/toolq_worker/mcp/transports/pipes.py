@@ -105,7 +105,7 @@ class LineReader:
             self._head, self._parts = self._head or held[:ENVELOPE_BYTES], [held[-ENVELOPE_BYTES:]]
 
 
-class Outbox:
+class WriteQueue:
     """The messages that wait to be written to a pipe. Until its last byte is written, a request can be taken back."""
 
     pipe: asyncio.WriteTransport

@@ -16,7 +16,7 @@ from toolq_core.errors import ServerError
 from toolq_core.fleet import SANDBOXED_PROCESS
 from toolq_worker.mcp.interface import Unsent
 from toolq_worker.mcp.jsonrpc import Peer
-from toolq_worker.mcp.transports.pipes import LineReader, Outbox
+from toolq_worker.mcp.transports.pipes import LineReader, WriteQueue
 from toolq_worker.process.warden import Tree, Warden
 from toolq_worker.sandbox.bubblewrap import Sandbox, refusal_by_bubblewrap
 from toolq_worker.sandbox.layout import plan
@@ -38,8 +38,8 @@ class _ServerProcess(asyncio.SubprocessProtocol):
         self._peer = peer
         self.last_stderr = ""
         self._ending_since = math.inf
-        self.outbox = Outbox()
-        peer.take_back = lambda request_id: self.outbox.take_back(request_id, is_ending=peer.ended.done())
+        self.unwritten = WriteQueue()
+        peer.take_back = lambda request_id: self.unwritten.take_back(request_id, is_ending=peer.ended.done())
         self._streams = {
             1: LineReader(
                 peer.share, lambda: peer.longest_message, peer.receive, peer.receive_oversized, has_messages=True
@@ -51,15 +51,15 @@ class _ServerProcess(asyncio.SubprocessProtocol):
 
     def connection_made(self, transport: Any) -> None:
         self.process: asyncio.SubprocessTransport = transport
-        self.outbox.pipe = transport.get_pipe_transport(0)
+        self.unwritten.pipe = transport.get_pipe_transport(0)
         for fd, stream in self._streams.items():
             stream.pipe = transport.get_pipe_transport(fd)
         self.pid = transport.get_pid()
 
     def send(self, message: bytes, request_id: int | None, headers: Mapping[str, str]) -> None:
-        self.outbox.add(message, request_id)
-        if self.outbox.is_overflowing:
-            self.outbox.is_closed = True
+        self.unwritten.add(message, request_id)
+        if self.unwritten.is_overflowing:
+            self.unwritten.is_closed = True
             self._peer.drop("the server keeps sending requests, and has stopped reading its stdin")
 
     def kill(self, reason: str) -> None:
@@ -69,11 +69,11 @@ class _ServerProcess(asyncio.SubprocessProtocol):
             self.process.kill()
 
     def pause_writing(self) -> None:
-        self.outbox.is_blocked = True
+        self.unwritten.is_blocked = True
 
     def resume_writing(self) -> None:
-        self.outbox.is_blocked = False
-        asyncio.get_running_loop().call_soon(self.outbox.flush)
+        self.unwritten.is_blocked = False
+        asyncio.get_running_loop().call_soon(self.unwritten.flush)
 
     def pipe_data_received(self, fd: int, data: bytes) -> None:
         self._streams[fd].feed(data)
@@ -84,7 +84,7 @@ class _ServerProcess(asyncio.SubprocessProtocol):
 
     def process_exited(self) -> None:
         self.exited.set()
-        self.outbox.is_closed = True
+        self.unwritten.is_closed = True
         self._drop_soon()
 
     def connection_lost(self, exc: Exception | None) -> None:
@@ -112,8 +112,8 @@ class _ServerProcess(asyncio.SubprocessProtocol):
         else:
             how = f"exited with status {status}" if status >= 0 else f"got the signal {signal.strsignal(-status)!r}"
         reason = f"the server's {self._kind} {how}" + (f" ({self.last_stderr})" if self.last_stderr else "")
-        if request_id := self.outbox.half_written:  # it may be what kills the server, so its tries are counted
-            self.outbox.is_closed = True
+        if request_id := self.unwritten.half_written:  # it may be what kills the server, so its tries are counted
+            self.unwritten.is_closed = True
             refusal = ServerError(f"Each time that it was being sent this call, {reason}.")
             self._peer.fail(request_id, Unsent(reason, refusal))
         self._peer.drop(reason)
@@ -158,8 +158,8 @@ async def _running(
     try:
         yield
     finally:
-        child.outbox.flush()
-        child.outbox.pipe.close()
+        child.unwritten.flush()
+        child.unwritten.pipe.close()
         with anyio.move_on_after(_EOF_SECONDS, shield=True):
             await child.exited.wait()
         try:
