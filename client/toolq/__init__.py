@@ -1,7 +1,8 @@
 """Run MCP tool calls as durable jobs. This package is all of toolq's public API."""
 
 from toolq._adapters.keys import ResumeWarning
-from toolq._async_client import AsyncClient, AsyncSession
+from toolq._async_client import AsyncClient
+from toolq._async_session import AsyncSession
 from toolq._call import AsyncCall
 from toolq._skills import AsyncSkills
 from toolq._sync_call import Call

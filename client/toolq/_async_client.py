@@ -1,35 +1,23 @@
-"""The client, and its sessions."""
+"""The client."""
 
 import copy
 from collections.abc import AsyncGenerator, Collection, Mapping
-from typing import Any, ClassVar, Protocol, Self
+from typing import Any, Self
 
-import msgspec
-
+from toolq._arguments import Arguments
+from toolq._async_session import AsyncSession
 from toolq._call import AsyncCall
 from toolq._connect import open_backend
 from toolq._skills import AsyncSkills
 from toolq_core.accounts import AccountInfo
 from toolq_core.backend import Token
-from toolq_core.calls import CallContext, CallFilter, CallInfo, CallOptions, CallRequest, State, new_id
-from toolq_core.errors import SessionLost
+from toolq_core.calls import CallContext, CallFilter, CallInfo, CallOptions, CallRequest, State
 from toolq_core.events import Event
 from toolq_core.forecast import Forecast
 from toolq_core.names import RUN_SCRIPT, checked_name
 from toolq_core.ranking import checked_limit
 from toolq_core.results import Result
 from toolq_core.tools import Catalog, Tool
-
-
-class _Model(Protocol):
-    def model_dump(self) -> Any: ...
-
-
-class _Dataclass(Protocol):
-    __dataclass_fields__: ClassVar[dict[str, Any]]
-
-
-Arguments = Mapping[str, Any] | _Model | _Dataclass | msgspec.Struct | str | bytes | None
 
 
 class AsyncClient:
@@ -132,7 +120,7 @@ class AsyncClient:
         """Yields the current catalog, and then again with each new generation or change of the agent's policy."""
         return self._backend.watch_tools(self.agent)
 
-    def session(self, name: str | None = None) -> "AsyncSession":
+    def session(self, name: str | None = None) -> AsyncSession:
         """Returns a session, for servers that keep state. Use it as a context manager, which closes it.
 
         Args:
@@ -475,81 +463,3 @@ class AsyncClient:
 
     def _user_or(self, named: str | None) -> str | None:
         return self.user if named is None else checked_name("user", named)
-
-
-class AsyncSession:
-    """Calls that share one private connection to each stateful server. Get one from the client's `session`.
-
-    Its calls to one such server run in the order in which they were accepted. Its calls to other servers are ordinary
-    ones. It belongs to the client's agent and user.
-
-    Attributes:
-        name: The name by which any process of that agent and user can use it.
-    """
-
-    def __init__(self, client: AsyncClient, name: str | None) -> None:
-        self.name = new_id() if name is None else checked_name("session", name)
-        self._client = client
-        self._users = {client.user}  # a call that names another user is in that user's session of this name
-        self._is_closed = False
-
-    async def __aenter__(self) -> Self:
-        return self
-
-    async def __aexit__(self, *_: object) -> None:
-        await self.aclose()
-
-    async def call(self, name: str, arguments: Arguments = None, **options: Any) -> Result:
-        """Submits a call in this session, and waits for its result.
-
-        Args:
-            name: The tool's public name, as the catalog has it.
-            arguments: A mapping, a pydantic model, a dataclass or the like, or a JSON object as text or bytes.
-            **options: Those of the client's `call`, except for `session`.
-
-        Raises:
-            SessionLost: The session was closed, or its server's state is gone.
-            ToolqError: The call was refused, or ended without a result.
-        """
-        return await self._client.call(name, arguments, session=self._name_if_open(options), **options)
-
-    async def submit(self, name: str, arguments: Arguments = None, **options: Any) -> AsyncCall:
-        """Submits a call in this session, and returns a handle on it once it is accepted.
-
-        Args:
-            name: The tool's public name, as the catalog has it.
-            arguments: A mapping, a pydantic model, a dataclass or the like, or a JSON object as text or bytes.
-            **options: Those of the client's `submit`, except for `session`.
-
-        Raises:
-            SessionLost: The session was closed, or its server's state is gone.
-            ToolqError: The call was refused.
-        """
-        return await self._client.submit(name, arguments, session=self._name_if_open(options), **options)
-
-    async def run(self, code: str, **options: Any) -> Result:
-        """Runs a script whose steps are in this session, and waits for its result.
-
-        Args:
-            code: Python that calls tools with `await call(name, arguments)`. Its last expression is its result.
-            **options: Those of the client's `run`, except for `session`.
-
-        Raises:
-            SessionLost: The session was closed.
-            ToolqError: The script was refused, or ended without a result.
-        """
-        return await self._client.run(code, session=self._name_if_open(options), **options)
-
-    async def aclose(self) -> bool:
-        """Ends the session's connections, once its accepted calls have run. Returns False if it had none."""
-        self._is_closed = True
-        backend, agent = self._client._backend, self._client.agent
-        closed = [await backend.close_session(agent, self.name, user=user) for user in list(self._users)]
-        return any(closed)
-
-    def _name_if_open(self, options: Mapping[str, Any]) -> str:
-        if self._is_closed:
-            raise SessionLost("This session was closed, and its state is gone. Start a new one.")
-        if (user := options.get("user")) is not None:
-            self._users.add(checked_name("user", user))
-        return self.name

@@ -7,7 +7,8 @@ import copy
 from collections.abc import Collection, Iterator, Mapping
 from typing import Any, Self
 
-from toolq._async_client import Arguments, AsyncClient
+from toolq._arguments import Arguments
+from toolq._async_client import AsyncClient
 from toolq._portal import Portal
 from toolq._sync_call import Call
 from toolq._sync_session import Session

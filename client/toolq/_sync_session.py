@@ -2,7 +2,8 @@
 
 from typing import Any, Self
 
-from toolq._async_client import Arguments, AsyncSession
+from toolq._arguments import Arguments
+from toolq._async_session import AsyncSession
 from toolq._portal import Portal
 from toolq._sync_call import Call
 from toolq_core.results import Result

@@ -10,7 +10,7 @@ from anyio.from_thread import start_blocking_portal
 from celery import Celery, current_app
 from celery.canvas import Signature
 
-from toolq._async_client import Arguments
+from toolq._arguments import Arguments
 from toolq_broker.backend.redis_backend import RedisBackend
 from toolq_broker.celery.app import make_producer_app
 from toolq_broker.celery.messages import TASK_NAME

@@ -347,3 +347,12 @@ def test_a_call_has_one_key_from_the_gateway_and_from_python(running, url):
         assert said(wire.call("mcp__p__echo", arguments, _meta={"toolq/key": "nested"})) == arguments
     running.client.call("mcp__p__echo", dict(reversed(arguments.items())), key="nested")
     assert running.runs("nested") == 1
+
+
+@pytest.mark.parametrize("connection", [b"keep-alive", b"close"])
+def test_a_head_request_gets_its_head_though_no_body_follows(gateway, connection):
+    with socket.create_connection(("127.0.0.1", gateway.port), timeout=PATIENCE) as raw:
+        raw.sendall(b"HEAD /healthz HTTP/1.1\r\nHost: localhost\r\nConnection: %b\r\n\r\n" % connection)
+        head = raw.recv(4096)
+    assert head.startswith(b"HTTP/1.1 200 ")
+    assert head.endswith(b"\r\n\r\n")

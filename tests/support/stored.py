@@ -17,11 +17,11 @@ from toolq_broker.redis.link import Link
 from toolq_broker.redis.nodes import HOME_TAG
 
 _CHANGE = """
-local fields = {struct.unpack('sssssssssssssssssss', redis.call('GET', KEYS[1]))}
+local fields = {struct.unpack('ssssssssssssssssssss', redis.call('GET', KEYS[1]))}
 local others = redis.call('GETRANGE', KEYS[1], table.remove(fields) - 1, -1)
 others = others == '' and {} or cjson.decode(others)
 for name, value in pairs(cjson.decode(ARGV[1])) do
-  local place = ({deadline = 4, created = 12})[name]
+  local place = ({deadline = 4, created = 12, waiters = 16})[name]
   if place then fields[place] = value else others[name] = value end
 end
 redis.call('SET', KEYS[1], table.concat(fields, '\\0') .. '\\0' .. (next(others) and cjson.encode(others) or ''))

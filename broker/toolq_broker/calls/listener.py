@@ -23,7 +23,7 @@ from toolq_core.wakeup import Wakeup
 
 
 class Waiter(msgspec.Struct, eq=False):
-    """One wait for a call. `ended` gets what came with the notice of its end: the outcome, its size, or empty bytes."""
+    """One wait for a call. `ended` gets what came with the news of its end: the outcome, its size, or empty bytes."""
 
     call_id: str
     ended: asyncio.Future[bytes]
@@ -31,7 +31,7 @@ class Waiter(msgspec.Struct, eq=False):
     link: Link
     connects: int  # the link's, when the wait began
     subscriptions: int  # the listener's, likewise
-    is_known_to_redis: bool = False  # Redis has the request for notice, so the call may be rechecked
+    is_known_to_redis: bool = False  # Redis has been asked to tell of its end, so the call may be rechecked
 
     @property
     def is_pending(self) -> bool:
@@ -39,11 +39,11 @@ class Waiter(msgspec.Struct, eq=False):
 
 
 class Listener:
-    """Subscribes on first use, so a client that never waits opens no connection for notices."""
+    """Subscribes on first use, so a client that never waits opens no connection to listen on."""
 
     def __init__(self, link: Link) -> None:
         self.is_closed = False
-        self.subscriptions = 0  # how many times it has subscribed; in between, it may have missed notices
+        self.subscriptions = 0  # how many times it has subscribed; in between, it may have missed messages
         self._catalog_changes = 0
         self._channel = secrets.token_hex(8)
         self._link = link
@@ -59,7 +59,7 @@ class Listener:
         return self._catalog_changes
 
     async def submit_and_wait(self, submission: Submission, on_update: OnUpdate | None) -> Result:
-        """The submission itself asks for notice of the call's end, so waiting takes no second request."""
+        """The submission itself asks to be told of the call's end, so waiting takes no second request."""
         link = await placement.of_server(self._link, submission.tool.server)
         waiter = self._expect(link, submission.request.id, on_update)
         try:
@@ -115,7 +115,7 @@ class Listener:
         if link not in self._rechecks:
             rechecks = Rechecks(link, partial(self._awaited, link), partial(self._recheck, link), self._give_up)
             self._rechecks[link] = rechecks
-            channels = {link.keys.client_channel + self._channel: self._on_notices}
+            channels = {link.keys.client_channel + self._channel: self._on_message}
             channels |= {link.keys.catalog_channel: self._on_catalog_changed}
             subscriber = Subscriber(link, channels, on_connect=lambda: self._on_connect(rechecks))
             self._tasks += map(asyncio.create_task, (subscriber.run(), rechecks.run()))
@@ -134,14 +134,14 @@ class Listener:
             del self._waiters[waiter.call_id]
 
     async def _ask(self, link: Link, call_id: str) -> bool:
-        """Asks for notice of the call's end. If it has ended, or is unknown, this wakes its waiters and is True."""
+        """Asks to be told of the call's end. If it has ended, or is unknown, this wakes its waiters and is True."""
         if has_ended := await link.run("calls/await", id=call_id, notify=self._channel) != 0:
-            self._on_notice(call_id, b"")
+            self._on_news(call_id, b"")
         return bool(has_ended)
 
     async def _result(self, waiter: Waiter, summary: ToolSummary | None) -> Result:
         link, waiter.is_known_to_redis = waiter.link, True
-        if waiter.subscriptions != self.subscriptions:  # the notice may have come while nobody was subscribed
+        if waiter.subscriptions != self.subscriptions:  # the news may have come while nobody was subscribed
             self._rechecks[link].ask_about_all()
         outcome = await waiter.ended
         if link.has_replicas or link.connects != waiter.connects:
@@ -149,7 +149,7 @@ class Listener:
         return await _read_end(link, waiter.call_id, outcome, summary)
 
     async def _confirm(self, waiter: Waiter, outcome: bytes) -> bytes:
-        """A notice leaves Redis before the replicas have the end that it tells of, so a failover may undo that end."""
+        """The news leaves Redis before the replicas have the end that it tells of, so a failover may undo that end."""
         link, call_id = waiter.link, waiter.call_id
         while True:
             # While this future is pending, a recheck that fails would set an error that nobody reads.
@@ -168,12 +168,12 @@ class Listener:
         rechecks.ask_about_all()
         self._on_catalog_changed(b"")
 
-    def _on_notices(self, message: bytes) -> None:
+    def _on_message(self, message: bytes) -> None:
         words = message.split(b"\0")
         for call_id, outcome in zip(words[::2], words[1::2], strict=False):
-            self._on_notice(call_id.decode(errors="replace"), outcome)
+            self._on_news(call_id.decode(errors="replace"), outcome)
 
-    def _on_notice(self, call_id: str, outcome: bytes) -> None:
+    def _on_news(self, call_id: str, outcome: bytes) -> None:
         for waiter in self._waiters.get(call_id, ()):
             if outcome.startswith(b"!"):  # an update, such as progress; the call hasn't ended
                 if waiter.on_update:
@@ -197,7 +197,7 @@ class Listener:
         has_ended = await link.run("calls/await", id=call_id, notify=self._channel) != 0
         was_missed = has_ended and any(waiter.is_pending for waiter in self._waiters.get(call_id, ()))
         if has_ended:
-            self._on_notice(call_id, b"")
+            self._on_news(call_id, b"")
         return was_missed
 
     def _give_up(self, call_id: str, cause: str) -> None:

@@ -1,6 +1,6 @@
-"""Asks Redis about the calls that a process waits for, since the notice of a call's end can be lost.
+"""Asks Redis about the calls that a process waits for, since the news of a call's end can be lost.
 
-Notices are lost when a connection breaks, and then every call is asked about. Otherwise a page of calls is asked about
+Messages are lost when a connection breaks, and then every call is asked about. Otherwise a page of calls is asked about
 every few seconds, each in its turn, so that waiting for very many costs no more than waiting for a few.
 """
 
@@ -51,7 +51,7 @@ class Rechecks:
             if len(page := list(islice(in_turn, _PAGE))) < _PAGE:
                 in_turn = self._awaited()
                 page += [call_id for call_id in islice(in_turn, _PAGE) if call_id not in page]
-            # If one notice was lost, others may have been. And a new master may not know who waits for its calls.
+            # If one message was lost, others may have been. And a new master may not know who waits for its calls.
             if await self._ask(page) or connects != self._link.connects:
                 self.ask_about_all()
 

@@ -96,7 +96,7 @@ _decode_outcome = msgspec.json.Decoder(_Outcome).decode
 async def read_result(
     link: Link, call_id: str, *, outcome: bytes = b"", summary: ToolSummary | None = None
 ) -> Result | None:
-    """A completed call's result. `outcome` came with the notice of its end: the outcome, its size, or nothing."""
+    """A completed call's result. `outcome` came with the news of its end: the outcome, its size, or nothing."""
     if not outcome.startswith(b"{"):
         link = await placement.of_call(link, call_id)
         outcome = await large_values.read(link.for_size(int(outcome or 0)), link.keys.outcome + call_id)

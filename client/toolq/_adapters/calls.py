@@ -12,7 +12,8 @@ import anyio.to_thread
 
 from toolq._adapters.keys import Place, Run, digest
 from toolq._adapters.replies import ToolReply, from_error, from_result
-from toolq._async_client import Arguments, AsyncClient
+from toolq._arguments import Arguments
+from toolq._async_client import AsyncClient
 from toolq._sync_client import Client
 from toolq_core.errors import BrokerUnavailable, KeyConflict, SessionLost, ToolqError
 from toolq_core.names import LONGEST_NAME

@@ -1,18 +1,18 @@
 -- Tells the clients that wait for a call of its progress and its end. Each client gets one message for a whole batch.
 
-local notices = {}
+local news = {}
 
 -- `message` is a result's outcome or its size, empty if the call failed, or `!` and an update if the call goes on.
 local function tell_waiters(waiters, id, message)
   if waiters then
-    local list = notices[waiters] or {}
+    local list = news[waiters] or {}
     local length = #list
-    notices[waiters], list[length + 1], list[length + 2] = list, id, message
+    news[waiters], list[length + 1], list[length + 2] = list, id, message
   end
 end
 
 at_the_end(function()
-  for waiters, list in pairs(notices) do
+  for waiters, list in pairs(news) do
     local message = table.concat(list, '\0')
     for channel in waiters:gmatch('%S+') do
       publish(key.client_channel .. channel, message)
@@ -20,7 +20,7 @@ at_the_end(function()
   end
 end)
 
--- Returns whether it changed the call. A client that doesn't fit still learns of the end, as it asks every few seconds.
+-- Returns whether it changed the call. A client that doesn't fit still learns of the end, as it also asks.
 local function add_waiter(call, channel)
   local waiters = call.waiters or ''
   if #waiters < 1024 and not waiters:find(channel, 1, true) then
