@@ -5,7 +5,7 @@ import time
 from contextlib import AsyncExitStack
 from functools import partial
 
-from benchmarks.contenders import IN_FLIGHT, durable_fleet, echo_entry
+from benchmarks.contenders import EVERYSEC, IN_FLIGHT, NO_LOG, durable_fleet, echo_entry
 from benchmarks.measuring import interleaved
 from toolq_broker.operate.counters import CallLabels, read_counters
 
@@ -41,15 +41,23 @@ async def drain(fleet, client, size):
     return {"calls/s": calls / seconds, "bytes added by ending": grown / calls}
 
 
-async def run(folder):
+async def large_over_small(folder, redis_options):
     async with AsyncExitStack() as stack:
         rounds = {}
         for size in SIZES:
-            fleet = stack.enter_context(durable_fleet(folder / str(size)))
+            fleet = stack.enter_context(durable_fleet(folder / str(size), redis_options))
             fleet.start({"echo": echo_entry(concurrency=IN_FLIGHT, maxQueued=size)}, retention={"maxBytes": 4 * 2**30})
             client = await stack.enter_async_context(fleet.async_client())
             fleet.set_paused("server", "echo", True)
             await fill(client, size)
             rounds[f"{size:,} queued"] = partial(drain, fleet, client, size)
         small, large = (own["calls/s"] for own in (await interleaved(rounds)).values())
-    return [("calls/s from a million, over those from 100,000", large / small, ">=", 0.9)]
+    return large / small
+
+
+async def run(folder):
+    bare, logged = await large_over_small(folder / "bare", NO_LOG), await large_over_small(folder / "logged", EVERYSEC)
+    return [
+        ("calls/s from a million, over those from 100,000", bare, ">=", 0.95),
+        ("the same, with the append-only log", logged, None, None),
+    ]

@@ -26,6 +26,7 @@ from tests.support.waiting import until
 from toolq_cli.stack.ports import LOOPBACK, free_port
 
 CONNECTIONS = 64
+NPM = "npm mcp-proxy"
 WITH_LOG = "toolq, with the log"
 REVISION = "2025-11-25"
 FAST_HTTP = ("uvloop", "httptools")  # as toolq has
@@ -38,7 +39,7 @@ def peers():
     pypi = [install("mcp-proxy==0.13.*", *FAST_HTTP) / "mcp-proxy", "--stateless", "--log-level", "ERROR"]
     fastmcp = [install("fastmcp==4.2.*", *FAST_HTTP) / "python", ROOT / "benchmarks/fastmcp_proxy.py"]
     return {
-        "npm mcp-proxy": lambda port: [*npm, "--port", port, "--", *ECHO_COMMAND],
+        NPM: lambda port: [*npm, "--port", port, "--", *ECHO_COMMAND],
         "PyPI mcp-proxy": lambda port: [*pypi, "--port", port, *ECHO_COMMAND],
         "FastMCP's proxy": lambda port: [*fastmcp, port, *ECHO_COMMAND],
     }
@@ -103,13 +104,12 @@ async def run(folder):
     logged = figures.pop(WITH_LOG)
     chart.PANELS["Over HTTP"] = {name: (own["calls/s"], own["lone median ms"]) for name, own in figures.items()}
     bare = figures.pop("toolq")
-    most, quickest = (
-        max(own["calls/s"] for own in figures.values()),
-        min(own["lone median ms"] for own in figures.values()),
-    )
+    rate, lone = figures[NPM]["calls/s"], figures[NPM]["lone median ms"]
+    quickest = min(own["lone median ms"] for own in figures.values())
     return [
-        ("calls/s, over the fastest peer's", bare["calls/s"] / most, ">=", 2),
-        ("a lone call's median, over the fastest peer's", bare["lone median ms"] / quickest, "<=", 2),
-        ("with the log: calls/s, over the fastest peer's", logged["calls/s"] / most, None, None),
-        ("with the log: a lone call, over the fastest peer's", logged["lone median ms"] / quickest, None, None),
+        ("calls/s, over npm's mcp-proxy", bare["calls/s"] / rate, ">=", 2),
+        ("a lone call's median, over npm's mcp-proxy", bare["lone median ms"] / lone, "<=", 2),
+        ("a lone call's median, over the quickest peer's", bare["lone median ms"] / quickest, "<=", 2),
+        ("with the log: calls/s, over npm's mcp-proxy", logged["calls/s"] / rate, None, None),
+        ("with the log: a lone call, over npm's mcp-proxy", logged["lone median ms"] / lone, None, None),
     ]

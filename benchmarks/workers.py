@@ -4,10 +4,10 @@ import asyncio
 from contextlib import AsyncExitStack
 from functools import partial
 
-from benchmarks.contenders import durable_fleet, echo_entry
+from benchmarks.contenders import EVERYSEC, NO_LOG, durable_fleet, echo_entry
 from benchmarks.measuring import cpu_seconds, interleaved, load
 
-SECONDS, IDLE_SERVERS, IDLE_SECONDS = 5, 50, 20
+SECONDS, IDLE_SERVERS, IDLE_SECONDS = 4, 50, 20
 
 
 async def throughput(client, workers):
@@ -18,17 +18,22 @@ async def throughput(client, workers):
     return {"calls/s": len(latencies) / elapsed}
 
 
-async def run(folder):
+async def eight_over_one(folder, redis_options):
     async with AsyncExitStack() as stack:
         rounds = {}
         for workers in (1, 8):
-            fleet = stack.enter_context(durable_fleet(folder / str(workers)))
+            fleet = stack.enter_context(durable_fleet(folder / str(workers), redis_options))
             fleet.start({"echo": echo_entry(concurrency=8)}, workers=workers)
             rounds[f"{workers} workers"] = partial(
                 throughput, await stack.enter_async_context(fleet.async_client()), workers
             )
         await asyncio.sleep(3)  # Celery starts after the servers have connected
-        one, eight = (own["calls/s"] for own in (await interleaved(rounds, rounds=3)).values())
+        one, eight = (own["calls/s"] for own in (await interleaved(rounds, rounds=5)).values())
+    return eight / one
+
+
+async def run(folder):
+    bare, logged = await eight_over_one(folder / "bare", NO_LOG), await eight_over_one(folder / "logged", EVERYSEC)
     with durable_fleet(folder / "idle") as fleet:
         worker = fleet.start({f"echo{number}": echo_entry() for number in range(IDLE_SERVERS)}).workers[0].pid
         await asyncio.sleep(3)
@@ -36,6 +41,7 @@ async def run(folder):
         await asyncio.sleep(IDLE_SECONDS)
         idle = (cpu_seconds(worker) - before) / IDLE_SECONDS * 100
     return [
-        ("calls/s of eight workers, over those of one", eight / one, ">=", 7),
+        ("calls/s of eight workers, over those of one", bare, ">=", 7.5),
+        ("the same, with the append-only log", logged, None, None),
         (f"% of a core for an idle worker with {IDLE_SERVERS} servers", idle, "<=", 2),
     ]
