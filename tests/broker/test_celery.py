@@ -14,7 +14,7 @@ from celery import chain, chord, group
 from celery.exceptions import TaskRevokedError
 
 import toolq
-from tests.support.harness import Fleet, puppet
+from tests.support.harness import DURABLE, Fleet, RedisServer, puppet
 from tests.support.producers import USES_CELERY, producer
 from tests.support.programs import NODE, NODE_PROJECT
 from tests.support.stored import changing, record_key, redis_of
@@ -353,6 +353,21 @@ def test_inspecting_the_config_leaves_no_descriptors_open(running, app):
         [settings] = inspect.conf().values()
         assert "broker_url" in settings
     assert worker.num_fds() < before + 10
+
+
+def test_a_worker_with_an_active_call_outlives_a_restart_of_celerys_redis(tmp_path):
+    def active_ids():
+        with app.connection_for_write() as connection:  # one from the pool wouldn't outlive the restart
+            replies = app.control.inspect(timeout=1, limit=1, connection=connection).active()
+        return [task["id"] for tasks in (replies or {}).values() for task in tasks]
+
+    with RedisServer(tmp_path, *DURABLE) as redis, Fleet(tmp_path, redis) as fleet, producer(fleet) as app:
+        call = fleet.start({"p": puppet()}).hold("active")
+        until(active_ids)
+        redis.kill()
+        redis.start()
+        assert until(active_ids) == [call.id]
+        fleet.check_logs()
 
 
 def test_inspect_and_control(running, app):

@@ -34,7 +34,8 @@ _HIDDEN = "(not shown)"
 class ActiveRequest:
     """A running call in `celery inspect` and Flower. Celery's own request is large, and is made only when asked for."""
 
-    __slots__ = ("__weakref__", "_consumer", "_job", "id", "name")
+    # Celery sets `eventer` whenever it has reconnected.
+    __slots__ = ("__weakref__", "_consumer", "_job", "eventer", "id", "name")
 
     def __init__(self, job: Job, consumer: Any) -> None:
         self.id, self.name = job.delivery.id, _name(job)
