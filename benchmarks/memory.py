@@ -2,6 +2,7 @@
 
 import asyncio
 import gc
+import math
 import time
 
 from benchmarks.contenders import NO_LOG, durable_fleet, echo_entry
@@ -40,6 +41,6 @@ async def run(folder):
         ("calls that the worker held at once", most_held, ">=", CALLS),
         ("MB of the worker and its warden, idle", idle, None, None),
         ("MB of the two at their peak", peak, "<=", 1000),
-        ("% of a core for the caller, while all the calls wait", waiting.pop("the caller"), "<=", 1),
+        ("% of a core for the caller, while all the calls wait", waiting.pop("the caller", math.nan), "<=", 1),
         *((f"the same for {name}", share, None, None) for name, share in waiting.items()),
     ]

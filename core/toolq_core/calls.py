@@ -153,7 +153,7 @@ def milliseconds(name: str, seconds: object) -> int | None:
     return math.ceil(seconds * 1000)
 
 
-class CallRequest(msgspec.Struct, gc=False):
+class CallRequest(msgspec.Struct):
     """A call as its caller asks for it. Nothing in it has been checked yet.
 
     A request for a resource or a prompt is a call too. Its `name` is then the MCP method, and it names its `server`.

@@ -182,7 +182,6 @@ def _head(pattern: str) -> str:
     return re.split(r"[*?\[]", pattern, maxsplit=1)[0]
 
 
-@lru_cache(maxsize=4096)
 @lru_cache(maxsize=1024)
 def _may_reach(allow: tuple[str, ...], deny: tuple[str, ...], server: str) -> bool:
     prefix_denials = (pattern for pattern in deny if pattern.endswith("*"))
@@ -191,6 +190,7 @@ def _may_reach(allow: tuple[str, ...], deny: tuple[str, ...], server: str) -> bo
     return any(could_match(pattern, server) for pattern in allow)
 
 
+@lru_cache(maxsize=4096)
 def _prefixes(server: str) -> tuple[str, str]:
     return f"mcp__{server}__", public_prefix(server)
 

@@ -9,6 +9,7 @@ from tests.support.harness import puppet
 from tests.support.stored import changing, redis_of
 from tests.support.waiting import until
 from toolq_broker.calls.records import read_records
+from toolq_broker.partitions import placement
 
 CALLS = 600
 
@@ -50,3 +51,16 @@ async def test_each_wait_gives_up_in_a_long_outage_and_names_its_call(fleet, red
         errors = await waits
     assert {type(error) for error in errors} == {toolq.BrokerUnavailable}
     assert [error.call_id for error in errors] == [call.id for call in calls]
+
+
+async def wait_as(link, call_id, channel):
+    await (await placement.of_call(link, call_id)).run("calls/await", id=call_id, notify=channel)
+
+
+def test_a_client_is_told_of_an_end_however_many_have_waited_before(fleet):
+    call = fleet.start({"p": puppet()}).hold("popular")
+    for number in range(100):
+        fleet.on_link(wait_as, call.id, f"{number:016x}")
+    [record] = fleet.on_link(read_records, [call.id]).values()
+    assert record.waiters.split()[-1] == f"{99:016x}"
+    assert len(record.waiters) < 1100

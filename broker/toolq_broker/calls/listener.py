@@ -21,6 +21,8 @@ from toolq_core.errors import BrokerUnavailable, Expired
 from toolq_core.results import Result
 from toolq_core.wakeup import Wakeup
 
+_NEWS_SECONDS = 0.25  # the news of an end comes by another connection, so a reply may overtake it
+
 
 class Waiter(msgspec.Struct, eq=False):
     """One wait for a call. `ended` gets what came with the news of its end: the outcome, its size, or empty bytes."""
@@ -113,11 +115,12 @@ class Listener:
     def _subscribe(self, link: Link) -> None:
         """Each partition has a subscription and a recheck of its own, so that one which is down holds up no other."""
         if link not in self._rechecks:
-            rechecks = Rechecks(link, partial(self._awaited, link), partial(self._recheck, link), self._give_up)
-            self._rechecks[link] = rechecks
             channels = {link.keys.client_channel + self._channel: self._on_message}
             channels |= {link.keys.catalog_channel: self._on_catalog_changed}
-            subscriber = Subscriber(link, channels, on_connect=lambda: self._on_connect(rechecks))
+            subscriber = Subscriber(link, channels, on_connect=lambda: self._on_connect(link))
+            ask, was_missed = partial(self._ask, link), partial(self._was_missed, link)
+            rechecks = Rechecks(link, subscriber, partial(self._awaited, link), ask, was_missed, self._give_up)
+            self._rechecks[link] = rechecks
             self._tasks += map(asyncio.create_task, (subscriber.run(), rechecks.run()))
 
     def _expect(self, link: Link, call_id: str, on_update: OnUpdate | None) -> Waiter:
@@ -140,10 +143,7 @@ class Listener:
         return bool(has_ended)
 
     async def _result(self, waiter: Waiter, summary: ToolSummary | None) -> Result:
-        link, waiter.is_known_to_redis = waiter.link, True
-        if waiter.subscriptions != self.subscriptions:  # the news may have come while nobody was subscribed
-            self._rechecks[link].ask_about_all()
-        outcome = await waiter.ended
+        link, outcome = waiter.link, await self._news_of_end(waiter)
         if link.has_replicas or link.connects != waiter.connects:
             outcome = await self._confirm(waiter, outcome)
         return await _read_end(link, waiter.call_id, outcome, summary)
@@ -160,12 +160,18 @@ class Listener:
                 raise _lost_sight_of(call_id, error.message) from None
             if has_ended:
                 return outcome if link.connects == waiter.connects else b""
-            waiter.is_known_to_redis = True
-            outcome = await waiter.ended
+            outcome = await self._news_of_end(waiter)
 
-    def _on_connect(self, rechecks: Rechecks) -> None:
+    def _news_of_end(self, waiter: Waiter) -> asyncio.Future[bytes]:
+        """For a waiter that Redis has just been told of. Until now, rechecks have passed it over."""
+        waiter.is_known_to_redis = True
+        if (waiter.subscriptions, waiter.connects) != (self.subscriptions, waiter.link.connects):
+            self._rechecks[waiter.link].ask_about_all()
+        return waiter.ended
+
+    def _on_connect(self, link: Link) -> None:
         self.subscriptions += 1
-        rechecks.ask_about_all()
+        self._rechecks[link].ask_about_all()
         self._on_catalog_changed(b"")
 
     def _on_message(self, message: bytes) -> None:
@@ -192,12 +198,13 @@ class Listener:
             if any(waiter.is_pending and waiter.link is link for waiter in self._waiters.get(call_id, ())):
                 yield call_id
 
-    async def _recheck(self, link: Link, call_id: str) -> bool:
-        """Returns whether the call has ended unannounced."""
-        has_ended = await link.run("calls/await", id=call_id, notify=self._channel) != 0
-        was_missed = has_ended and any(waiter.is_pending for waiter in self._waiters.get(call_id, ()))
-        if has_ended:
-            self._on_news(call_id, b"")
+    async def _was_missed(self, link: Link, call_id: str) -> bool:
+        """Like `_ask`, but returns whether the call has ended without its waiters being told."""
+        if await link.run("calls/await", id=call_id, notify=self._channel) == 0:
+            return False
+        await asyncio.sleep(_NEWS_SECONDS)
+        was_missed = any(waiter.is_pending for waiter in self._waiters.get(call_id, ()))
+        self._on_news(call_id, b"")
         return was_missed
 
     def _give_up(self, call_id: str, cause: str) -> None:

@@ -10,6 +10,7 @@ from itertools import islice
 from typing import NoReturn
 
 from toolq_broker.redis.link import Link
+from toolq_broker.redis.subscriber import Subscriber
 from toolq_core.errors import BrokerUnavailable
 from toolq_core.wakeup import Wakeup
 
@@ -17,20 +18,26 @@ RECHECK_SECONDS = 3.0
 
 _PAGE = 128
 
+Question = Callable[[str], Awaitable[bool]]  # about the call with an id
+
 
 class Rechecks:
-    """Serves one partition. `recheck` returns whether the call has ended unannounced."""
+    """Serves one partition. `ask` and `was_missed` both wake the waiters of a call that has ended."""
 
     def __init__(
         self,
         link: Link,
+        subscriber: Subscriber,
         awaited: Callable[[], Iterator[str]],
-        recheck: Callable[[str], Awaitable[bool]],
+        ask: Question,
+        was_missed: Question,
         give_up: Callable[[str, str], None],
     ) -> None:
         self._link = link
+        self._subscriber = subscriber
         self._awaited = awaited
-        self._recheck = recheck
+        self._ask = ask
+        self._was_missed = was_missed
         self._give_up = give_up
         self._wakeup = Wakeup()
         self._are_all_due = False
@@ -43,21 +50,21 @@ class Rechecks:
         in_turn, connects = self._awaited(), self._link.connects
         while True:
             await self._wakeup.wait(RECHECK_SECONDS)
-            if self._are_all_due:
+            if self._are_all_due or not self._subscriber.is_listening:
                 self._are_all_due, connects, every = False, self._link.connects, self._awaited()
                 while page := list(islice(every, _PAGE)):
-                    await self._ask(page)
+                    await self._put(self._ask, page)
                 continue
             if len(page := list(islice(in_turn, _PAGE))) < _PAGE:
                 in_turn = self._awaited()
                 page += [call_id for call_id in islice(in_turn, _PAGE) if call_id not in page]
             # If one message was lost, others may have been. And a new master may not know who waits for its calls.
-            if await self._ask(page) or connects != self._link.connects:
+            if await self._put(self._was_missed, page) or connects != self._link.connects:
                 self.ask_about_all()
 
-    async def _ask(self, page: list[str]) -> bool:
-        """Returns whether any of these calls had ended unannounced."""
-        replies = await asyncio.gather(*map(self._recheck, page), return_exceptions=True)
+    async def _put(self, question: Question, page: list[str]) -> bool:
+        """Returns whether the answer is yes for any of these calls."""
+        replies = await asyncio.gather(*map(question, page), return_exceptions=True)
         failures = {
             call_id: reply.message
             for call_id, reply in zip(page, replies, strict=True)

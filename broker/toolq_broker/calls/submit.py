@@ -36,7 +36,7 @@ class AsStep(NamedTuple):
     patience_ms: int  # if a limit refuses it for no longer than this, it will be sent again
 
 
-class Submission(msgspec.Struct, frozen=True, gc=False):
+class Submission(msgspec.Struct, frozen=True):
     """A request that has been checked against the catalog, with what was looked up there."""
 
     request: CallRequest

@@ -9,7 +9,7 @@
 --   nil}. Or nil if the policy is stale.
 -- needs: calls/lib/record calls/lib/deadlines calls/lib/rate delivery/lib/fairness
 
-local CALLS_AT_ONCE = 128
+local CALLS_AT_ONCE = 64
 -- How long a new session is left for a worker that has more free sessions than the one that asks.
 local DEFER_MS = 1000
 -- A worker whose lease expired in an outage must ask again: renewing it writes to no queue, so nothing would wake it.

@@ -41,7 +41,9 @@ log = logging.getLogger("toolq.redis")
 REPLY_TIMEOUT = 5.0
 
 # A larger batch saves little more, and makes client, Redis and worker wait for each other instead of working at once.
-_BATCH_REQUESTS = 128
+_BATCH_REQUESTS = 64
+# But if even the quickest round trip takes this long, it is the network that they wait for.
+_FAR_SECONDS, _FAR_BATCH_REQUESTS = 0.002, 128
 _BATCH_BYTES = 512_000  # Lua takes some milliseconds for this much
 _SLOWEST_BYTES_PER_SECOND = 2_000_000
 _LONGEST_TIMEOUT = 80.0
@@ -101,6 +103,7 @@ class Sender:
         self._waiting: deque[_QueuedRequest] = deque()
         self._pump: asyncio.Task[None] | None = None
         self._timeout = REPLY_TIMEOUT
+        self._quickest = math.inf  # of the round trips on this connection, in seconds
 
     async def aclose(self) -> None:
         if self._pump:
@@ -127,7 +130,8 @@ class Sender:
         needs: Needs | None,
         pieces: Sequence[Buffer] = (),
     ) -> asyncio.Future[Any]:
-        loop = self._pump.get_loop() if self._pump else asyncio.get_running_loop()  # which makes a system call
+        # Before Python 3.12, `get_running_loop` makes a system call.
+        loop = self._pump.get_loop() if self._pump else asyncio.get_running_loop()
         request = _QueuedRequest(script, subject, values, size, loop.create_future(), time.monotonic(), needs, pieces)
         self._waiting.append(request)
         if self._pump is None:
@@ -155,7 +159,10 @@ class Sender:
     def _next_batch(self) -> list[_QueuedRequest]:
         batch: list[_QueuedRequest] = []
         size = 0
-        while self._waiting and len(batch) < _BATCH_REQUESTS and size < _BATCH_BYTES:
+        most = _FAR_BATCH_REQUESTS if self._quickest > _FAR_SECONDS else _BATCH_REQUESTS
+        if len(self._waiting) < most * 1.5:  # a script's run for the last few would cost as much as a dozen requests
+            most = len(self._waiting)
+        while self._waiting and len(batch) < most and size < _BATCH_BYTES:
             batch.append(self._waiting.popleft())
             size += batch[-1].size
         return batch
@@ -174,7 +181,9 @@ class Sender:
         seconds = self._timeout + sum(map(len, packed)) / _SLOWEST_BYTES_PER_SECOND
         timer = asyncio.get_running_loop().call_later(seconds, connection.time_out)
         try:
+            sent_at = time.monotonic()
             answers = await connection.exchange(packed + look, len(groups) + len(look))
+            self._quickest = min(self._quickest, connection.heard_at - sent_at)
             replies, seen = list(zip(groups, answers, strict=False)), answers[len(groups) :]
             for group, reply in replies:
                 for request in group if isinstance(reply, ReplyError) and reply.is_redirect else ():
@@ -282,7 +291,7 @@ class Sender:
         return f"Can't reach Redis at {self._place}: {describe(error).rstrip('.')}. Check {advice}."
 
     def _disconnect(self) -> None:
-        connection, self._connection = self._connection, None
+        connection, self._connection, self._quickest = self._connection, None, math.inf
         self._loaded.clear()
         self.confirmer.forget_connection()
         if connection:

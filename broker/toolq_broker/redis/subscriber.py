@@ -31,6 +31,7 @@ class Subscriber:
         on_connect: Callable[[], object] = lambda: None,
         on_queue_write: Callable[[str], object] | None = None,
     ) -> None:
+        self.is_listening = False
         self._tracked: RedisProtocol | None = None
         self._link = link
         self._channels = channels
@@ -78,13 +79,13 @@ class Subscriber:
                 while not await self._subscribe(connection):
                     self._on_connect()
                     await asyncio.sleep(_POLL_SECONDS)
-                failures = 0
+                failures, self.is_listening = 0, True
                 self._on_connect()
                 await connection.keep_alive(REPLY_TIMEOUT)
             except (OSError, ReplyError):
                 failures += 1
             finally:
-                self._tracked = None
+                self._tracked, self.is_listening = None, False
                 if connection:
                     connection.abort()
             await asyncio.sleep(reconnect_delay(failures))

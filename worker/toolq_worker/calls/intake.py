@@ -133,9 +133,11 @@ class Intake:
         is_routine = not self._may_have_missed and self._reconciled_connects == self._link.connects
         self._reconcile_due, self._may_have_missed, self._reconciled_connects = False, False, self._link.connects
         lease = self._lease.id
+        if is_routine and (held := len(self._dispatcher)) >= _COMPARED_BY_COUNT:
+            held = len(self._dispatcher.holding(lease)) if self._link.partition is not None else held
+            if held == await self._lease.count_calls(lease):
+                return
         here = set(self._dispatcher.holding(lease))
-        if is_routine and len(here) >= _COMPARED_BY_COUNT and len(here) == await self._lease.count_calls(lease):
-            return
         there = await self._lease.call_ids(lease)
         # A hand-over may have arrived meanwhile. One that arrives later still will have its claim refused.
         missing = there.difference(self._dispatcher.holding(lease))

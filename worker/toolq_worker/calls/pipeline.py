@@ -247,15 +247,17 @@ class Pipeline(msgspec.Struct, eq=False):
         self._start_clock(entry)
 
     def _execute(self, entry: ToolEntry, arguments: bytes) -> Awaitable[bytes]:
-        return self._send_in_hooks(entry, self._hooked, arguments) if self._hooked else self._request(entry, arguments)
+        if self._hooked:
+            return self._execute_in_hooks(entry, self._hooked, arguments)
+        return self._send_to_server(entry, arguments)
 
-    async def _send_in_hooks(self, entry: ToolEntry, call: ToolCall, arguments: bytes) -> bytes:
+    async def _execute_in_hooks(self, entry: ToolEntry, call: ToolCall, arguments: bytes) -> bytes:
         hooks = self.hooks
 
         async def execute() -> RawResult:
             if self._sent:
                 raise ServerError("A hook tried to run the tool a second time.")
-            return dict(msgspec.json.decode(await self._request(entry, arguments)))
+            return dict(msgspec.json.decode(await self._send_to_server(entry, arguments)))
 
         proceed: Callable[[], Awaitable[RawResult]] = execute
         for around in reversed(hooks.around):
@@ -265,7 +267,7 @@ class Pipeline(msgspec.Struct, eq=False):
             result = await self._run_hook(after, call, result) or result
         return self._from_hook(result)
 
-    def _request(self, entry: ToolEntry, arguments: bytes) -> Awaitable[bytes]:
+    def _send_to_server(self, entry: ToolEntry, arguments: bytes) -> Awaitable[bytes]:
         return self._send_traced(entry, arguments) if tracing.is_on() else self._send(entry, arguments)
 
     async def _send_traced(self, entry: ToolEntry, arguments: bytes) -> bytes:

@@ -20,10 +20,12 @@ at_the_end(function()
   end
 end)
 
--- Returns whether it changed the call. A client that doesn't fit still learns of the end, as it also asks.
+-- Returns whether it changed the call. If the list is full, the client that came first, which has most likely gone,
+-- makes room. If it hasn't gone, it still learns of the end, as it also asks.
 local function add_waiter(call, channel)
   local waiters = call.waiters or ''
-  if #waiters < 1024 and not waiters:find(channel, 1, true) then
+  if not waiters:find(channel, 1, true) then
+    waiters = #waiters < 1024 and waiters or waiters:gsub('^%S+ ', '')
     call.waiters = call.waiters and waiters .. ' ' .. channel or channel
     return true
   end
