@@ -15,7 +15,7 @@ spec:
       securityContext: {runAsNonRoot: true, runAsUser: 10001, seccompProfile: {type: RuntimeDefault}}
       containers:
         - name: flower
-          image: toolq:0.1.0
+          image: toolq:0.2.0
           command: [toolq, flower, --host, 0.0.0.0, --port, "5555"]
           env:
             - name: REDIS_PASSWORD

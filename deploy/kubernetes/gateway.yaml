@@ -16,7 +16,7 @@ spec:
       securityContext: {runAsNonRoot: true, runAsUser: 10001, seccompProfile: {type: RuntimeDefault}}
       containers:
         - name: gateway
-          image: toolq:0.1.0
+          image: toolq:0.2.0
           command: [toolq, gateway, /etc/toolq/agents.yaml, --host, 0.0.0.0, --port, "8720"]
           env:
             - name: REDIS_PASSWORD

@@ -17,7 +17,7 @@ spec:
       securityContext: {runAsNonRoot: true, runAsUser: 10001, seccompProfile: {type: RuntimeDefault}}
       containers:
         - name: registry
-          image: toolq:0.1.0
+          image: toolq:0.2.0
           command: [toolq, registry, /etc/toolq/mcp.json, /etc/toolq/agents.yaml]
           env:
             - name: REDIS_PASSWORD

@@ -19,7 +19,7 @@ spec:
       securityContext: {runAsNonRoot: true, runAsUser: 10001, seccompProfile: {type: RuntimeDefault}}
       containers:
         - name: worker
-          image: toolq:0.1.0
+          image: toolq:0.2.0
           command: [toolq, worker, /etc/toolq/mcp.json, --server, time]
           env:
             - name: REDIS_PASSWORD

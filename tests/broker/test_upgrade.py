@@ -3,6 +3,7 @@
 import json
 import signal
 import time
+import tomllib
 
 import msgspec
 import psutil
@@ -11,7 +12,7 @@ import pytest
 import toolq
 from tests.formats import old_fleet as old
 from tests.formats.old_fleet import OLD_TOOLQ, old_fleet
-from tests.support.harness import puppet
+from tests.support.harness import ROOT, puppet
 from tests.support.histories import ask, catch_up, keeper_of, trail
 from tests.support.mcp_over_http import Wire
 from tests.support.processes import SCRIPTS, Process, clean_environment, toolq_command
@@ -48,6 +49,13 @@ def call(fleet, name):
 
 def tags(journal):
     return [entry["params"]["arguments"].get("tag") for entry in journal]
+
+
+def test_the_version_is_above_the_old_releases():
+    """With the same version, pip leaves the old release installed, and reports no error."""
+    projects = [folder / "pyproject.toml" for folder in (OLD_TOOLQ.parents[1] / "source", ROOT)]
+    released, todays = (tomllib.loads(path.read_text())["project"]["version"] for path in projects)
+    assert [*map(int, todays.split("."))] > [*map(int, released.split("."))]
 
 
 @pytest.mark.parametrize("name", ["keyed", "large", "failed", "used session"])
