@@ -16,6 +16,7 @@ from toolq_broker.redis.address import Address
 from toolq_broker.redis.discovery import DataFolder, locate
 from toolq_broker.redis.link import Link
 from toolq_cli import options
+from toolq_cli.output import say
 from toolq_core.errors import BrokerUnavailable, UsageError
 from toolq_core.network import gateway_url
 
@@ -84,9 +85,16 @@ class Target:
 
     async def run(self, work: Awaitable[None]) -> None:
         try:
+            self._warn_if_overruled()
             await work
         finally:
             await self.aclose()
+
+    def _warn_if_overruled(self) -> None:
+        """Whoever types --data-dir means that stack, and may have forgotten a variable that names production."""
+        url = os.environ.get("TOOLQ_REDIS_URL")
+        if url and self.data_dir is not None and not self.redis and not DataFolder(self.data_dir).has_redis_at(url):
+            say("warning: TOOLQ_REDIS_URL is set, so this uses that Redis. Unset it to use the one in --data-dir.")
 
     async def aclose(self) -> None:
         if "history" in vars(self):

@@ -55,6 +55,15 @@ def descendants(process):
     return psutil.Process(process.pid).children(recursive=True)
 
 
+def test_a_command_warns_if_the_variable_names_another_redis_than_its_data_folder_has(stack):
+    command = 'toolq calls --data-dir "$TOOLQ_DATA_DIR"; echo Elsewhere: >&2; toolq calls --data-dir "$0"'
+    done = stack.run(*stack.arguments, "--", "sh", "-c", command, stack.folder / "other")
+    in_its_own, elsewhere = done.stderr.split("Elsewhere:")
+    assert done.returncode == 0, done.stderr
+    assert "warning: TOOLQ_REDIS_URL is set" not in in_its_own
+    assert "warning: TOOLQ_REDIS_URL is set" in elsewhere
+
+
 def test_the_stack_makes_a_key_that_its_commands_find(stack):
     stack.config.write_text(json.dumps({"mcpServers": {"p": puppet(env={"TOKEN": "${user:token}"})}}))
     with stack.start() as up, stack.client() as fleet:

@@ -62,6 +62,11 @@ class DataFolder:
             _write_privately(self._secret_key, secrets.token_hex(32).encode())
         return self._secret_key.read_text()
 
+    def has_redis_at(self, url: str) -> bool:
+        with suppress(OSError, UsageError):
+            return self.read().redis_url == url
+        return False
+
     def secret_key_for(self, url: str | None) -> str | None:
         """The stack's key, unless `url` names another Redis than the stack's, or the stack was given its key."""
         with suppress(OSError, UsageError):
