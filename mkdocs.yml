@@ -1,7 +1,8 @@
 # For Zensical. `make docs` stages the pages, and then builds the site.
 site_name: toolq
 docs_dir: build/pages
-use_directory_urls: false # so that the site also opens from a folder
+use_directory_urls: false # so that the pages also open from a folder
+extra_css: [site.css]
 
 theme:
   font: false # no requests to other hosts
@@ -21,6 +22,8 @@ plugins:
           options:
             extensions: ["docs/stage_site.py:FencedExamples"]
             preload_modules: [toolq_core]
+            docstring_section_style: list
+            heading_level: 3
             filters: ["!^_"]
             members_order: source
             merge_init_into_class: true

@@ -28,7 +28,8 @@ class AsyncClient:
             result = await fleet.call("mcp__time__get_current_time", {"timezone": "UTC"})
 
     Every method that reaches the fleet raises `BrokerUnavailable` if Redis or the gateway can't be reached or used.
-    Through a gateway, a client sees only its own agent's calls and events, and can't approve calls or push skills.
+    Through a gateway, a client sees only its own agent's calls and events, and can't push skills. It can approve
+    calls only with an approver's token.
 
     Args:
         url: The fleet's gateway, such as `https://tools.example.com`, or its Redis. By default it is TOOLQ_URL, or

@@ -7,7 +7,8 @@ import sys
 import pytest
 import typer
 
-from tests.support.harness import Fleet
+import toolq
+from tests.support.harness import ROOT, Fleet
 from tests.support.manual import PAGES, blocks_of, name_of
 from tests.support.processes import clean_environment, toolq_command
 from tests.support.waiting import PATIENCE
@@ -69,3 +70,8 @@ def test_links_lead_somewhere(page):
         if anchor:
             headings = re.findall(r"^#+ (.*)", target.read_text(), re.MULTILINE)
             assert anchor in [re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings]
+
+
+def test_the_api_page_has_every_public_name():
+    listed = re.findall(r"^::: toolq\.(\w+)$", (ROOT / "docs/api.md").read_text(), re.MULTILINE)
+    assert set(toolq.__all__) - set(listed) == set()
