@@ -1,6 +1,6 @@
-"""Twenty minutes at full load, with default retention in a small Redis: half successes, and half a flood of failures.
+"""Twenty minutes at full load, on default settings: half successes, and half a flood of failures.
 
-SOAK_SECONDS shortens it.
+`soak=MB` gives Redis a `maxmemory`, and SOAK_SECONDS shortens it.
 """
 
 import asyncio
@@ -17,9 +17,10 @@ from benchmarks.gateway import connect
 from benchmarks.measuring import checked, resident_mb
 from tests.dashboard.test_flower import Flower
 from tests.support.stored import bytes_in_redis
+from toolq_core.limits import Retention
 
 SECONDS = float(os.environ.get("SOAK_SECONDS", 1200))
-MAXMEMORY_MB = 64
+MOST_ERROR = 0.15  # of the budget's count
 ECHO = "mcp__echo__echo"
 
 
@@ -66,10 +67,11 @@ def read(pids, redis):
     }
 
 
-async def run(folder):
+async def run(folder, maxmemory_mb=0):
+    most_mb = int(maxmemory_mb) or round(Retention().max_bytes * (1 + MOST_ERROR) / 10**6)
     with durable_fleet(folder) as fleet:
-        fleet.redis.client.config_set("maxmemory", MAXMEMORY_MB * 10**6)
-        fleet.start({"echo": echo_entry(concurrency=IN_FLIGHT), "stateful": echo_entry(sessions=True)})
+        fleet.redis.client.config_set("maxmemory", int(maxmemory_mb) * 10**6)
+        fleet.start({"echo": echo_entry(), "stateful": echo_entry(sessions=True)})
         gateway, flower, redis = fleet.start_gateway(), Flower(fleet), fleet.redis.client
         pids = {"client": None, "worker": fleet.workers[0].pid, "registry": fleet.registry.pid}
         pids |= {"gateway": gateway.pid, "Flower": flower.process.pid}
@@ -105,7 +107,7 @@ async def run(folder):
     return [
         ("MB by which any process grew", growth("MB"), "<=", 5),
         ("descriptors by which any process grew", growth("descriptors"), "<=", 3),
-        ("MB of Redis at its peak", max(quarter["Redis MB"] for quarter in quarters), "<=", MAXMEMORY_MB),
-        ("% by which the budget's count is off at the end", error * 100, "<=", 15),
+        ("MB of Redis at its peak", max(quarter["Redis MB"] for quarter in quarters), "<=", most_mb),
+        ("% by which the budget's count is off at the end", error * 100, "<=", MOST_ERROR * 100),
         ("calls by which the Fleet tab's count is off", abs(counted - callers.made - 1), "<=", 0),
     ]

@@ -87,7 +87,7 @@ class ArgumentCheck:
         else:  # on a thread, because converting large arguments would hold up other servers' calls
             converted, faults = await anyio.to_thread.run_sync(self._convert, arguments, abandon_on_cancel=True)
         if faults is not None:
-            raise InvalidArguments(f"{self.describe(faults)} See its schema in `toolq tools --json`.")
+            raise InvalidArguments(f"{self.describe(faults)} See the tool's input schema.")
         return converted
 
     def faults(self, arguments: dict[str, Any]) -> list[jsonschema_rs.ValidationError]:
