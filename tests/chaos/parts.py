@@ -177,7 +177,9 @@ class SentinelStore(ReplicatedStore):
         self._redis.fail_over()
 
     def kill_master(self, seconds):
+        """It has no disk. If it came back before the switch, Sentinel might keep it, and so empty the replicas."""
         self._redis.kill_master()
+        self._redis.wait_until_switched()
 
 
 class ClusterStore(ReplicatedStore):

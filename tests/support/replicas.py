@@ -143,6 +143,15 @@ class UnderSentinels(Replicated):
         self.ask_each("SET", "main", "down-after-milliseconds", 30_000)
         return old
 
+    def wait_until_switched(self):
+        """Every Sentinel names the master."""
+
+        def is_named():
+            ports = {int(port) for _, port in self.ask_each("GET-MASTER-ADDR-BY-NAME", "main")}
+            return (master := self.master) and ports == {master.port}
+
+        until(is_named)
+
     def ask_each(self, *words):
         return [sentinel.execute_command("SENTINEL", *words) for sentinel in self.sentinels]
 
