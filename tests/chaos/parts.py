@@ -178,8 +178,7 @@ class SentinelStore(ReplicatedStore):
 
     def kill_master(self, seconds):
         """It has no disk. If it came back before the switch, Sentinel might keep it, and so empty the replicas."""
-        self._redis.kill_master()
-        self._redis.wait_until_switched()
+        self._redis.kill_master(until_switched=True)
 
 
 class ClusterStore(ReplicatedStore):

@@ -135,22 +135,20 @@ class UnderSentinels(Replicated):
         until(is_started)
         until(lambda: self.master is not old)
 
-    def kill_master(self):
-        """Sentinels are impatient only for now, so that a busy machine causes no failover of its own."""
+    def kill_master(self, until_switched=False):
+        """Sentinels are impatient only for now, so that a busy machine causes no failover of its own.
+
+        If they turn patient before the switch, the dead master looks well to them, and they may demote the new one.
+        """
         old = self._kill_master()
         self.ask_each("SET", "main", "down-after-milliseconds", 1500, "failover-timeout", 3000)
-        until(lambda: self.master)
+        until(self._is_master_named if until_switched else lambda: self.master)
         self.ask_each("SET", "main", "down-after-milliseconds", 30_000)
         return old
 
-    def wait_until_switched(self):
-        """Every Sentinel names the master."""
-
-        def is_named():
-            ports = {int(port) for _, port in self.ask_each("GET-MASTER-ADDR-BY-NAME", "main")}
-            return (master := self.master) and ports == {master.port}
-
-        until(is_named)
+    def _is_master_named(self):
+        ports = {int(port) for _, port in self.ask_each("GET-MASTER-ADDR-BY-NAME", "main")}
+        return (master := self.master) and ports == {master.port}
 
     def ask_each(self, *words):
         return [sentinel.execute_command("SENTINEL", *words) for sentinel in self.sentinels]
