@@ -46,7 +46,8 @@ def hold(fleet):
 def test_the_status_says_which_servers_are_sandboxed(fleet):
     fleet.start({"s": confined(), "p": puppet()})
     heads, bare, sandboxed = (line.split() for line in fleet.run("status").stdout.splitlines()[2:5])
-    assert [heads[-1], bare[0], bare[-1], sandboxed[0], sandboxed[-1]] == ["SANDBOXED", "p", "no", "s", "yes"]
+    column = heads.index("SANDBOXED") - len(heads)  # from the right, since an empty cell shifts those on the left
+    assert {row[0]: row[column] for row in (bare, sandboxed)} == {"p": "no", "s": "yes"}
 
 
 def test_a_server_that_dies_takes_its_children_along_and_is_started_again(running):
