@@ -11,8 +11,9 @@ import anyio
 import pytest
 from standardwebhooks import Webhook
 
+import toolq
 from tests.dashboard.test_flower import Flower
-from tests.support.cluster import Cluster
+from tests.support.cluster import Cluster, url_of
 from tests.support.harness import DURABLE, Fleet, puppet
 from tests.support.logins import log_in
 from tests.support.processes import toolq_command
@@ -207,7 +208,8 @@ def test_a_shard_that_is_down_holds_up_no_other_shards_notices(tmp_path):
         lost, kept = sorted("pq", key=lambda server: nodes[server] is cluster.master_of(HOME_TAG))
         until(lambda: fleet.status()["webhooks"])
         nodes[lost].kill()
-        call = fleet.client_of("support").submit(f"mcp__{kept}__echo")
+        with toolq.Client(url_of(*cluster.nodes), namespace=fleet.namespace, agent="support") as client:
+            call = client.submit(f"mcp__{kept}__echo")
         until(lambda: told(receiver.taken, "call_held", callId=call.id))
         nodes[lost].start()
 

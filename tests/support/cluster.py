@@ -16,6 +16,10 @@ _MANUAL_FAILOVER_SECONDS = 10  # Redis gives up on one after five
 _KEYS_AT_ONCE = 2000
 
 
+def url_of(*nodes, between=","):
+    return "redis://" + between.join(f"127.0.0.1:{node.port}" for node in nodes)
+
+
 def replication_of(node):
     return node.client.info("replication")
 

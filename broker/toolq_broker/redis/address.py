@@ -64,11 +64,10 @@ class Address:
         if parts.scheme in ("unix", "redis+socket"):
             settings["socket_path"] = unquote(parts.path)
         elif parts.scheme in ("redis", "rediss"):
-            settings["hosts"] = ((parts.hostname or "localhost", parts.port or 6379),)
+            settings["hosts"] = _hosts(parts.netloc, default_port=6379)
             db = parts.path.strip("/") or db
         elif parts.scheme in ("sentinel", "sentinels"):
-            hosts = [urlsplit(f"//{host}") for host in parts.netloc.rpartition("@")[2].split(",")]
-            settings["hosts"] = tuple((host.hostname or "localhost", host.port or 26379) for host in hosts)
+            settings["hosts"] = _hosts(parts.netloc, default_port=26379)
             settings["master"], _, path_db = parts.path.strip("/").partition("/")
             settings["sentinel_password"] = query.pop("sentinel_password", None)
             db = path_db or db
@@ -89,6 +88,11 @@ class Address:
         return self.keys.prefix
 
     @property
+    def cluster_nodes(self) -> tuple[tuple[str, int], ...]:
+        """The nodes of a URL that names several, which only a Cluster's may do."""
+        return self.hosts if len(self.hosts) > 1 and not self.master else ()
+
+    @property
     def sentinel_options(self) -> dict[str, Any]:
         tls = {"ssl": True, **self.tls} if self.tls else {}
         timeouts = dict.fromkeys(("socket_timeout", "socket_connect_timeout"), sentinel.TIMEOUT)
@@ -97,6 +101,10 @@ class Address:
     def with_celery_at(self, url: str | None) -> Self:
         other = Address.parse(url, self.keys.prefix) if url else self
         is_the_same = (str(other), other.master, other.db) == (str(self), self.master, self.db)
+        if other.cluster_nodes and not is_the_same:
+            raise UsageError(
+                "TOOLQ_CELERY_URL names several nodes, and Celery can't use a Cluster. Name a plain Redis."
+            )
         return self if is_the_same else replace(self, celery=other)
 
     async def connect(self, node: tuple[str, int] | None = None) -> RedisProtocol:
@@ -131,6 +139,11 @@ class Address:
                 connection.abort()
                 raise
         return connection
+
+
+def _hosts(netloc: str, default_port: int) -> tuple[tuple[str, int], ...]:
+    hosts = [urlsplit(f"//{host.strip()}") for host in netloc.rpartition("@")[2].strip(",").split(",")]
+    return tuple((host.hostname or "localhost", host.port or default_port) for host in hosts)
 
 
 def _refuse_in_login(url: str, characters: str) -> None:

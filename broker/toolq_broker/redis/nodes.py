@@ -36,7 +36,8 @@ class Nodes:
     def __init__(self, address: Address) -> None:
         self.is_cluster: bool | None = None  # until the first connection shows it
         self._address = address
-        self._known: list[Node | None] = [None]  # None is the one that the URL names
+        self._named: list[Node | None] = [*address.cluster_nodes] or [None]  # None is a URL's only node
+        self._known = self._named.copy()
         self._masters: list[tuple[range, Node]] = []
         self._replicas: dict[Node, list[Node]] = {}
         # The replicas as their masters name them. If a master dies, a new one may be the only node that can be asked.
@@ -53,7 +54,7 @@ class Nodes:
         """Tries once."""
         if self.sentinels:
             return await self._connect_to_named_master(self.sentinels)
-        if not self.is_cluster:
+        if not self.is_cluster and not self._address.cluster_nodes:
             connection = await self._address.connect()
             try:
                 if self.is_cluster is None:  # another connection may have found out meanwhile
@@ -65,6 +66,7 @@ class Nodes:
                 return connection
             connection.abort()
         await self.refresh()
+        self.is_cluster = True
         if not self._masters:
             raise ConnectionError("it is a Redis Cluster that has no slots yet; see `redis-cli --cluster create`")
         if not (master := self.master_of(tag)):
@@ -167,6 +169,9 @@ class Nodes:
             try:
                 return list(await connection.ask("CLUSTER", "SLOTS"))
             except ReplyError as error:
+                if "cluster support disabled" in str(error):
+                    problem = f"The Redis URL names several nodes, {self._address}, and they aren't a Cluster."
+                    raise UnsuitableRedis(f"{problem} Name one, or use Sentinel for a master with replicas.") from None
                 problem = f"The Cluster at {self._address} won't say where its slots are: {error}."
                 raise UnsuitableRedis(f"{problem} Give toolq's user +cluster|slots.") from None
             finally:
@@ -178,7 +183,7 @@ class Nodes:
         self._replicas = {as_node(master): list(map(as_node, replicas)) for _, _, master, *replicas in slots}
         self._heard_of = {master: nodes for master, nodes in self._heard_of.items() if master in self._replicas}
         listed = (as_node(each) for _, _, *nodes in slots for each in nodes)
-        present = dict.fromkeys([None, *listed, *itertools.chain(*self._heard_of.values())])
+        present = dict.fromkeys([*self._named, *listed, *itertools.chain(*self._heard_of.values())])
         self._known = list(dict.fromkeys([*(node for node in self._known if node in present), *present]))
         self._read_at = time.monotonic()
 

@@ -1,6 +1,7 @@
 """Asking the Redis server about itself."""
 
 import asyncio
+from contextlib import suppress
 
 from toolq_broker.redis import checks
 from toolq_broker.redis.address import Address
@@ -28,7 +29,15 @@ async def read_maxmemory(link: Link) -> int:
 
 
 async def survey(address: Address, node: Node | None = None) -> dict[str, str]:
-    """Reads the server's settings on a connection of its own, because a link refuses a server that is unsuitable."""
+    """Reads the server's settings on a connection of its own, because a link refuses a server that is unsuitable.
+
+    If no node is given and the URL names several, it reads the first that answers.
+    """
+    if not node and address.cluster_nodes:
+        *others, node = address.cluster_nodes
+        for other in others:
+            with suppress(BrokerUnavailable):
+                return await survey(address, other)
     try:
         async with asyncio.timeout(REPLY_TIMEOUT):
             connection = await address.connect(node)

@@ -1,0 +1,54 @@
+"""A URL that names several nodes of a Cluster, so that a process can start while one of them is down."""
+
+import signal
+
+import pytest
+
+import toolq
+from tests.support.cluster import Cluster, url_of
+from tests.support.harness import Fleet, RedisServer, puppet
+from toolq_broker.redis.nodes import HOME_TAG
+
+
+@pytest.fixture(scope="module")
+def cluster(tmp_path_factory):
+    with Cluster(tmp_path_factory.mktemp("cluster")) as started:
+        yield started
+
+
+@pytest.mark.on_cluster
+@pytest.mark.cluster_too
+def test_a_fleet_starts_after_the_first_node_of_its_url_has_been_replaced(tmp_path):
+    with Cluster(tmp_path, replicas=1) as cluster:
+        cluster.wait_until_replicated()
+        dead = cluster.master_of(HOME_TAG)
+        url = url_of(dead, *(master for master in cluster.masters if master is not dead))
+        cluster.kill_master(dead)
+        with Fleet(tmp_path, url, celery_url=cluster.celery.url) as fleet:
+            fleet.start({"p": puppet()})
+            assert not fleet.client.call("mcp__p__echo").is_error
+            assert "ok    servers      Ready: p." in fleet.run("doctor").stdout
+            fleet.check_logs()
+
+
+@pytest.mark.on_cluster
+@pytest.mark.cluster_too
+def test_a_node_that_never_answers_is_passed_over(tmp_path, cluster):
+    with RedisServer(tmp_path) as frozen, Fleet(tmp_path, cluster) as fleet:
+        fleet.start({"p": puppet()})
+        frozen.process.send_signal(signal.SIGSTOP)
+        with toolq.Client(url_of(frozen, *cluster.nodes, between=", "), namespace=fleet.namespace) as client:
+            assert not client.call("mcp__p__echo").is_error
+
+
+def test_several_plain_servers_are_refused_since_they_would_split_the_fleet(tmp_path):
+    with RedisServer(tmp_path) as first, RedisServer(tmp_path) as second:
+        with toolq.Client(url_of(first, second)) as client, pytest.raises(toolq.BrokerUnavailable, match="a Cluster"):
+            client.tools()
+        assert first.client.dbsize() == second.client.dbsize() == 0
+
+
+def test_celery_is_refused_several_nodes(monkeypatch):
+    monkeypatch.setenv("TOOLQ_CELERY_URL", "redis://127.0.0.1:1,127.0.0.1:2")
+    with pytest.raises(ValueError, match="Name a plain Redis"):
+        toolq.Client("redis://127.0.0.1:3")
