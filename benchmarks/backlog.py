@@ -51,8 +51,8 @@ async def large_over_small(folder, redis_options):
             fleet.set_paused("server", "echo", True)
             await fill(client, size)
             rounds[f"{size:,} queued"] = partial(drain, fleet, client, size)
-        small, large = (own["calls/s"] for own in (await interleaved(rounds)).values())
-    return large / small
+        small, large = (await interleaved(rounds)).values()
+    return large.over(small)
 
 
 async def run(folder):

@@ -46,11 +46,11 @@ async def run(folder):
     chart.PANELS["From a client"] = shown
     return [
         *(
-            (label, bare[ours][figure] / bare[peer][figure], *target)
+            (label, bare[ours].over(bare[peer], figure), *target)
             for label, figure, ours, peer, *target in RATIOS + RATIOS_OF_VARIANTS
         ),
         *(
-            (f"with the log: {label}", logged[ours][figure] / logged[peer][figure], None, None)
+            (f"with the log: {label}", logged[ours].over(logged[peer], figure), None, None)
             for label, figure, ours, peer, *_ in RATIOS
         ),
     ]

@@ -48,7 +48,7 @@ async def run(folder):
         plain, one, three, six = (await interleaved(rounds, ROUNDS)).values()
     return [
         ("the busiest shard's share of Redis's CPU, with three", three["busiest's share"], "<=", 0.5),
-        ("its CPU for a call, over that of one shard", three["busiest µs"] / one["busiest µs"], "<=", 0.5),
-        ("the same with six", six["busiest µs"] / one["busiest µs"], None, None),
-        ("one shard's CPU for a call, over a plain Redis's", one["busiest µs"] / plain["busiest µs"], None, None),
+        ("its CPU for a call, over that of one shard", three.over(one, "busiest µs"), "<=", 0.5),
+        ("the same with six", six.over(one, "busiest µs"), None, None),
+        ("one shard's CPU for a call, over a plain Redis's", one.over(plain, "busiest µs"), None, None),
     ]

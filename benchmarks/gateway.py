@@ -28,6 +28,7 @@ from toolq_cli.stack.ports import LOOPBACK, free_port
 CONNECTIONS = 64
 NPM = "npm mcp-proxy"
 WITH_LOG = "toolq, with the log"
+LONE = "lone median ms"
 REVISION = "2025-11-25"
 FAST_HTTP = ("uvloop", "httptools")  # as toolq has
 
@@ -102,14 +103,13 @@ async def run(folder):
             rounds[name] = partial(measure, port, "/mcp", {"gateway": peer.pid})
         figures = await interleaved(rounds)
     logged = figures.pop(WITH_LOG)
-    chart.PANELS["Over HTTP"] = {name: (own["calls/s"], own["lone median ms"]) for name, own in figures.items()}
+    chart.PANELS["Over HTTP"] = {name: (own["calls/s"], own[LONE]) for name, own in figures.items()}
     bare = figures.pop("toolq")
-    rate, lone = figures[NPM]["calls/s"], figures[NPM]["lone median ms"]
-    quickest = min(own["lone median ms"] for own in figures.values())
+    npm, quickest = figures[NPM], min(figures.values(), key=lambda own: own[LONE])
     return [
-        ("calls/s, over npm's mcp-proxy", bare["calls/s"] / rate, ">=", 2),
-        ("a lone call's median, over npm's mcp-proxy", bare["lone median ms"] / lone, "<=", 2),
-        ("a lone call's median, over the quickest peer's", bare["lone median ms"] / quickest, "<=", 2),
-        ("with the log: calls/s, over npm's mcp-proxy", logged["calls/s"] / rate, None, None),
-        ("with the log: a lone call, over npm's mcp-proxy", logged["lone median ms"] / lone, None, None),
+        ("calls/s, over npm's mcp-proxy", bare.over(npm), ">=", 2),
+        ("a lone call's median, over npm's mcp-proxy", bare.over(npm, LONE), "<=", 2),
+        ("a lone call's median, over the quickest peer's", bare.over(quickest, LONE), "<=", 2),
+        ("with the log: calls/s, over npm's mcp-proxy", logged.over(npm), None, None),
+        ("with the log: a lone call, over npm's mcp-proxy", logged.over(npm, LONE), None, None),
     ]

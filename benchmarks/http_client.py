@@ -12,7 +12,7 @@ async def run(folder):
     figures = await compare(folder, {"Redis": on_redis, "HTTP": partial(on_redis, token="token-of-bench")})
 
     def ratio(figure):
-        return figures["HTTP"][figure] / figures["Redis"][figure]
+        return figures["HTTP"].over(figures["Redis"], figure)
 
     return [
         ("calls/s over HTTP, over those on Redis", ratio("calls/s"), ">=", 0.6),

@@ -57,6 +57,6 @@ async def run(folder):
                 }
             )
     return [
-        ("its time, over the SDK's", figures["toolq"]["large ms"] / figures["SDK in process"]["large ms"], "<=", 2),
+        ("its time, over the SDK's", figures["toolq"].over(figures["SDK in process"], "large ms"), "<=", 2),
         ("ms of the slowest small call meanwhile", figures["toolq, mixed"]["slowest small ms"], "<=", 100),
     ]

@@ -2,6 +2,7 @@
 
 import asyncio
 import itertools
+import operator
 import time
 from collections import defaultdict
 from contextlib import suppress
@@ -12,7 +13,7 @@ import psutil
 from tests.support.harness import ROOT
 from toolq_broker.redis import scripts
 
-ROUNDS, SECONDS, LONE_CALLS = 9, 3, 400
+ROUNDS, SECONDS, LONE_CALLS = 15, 3, 400
 
 numbers = itertools.count()
 
@@ -124,13 +125,25 @@ async def throughput_and_latency(caller, in_flight, pids, redis=None):
     }
 
 
+class Medians(dict):
+    """The median of each of a contender's figures."""
+
+    def __init__(self, samples):
+        super().__init__({figure: median(values) for figure, values in samples.items()})
+        self.samples = samples
+
+    def over(self, other, figure="calls/s"):
+        """The median of the rounds' own ratios. The machine's speed drifts, so two medians may be from unlike times."""
+        return median(map(operator.truediv, self.samples[figure], other.samples[figure]))
+
+
 async def interleaved(contenders, rounds=ROUNDS):
-    """Each is an async function that measures one round. Prints, and returns, the median of each figure."""
+    """Each is an async function that measures one round. Prints, and returns, their `Medians`."""
     samples = {name: defaultdict(list) for name in contenders}
     for _, (name, measure) in itertools.product(range(rounds), contenders.items()):
         for figure, value in (await measure()).items():
             samples[name][figure].append(value)
-    figures = {name: {figure: median(values) for figure, values in own.items()} for name, own in samples.items()}
+    figures = {name: Medians(own) for name, own in samples.items()}
     print(f"{f'median of {rounds} rounds':22}" + "".join(f"{name:>20}" for name in figures))
     for head in dict.fromkeys(figure for own in figures.values() for figure in own):
         print(f"{head:22}" + "".join(f"{own[head]:20,.3f}" if head in own else " " * 20 for own in figures.values()))

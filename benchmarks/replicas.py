@@ -30,6 +30,6 @@ async def run(folder):
             rounds[name] = partial(throughput_and_latency, Caller(call), IN_FLIGHT, pids)
         _, unwaited, one, _ = (await interleaved(rounds, ROUNDS)).values()
     return [
-        ("calls/s with the wait for one replica, over those without", one["calls/s"] / unwaited["calls/s"], ">=", 0.8),
-        ("a lone call's median, over that without", one["lone median ms"] / unwaited["lone median ms"], "<=", 2.5),
+        ("calls/s with the wait for one replica, over those without", one.over(unwaited), ">=", 0.8),
+        ("a lone call's median, over that without", one.over(unwaited, "lone median ms"), "<=", 2.5),
     ]

@@ -11,6 +11,6 @@ async def run(folder):
     contenders = {"toolq": partial(with_toolq, redis_options=ALWAYS_SYNCED), "Restate": with_restate}
     ours, theirs = (await compare(folder, contenders)).values()
     return [
-        ("calls/s, over Restate's", ours["calls/s"] / theirs["calls/s"], None, None),
-        ("a lone call's median, over Restate's", ours["lone median ms"] / theirs["lone median ms"], None, None),
+        ("calls/s, over Restate's", ours.over(theirs), None, None),
+        ("a lone call's median, over Restate's", ours.over(theirs, "lone median ms"), None, None),
     ]

@@ -27,6 +27,4 @@ async def run(folder):
             "the imports": timed([python, "-c", "import redis.asyncio, pydantic"], ""),
         }
         figures = await interleaved(contenders, rounds=11)
-    return [
-        ("its time, over that of the imports", figures["toolq call"]["ms"] / figures["the imports"]["ms"], "<=", 2.5)
-    ]
+    return [("its time, over that of the imports", figures["toolq call"].over(figures["the imports"], "ms"), "<=", 2.5)]

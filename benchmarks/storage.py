@@ -64,8 +64,8 @@ async def costs(folder, label, redis_options):
         now, old = (await interleaved({name: fleet.measure for name, fleet in fleets.items()}, ROUNDS)).values()
         queued = {name: fleet.queued_bytes() for name, fleet in fleets.items()}
     return [
-        (f"Redis's CPU for a call, over format 1's, {label}", now["µs under load"] / old["µs under load"], "<=", 0.5),
-        (f"the same for a lone call, {label}", now["µs alone"] / old["µs alone"], None, None),
+        (f"Redis's CPU for a call, over format 1's, {label}", now.over(old, "µs under load"), "<=", 0.5),
+        (f"the same for a lone call, {label}", now.over(old, "µs alone"), None, None),
         *([("bytes for a queued call", queued["now"], "<=", 700)] if not redis_options else []),
         *([("the same in format 1", queued["format 1"], None, None)] if not redis_options else []),
     ]

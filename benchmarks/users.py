@@ -73,10 +73,10 @@ async def run(folder):
             requests, cpu = await count_requests() - requests - 1, cpu_seconds(worker.pid) - cpu
             rested_calls = [await checked(partial(call, "own", user)) for user in users]
             figures = await interleaved({server: partial(measure, server) for server in servers}, rounds=ROUNDS)
-    rates = {server: each["calls/s"] for server, each in figures.items()}
+    own, bounded, shared = (figures[server] for server in ("own", "bounded", "shared"))
     return [
-        ("calls/s with a connection for each user, over one shared", rates["own"] / rates["shared"], ">=", 0.7),
-        ("the same, with room for a tenth of the users", rates["bounded"] / rates["shared"], None, None),
+        ("calls/s with a connection for each user, over one shared", own.over(shared), ">=", 0.7),
+        ("the same, with room for a tenth of the users", bounded.over(shared), None, None),
         ("ms for a user's first call, median", median(first_calls) * 1000, None, None),
         (f"ms for a call after {IDLE_SECONDS} s idle, median", median(rested_calls) * 1000, None, None),
         ("kB of the worker for each user", mb * 1000 / USERS, "<=", 250),

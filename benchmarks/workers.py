@@ -28,8 +28,8 @@ async def eight_over_one(folder, redis_options):
                 throughput, await stack.enter_async_context(fleet.async_client()), workers
             )
         await asyncio.sleep(3)  # Celery starts after the servers have connected
-        one, eight = (own["calls/s"] for own in (await interleaved(rounds, rounds=5)).values())
-    return eight / one
+        one, eight = (await interleaved(rounds, rounds=5)).values()
+    return eight.over(one)
 
 
 async def run(folder):
