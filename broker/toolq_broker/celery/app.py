@@ -9,6 +9,7 @@ from toolq_broker.celery.following import Follower, follower_of, followers
 from toolq_broker.celery.transport import FOLLOWING_TRANSPORT
 from toolq_broker.redis.address import CONNECT_TIMEOUT, Address
 from toolq_broker.redis.sender import REPLY_TIMEOUT
+from toolq_core.errors import UsageError
 from toolq_core.limits import Retention
 
 
@@ -47,6 +48,8 @@ def make_app(address: Address) -> Celery:
 
 def make_producer_app(address: Address) -> Celery:
     """A user's app, with Celery's own result backend."""
+    if address.cluster_nodes and not address.celery:
+        raise UsageError("Celery can't use a Cluster. Set TOOLQ_CELERY_URL to a plain Redis.")
     app = _FleetApp("toolq")
     following = "toolq_broker.celery.result_backend:FollowingBackend"
     _connect(app, address, following if (address.celery or address).master else "celery.backends.redis:RedisBackend")

@@ -16,7 +16,10 @@ from toolq_core.errors import UsageError
 CONNECT_TIMEOUT = 3.0
 
 _TLS_OPTIONS = {"ssl_ca_certs", "ssl_certfile", "ssl_keyfile", "ssl_cert_reqs"}
-_FORMS = "redis://HOST:PORT/DB, rediss://…, unix:///PATH or sentinel://HOST:PORT,HOST:PORT/MASTER/DB"
+_FORMS = (
+    "redis://HOST:PORT/DB, redis://HOST:PORT,HOST:PORT for a Cluster, rediss://…, unix:///PATH"
+    " or sentinel://HOST:PORT,HOST:PORT/MASTER/DB"
+)
 
 _Greeting = list[tuple[Value, ...]]  # the commands that a new connection sends first
 
@@ -39,13 +42,15 @@ class Address:
     @classmethod
     def parse(cls, url: str, namespace: str = "") -> Self:
         keys = Keys(namespace)
+        if re.search(r"[,;]\s*(redis|sentinel)s?://", url):
+            raise UsageError(f"The Redis URL is a list of URLs. Write the scheme and the login once. Use {_FORMS}.")
         _refuse_in_login(url, "#?[]")
         try:
             return cls._parse(url, keys)
         except ValueError as error:
             _refuse_in_login(url, "/")  # only now, since a valid path may have an @ in it
             # Python's own messages quote parts of the URL, which may be the password.
-            detail = error if isinstance(error, UsageError) else "its port or database isn't a number"
+            detail = error if isinstance(error, UsageError) else "a host, a port or the database is invalid"
             raise UsageError(f"The Redis URL is malformed: {detail}. Use {_FORMS}.") from None
 
     @classmethod
@@ -142,8 +147,12 @@ class Address:
 
 
 def _hosts(netloc: str, default_port: int) -> tuple[tuple[str, int], ...]:
-    hosts = [urlsplit(f"//{host.strip()}") for host in netloc.rpartition("@")[2].strip(",").split(",")]
-    return tuple((host.hostname or "localhost", host.port or default_port) for host in hosts)
+    items = [item.strip() for item in netloc.rpartition("@")[2].split(",") if item.strip()]
+    hosts = [urlsplit(f"//{item}") for item in items or [""]]
+    nodes = tuple(dict.fromkeys((host.hostname or "localhost", host.port or default_port) for host in hosts))
+    for name, _ in nodes:
+        name.encode("idna")  # raises now what a connection would raise later
+    return nodes
 
 
 def _refuse_in_login(url: str, characters: str) -> None:

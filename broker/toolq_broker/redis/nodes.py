@@ -118,11 +118,15 @@ class Nodes:
             while time.monotonic() > self._read_at + _FRESH_SECONDS:
                 # A node that is down, or cut off from the others, is asked last next time.
                 self._known.append(node := self._known.pop(0))
+                tries_left -= 1
                 try:
-                    self._learn(await self._ask_for_slots(node), node or (self._address.hosts or [("localhost", 0)])[0])
+                    slots = await self._ask_for_slots(node)
                 except OSError as error:
-                    if isinstance(error, BadLogin) or not (tries_left := tries_left - 1):
+                    if isinstance(error, BadLogin) or tries_left <= 0:
                         raise
+                    continue
+                if slots or tries_left <= 0:  # a node that has yet to join the Cluster knows of none
+                    self._learn(slots, node or (self._address.hosts or [("localhost", 0)])[0])
 
     async def _connect_to_named_master(self, sentinels: Sentinels) -> RedisProtocol:
         master = await sentinels.locate()

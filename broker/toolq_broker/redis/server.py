@@ -1,7 +1,6 @@
 """Asking the Redis server about itself."""
 
 import asyncio
-from contextlib import suppress
 
 from toolq_broker.redis import checks
 from toolq_broker.redis.address import Address
@@ -34,10 +33,13 @@ async def survey(address: Address, node: Node | None = None) -> dict[str, str]:
     If no node is given and the URL names several, it reads the first that answers.
     """
     if not node and address.cluster_nodes:
-        *others, node = address.cluster_nodes
-        for other in others:
-            with suppress(BrokerUnavailable):
-                return await survey(address, other)
+        problems = []
+        for each in address.cluster_nodes:
+            try:
+                return await survey(address, each)
+            except BrokerUnavailable as outage:
+                problems.append(outage.message)
+        raise BrokerUnavailable(" ".join(problems))
     try:
         async with asyncio.timeout(REPLY_TIMEOUT):
             connection = await address.connect(node)

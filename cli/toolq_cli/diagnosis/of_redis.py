@@ -99,7 +99,7 @@ def _version(info: Info, place: object) -> Finding:
         return _refused("redis", defect)
     if "redis_version" not in info:
         return _hidden("redis", "it is version 7.0 or later")
-    kind = ", a node of a Cluster" if info.get("cluster_enabled") == "1" else ""
+    kind = ", in a Cluster" if info.get("cluster_enabled") == "1" else ""
     return Finding("ok", "redis", f"Version {info.get('valkey_version', info['redis_version'])}, at {place}{kind}.")
 
 
