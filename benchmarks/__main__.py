@@ -51,5 +51,5 @@ for argument in sys.argv[1:] or NAMES:
             verdict = f"  (target {comparison} {target}: {'met' if met else 'MISSED'})" if comparison else ""
             print(f"{value:10.2f}  {label}{verdict}", flush=True)
             missed |= not met
-chart.save_if_whole()
+    chart.save_if_whole()  # now, so that a later benchmark's error doesn't cost the chart
 sys.exit(missed)

@@ -10,7 +10,7 @@ from benchmarks.contenders import durable_fleet, echo_entry
 from benchmarks.measuring import longest_command_ms
 from toolq_broker.calls import linked_resources
 from toolq_broker.catalog import manifests, reports
-from toolq_broker.delivery.lease import Lease
+from toolq_broker.delivery.lease import Leases
 from toolq_broker.mcp_clients import changes
 from toolq_broker.mcp_clients.sessions import McpSessions
 from toolq_broker.operate import logs
@@ -113,27 +113,27 @@ async def most_servers_and_workers(fleet, client, link):
     await start_registry(fleet, link)
 
     # So many processes wouldn't fit on one machine, so this sends what they would.
-    async def report(lease, server):
+    async def report(leases, server):
         tool = Tool(f"mcp__{server}__echo", server, "stdio", "read", "guess", False, {"name": "echo"})
         tools = reports.ToolList.of([tool])
-        replica = Replica(server, lease.inbox, ServerState.CONNECTED, digest=tools.digest, instructions="i" * 2000)
-        await reports.announce(link, lease.id, replica, tools, is_state_change=True, new_reconnects=1)
+        replica = Replica(server, leases.inbox, ServerState.CONNECTED, digest=tools.digest, instructions="i" * 2000)
+        await reports.announce(link, leases.home.id, replica, tools, is_state_change=True, new_reconnects=1)
 
     async def start_worker(_):
-        async with aclosing(Lease(link, life=600)) as lease:
-            await lease.renew()
-        await report(lease, "server0")
-        return lease
+        async with aclosing(Leases(link, life=600)) as leases:
+            await leases.home.renew()
+        await report(leases, "server0")
+        return leases
 
-    leases = await for_each(range(WORKERS), start_worker)
+    workers = await for_each(range(WORKERS), start_worker)
     servers = [f"server{n}" for n in range(SERVERS)]
-    await for_each(servers, partial(report, leases[0]))
+    await for_each(servers, partial(report, workers[0]))
     await reaches(partial(count, client.tools), SERVERS)
     await for_each(servers[:100], lambda name: logs.write(link, name, "worker", "\n".join(["x" * 2000] * 200)))
     await for_each(servers, lambda name: logs.write(link, name, "worker", "\n".join(["x"] * 200)))
     await changes.watch(link, [(name, "file:///a") for name in servers], 60_000)
     await read_status(link)
-    await for_each(leases, Lease.resign)
+    await for_each(workers, Leases.resign)
     await reaches(lambda: count(partial(workers_in_status, link)), 0)
 
 
