@@ -4,6 +4,7 @@ import asyncio
 import os
 from contextlib import aclosing
 from functools import partial
+from types import SimpleNamespace
 
 import toolq
 from benchmarks.contenders import durable_fleet, echo_entry
@@ -145,7 +146,8 @@ async def most_mcp_clients(fleet, client, link):
     """20,000 MCP client sessions of one agent, 10,000 watched URIs of 2 kB, and results with 10,000 links"""
     await start_registry(fleet, link)
     sessions, uris = McpSessions(link), [f"file:///{n:02040}" for n in range(URIS)]
-    await for_each(range(2 * SESSIONS), lambda _: sessions.open(("agent", None), {"sampling": "s" * 2000}, None))
+    opener = SimpleNamespace(agent="agent", user=None, server=None)
+    await for_each(range(2 * SESSIONS), lambda _: sessions.open(opener, {"sampling": "s" * 2000}, None))
     await changes.watch(link, [("server", uri) for uri in uris], 60_000)
     await reaches(lambda: count(partial(changes.read_watched, link, "server")), URIS)
     await for_each(range(8), lambda agent: linked_resources.note(link, "server", str(agent), uris))
