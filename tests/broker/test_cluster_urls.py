@@ -25,6 +25,7 @@ def test_a_fleet_starts_after_the_first_node_of_its_url_has_been_replaced(tmp_pa
         dead = cluster.master_of(HOME_TAG)
         url = url_of(dead, *(master for master in cluster.masters if master is not dead))
         cluster.kill_master(dead)
+        cluster.wait_until_agreed()  # until then, a node may still name the dead one as a master
         with Fleet(tmp_path, url, celery_url=cluster.celery.url) as fleet:
             fleet.start({"p": puppet()})
             assert not fleet.client.call("mcp__p__echo").is_error

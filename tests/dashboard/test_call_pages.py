@@ -198,6 +198,7 @@ def test_the_list_has_pages_and_opens_a_call_by_a_prefix(running, page, visit):
     assert sorted(reached + listed(page).all_inner_texts()) == sorted(ids)
     page.get_by_label("An id, or its start").fill(ids[0][:8])
     page.get_by_role("button", name="Open").click()
+    page.wait_for_url(f"**/fleet/calls/{ids[0]}")  # the page loads again, under the whole id
     expect(fact(page, "Id")).to_have_text(ids[0])
 
 
