@@ -37,7 +37,8 @@ def app(url: str | None = None, *, namespace: str | None = None) -> Celery:
         namespace: The fleet's namespace. By default it is `TOOLQ_NAMESPACE`.
 
     Raises:
-        UsageError: The URL or the namespace is malformed.
+        UsageError: The URL or the namespace is malformed, or the URL names several nodes and `TOOLQ_CELERY_URL`
+            isn't set.
         BrokerUnavailable: No Redis was named, and no local stack is running.
     """
     return make_producer_app(locate(url, namespace))
